@@ -1,0 +1,33 @@
+"""Long-context sparse attention: score every cached token, select the best k, attend to those."""
+
+from keysift.attention.api import merge_attention, paged_attention, sparse_attention
+from keysift.audit import check
+from keysift.quant.api import append, pool_keys, quantize
+from keysift.ranking.api import merge_topk, topk
+from keysift.rows import Rows
+from keysift.scan.api import cumsum
+from keysift.scoring.api import index_scores
+from keysift.selection.api import hisa_select, qsa_select, select
+from keysift.store import KVCache, Store
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "KVCache",
+    "Rows",
+    "Store",
+    "append",
+    "check",
+    "cumsum",
+    "hisa_select",
+    "index_scores",
+    "merge_attention",
+    "merge_topk",
+    "paged_attention",
+    "pool_keys",
+    "qsa_select",
+    "quantize",
+    "select",
+    "sparse_attention",
+    "topk",
+]

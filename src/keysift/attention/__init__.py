@@ -1,0 +1,1 @@
+"""Sparse and dense attention over a store."""

@@ -1,0 +1,1 @@
+"""What kernels share: the choice of back end, page lookup, number formats and launching."""

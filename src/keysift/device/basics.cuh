@@ -1,0 +1,31 @@
+// Types that every CUDA kernel uses. NVRTC has no standard headers.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define DEVICE __device__ __forceinline__
+
+// A tensor of int32 or int64, which may be missing.
+struct Ints {
+  const void* data;
+  i64 wide;
+
+  DEVICE explicit operator bool() const { return data != nullptr; }
+  DEVICE i64 operator[](i64 at) const {
+    return wide ? static_cast<const i64*>(data)[at] : static_cast<const int*>(data)[at];
+  }
+};
+
+template <class T>
+DEVICE constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+template <class T>
+DEVICE constexpr T clamp(T x, T low, T high) {
+  return x < low ? low : x > high ? high : x;
+}

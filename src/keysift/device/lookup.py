@@ -1,0 +1,81 @@
+"""Page lookup in plain PyTorch: the definition of what a row sees."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from keysift.rows import BoundRows
+from keysift.store import Tokens, dequantize
+
+# Plain PyTorch works in pieces of about this many elements, which bounds its memory.
+PIECE = 1 << 22
+
+Address = tuple[Tensor, ...]
+
+
+def sequence_ids(rows: BoundRows) -> Tensor:
+    if rows.sequences is not None:
+        return rows.sequences.long()
+    return torch.arange(rows.size, device=rows.ends.device) * rows.one_per_sequence
+
+
+def visible_ranges(rows: BoundRows) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's start, end and sequence, clamped. All three are 0 for a row that sees nothing."""
+    end = rows.ends.long().clamp(0, rows.limit)
+    start = torch.zeros_like(end) if rows.starts is None else rows.starts.long().clamp(min=0)
+    sequence = sequence_ids(rows)
+    live = (start < end) & (sequence >= 0) & (sequence < rows.sequence_count)
+    return start * live, end * live, sequence * live
+
+
+def locate(
+    rows: BoundRows, store: Tokens, sequence: Tensor, entry: Tensor, wanted: Tensor, block_size: int = 1
+) -> tuple[Address, Tensor]:
+    """Where entries lie in `store`, and which of the `wanted` ones are there. The others have no valid address.
+
+    With `block_size`, the store has an entry per block, which lies with the page of the block's last token.
+    """
+    sequence, entry, wanted = torch.broadcast_tensors(sequence, entry, wanted)
+    first = torch.zeros_like(entry)
+    if rows.page_table is not None:
+        last_token = entry * block_size + block_size - 1
+        wanted = wanted & (last_token < rows.limit)
+        first[wanted] = rows.page_table[sequence[wanted], last_token[wanted] // rows.page_size].long()
+        address: Address = (first, last_token % rows.page_size // block_size)
+    else:
+        if rows.offsets is not None:
+            first[wanted] = rows.offsets[sequence[wanted]].long() // block_size
+        address = (first + entry,)
+    return address, wanted & (address[0] >= 0) & (address[0] < store.data.shape[0])
+
+
+def read(store: Tokens, address: Address, present: Tensor) -> Tensor:
+    """Dequantised float32 entries, with zeros where not `present`. `address` may go on to index heads."""
+    if not store.data.shape[0]:
+        return torch.zeros(*present.shape, *store.data.shape[len(address) :], device=present.device)
+    address = tuple(axis * present for axis in address)
+    values = dequantize(store.data[address], None if store.scale is None else store.scale[address])
+    values[~present] = 0
+    return values
+
+
+def runs(start: Tensor, end: Tensor, sequence: Tensor, most: int) -> Iterator[tuple[slice, int, int]]:
+    """Adjacent rows of one sequence that see something, at most `most` at a time, and the range that they span."""
+    starts, ends, sequences = start.tolist(), end.tolist(), sequence.tolist()
+    first = 0
+    while first < len(ends):
+        stop = first + 1
+        if starts[first] < ends[first]:
+            last_allowed = min(first + most, len(ends))
+            while stop < last_allowed and sequences[stop] == sequences[first] and starts[stop] < ends[stop]:
+                stop += 1
+            yield slice(first, stop), min(starts[first:stop]), max(ends[first:stop])
+        first = stop
+
+
+def pieces(count: int, size: int) -> Iterator[slice]:
+    """`range(count)` in slices of `size`, which is taken as at least 1."""
+    size = max(size, 1)
+    for first in range(0, count, size):
+        yield slice(first, min(first + size, count))

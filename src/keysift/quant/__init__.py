@@ -1,0 +1,1 @@
+"""Writing to stores: quantising, appending and pooling."""

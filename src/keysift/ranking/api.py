@@ -1,0 +1,98 @@
+"""`topk` and `merge_topk`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keysift.arguments import FLOATS, INTEGERS, MAX_K, MAX_LENGTH, expect_int, expect_optional, expect_tensor, output
+from keysift.device.layout import dense_last_axis
+from keysift.device.operator import operator
+from keysift.ranking.job import Ranking, rank
+from keysift.ranking.merge import merge
+
+
+@operator("indices", "values")
+def _topk(
+    scores: Tensor,
+    indices: Tensor,
+    values: Tensor | None,
+    lengths: Tensor | None,
+    starts: Tensor | None,
+    offsets: Tensor | None,
+    page_table: Tensor | None,
+    page_size: int,
+    sequences: Tensor | None,
+) -> None:
+    lengths, starts, offsets, page_table = map(dense_last_axis, (lengths, starts, offsets, page_table))
+    scores, sequences = dense_last_axis(scores), dense_last_axis(sequences)
+    rank(Ranking(scores, indices, values, lengths, starts, offsets, page_table, page_size, sequences))
+
+
+def topk(
+    scores: Tensor,
+    k: int,
+    *,
+    lengths: Tensor | None = None,
+    starts: Tensor | None = None,
+    offsets: Tensor | None = None,
+    page_table: Tensor | None = None,
+    page_size: int = 1,
+    sequences: Tensor | None = None,
+    return_scores: bool = False,
+    out: Tensor | None = None,
+) -> Any:
+    """Each row's best `k` candidates, as int32 `[T, k]`: in ascending order, and then `-1`.
+
+    Candidates rank by score, highest first, and then by lowest number. `-0.0` equals `0.0`; NaN ranks below `-inf`.
+
+    Args:
+        scores: `[T, N]`, float32, float16 or bfloat16.
+        lengths, starts: row `t`'s candidates are columns `[starts[t], starts[t] + lengths[t])`, clipped to the row,
+            and numbered from 0. By default they are the whole row.
+        offsets: `offsets[t]` is added to each selected number.
+        page_table, page_size, sequences: instead, each number becomes `page * page_size + slot` through
+            `page_table[sequences[t]]`, by default `page_table[t]`. An absent page leaves `-1` in place.
+        return_scores: return `(indices, float32 scores)`, with `-inf` at the padding.
+        out: where to write the indices.
+    """
+    expect_tensor("scores", scores, FLOATS, ("T", "N"))
+    count, device = scores.shape[0], scores.device
+    expect_int("the width of scores", scores.shape[1], 0, MAX_LENGTH)
+    expect_int("k", k, 1, MAX_K)
+    expect_int("page_size", page_size, 1, MAX_LENGTH)
+    for name, value in (("lengths", lengths), ("starts", starts), ("offsets", offsets), ("sequences", sequences)):
+        expect_optional(name, value, INTEGERS, (count,), device)
+    expect_optional("page_table", page_table, INTEGERS, (count if sequences is None else "sequences", "pages"), device)
+    if page_table is not None and offsets is not None:
+        raise ValueError("page_table and offsets are both given; pass only one")
+    if page_table is None and sequences is not None:
+        raise ValueError("sequences is given without page_table; it only chooses rows of that table")
+    indices = output(out, (torch.int32,), (count, k), device)
+    values = torch.empty((count, k), dtype=torch.float32, device=device) if return_scores else None
+    _topk(scores, indices, values, lengths, starts, offsets, page_table, page_size, sequences)
+    return (indices, values) if return_scores else indices
+
+
+@operator("best_indices", "best_scores")
+def _merge_topk(indices: Tensor, scores: Tensor, best_indices: Tensor, best_scores: Tensor) -> None:
+    indices, scores = (x.permute(1, 2, 0, 3).flatten(2).flatten(0, 1) for x in (indices, scores))
+    merge(indices, scores, best_indices.flatten(0, 1), best_scores.flatten(0, 1))
+
+
+def merge_topk(indices: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The best `k` of several selections, as `[T, G, k]` indices and scores, ranked and ordered as by `topk`.
+
+    Args:
+        indices: `[parts, T, G, width]`, in any order, each at most once in a row. Negative ones are padding.
+        scores: their scores, of the same shape.
+    """
+    expect_tensor("indices", indices, INTEGERS, ("parts", "T", "G", "width"))
+    expect_tensor("scores", scores, FLOATS, indices.shape, indices.device)
+    expect_int("parts x width of indices", indices.shape[0] * indices.shape[3], 0, MAX_LENGTH)
+    expect_int("k", k, 1, MAX_K)
+    shape = (*indices.shape[1:3], k)
+    best_indices = torch.empty(shape, dtype=torch.int32, device=indices.device)
+    best_scores = torch.empty(shape, dtype=torch.float32, device=indices.device)
+    _merge_topk(indices, scores, best_indices, best_scores)
+    return best_indices, best_scores

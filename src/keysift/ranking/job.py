@@ -1,0 +1,31 @@
+"""The one ranking task that every back end performs, for `topk` and for the selections built on it."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from keysift.device.backend import dispatch
+
+# A float32 NaN that no arithmetic yields (as int32 bits). It marks a column that is no candidate at all.
+ABSENT_BITS = -1
+
+
+class Ranking(NamedTuple):
+    """`topk`'s arguments. Every tensor has unit stride along its last axis; index tensors are int32 or int64."""
+
+    scores: Tensor  # [R, N]
+    indices: Tensor  # int32 [R, k], written
+    values: Tensor | None = None  # float32 [R, k], written
+    lengths: Tensor | None = None
+    starts: Tensor | None = None
+    offsets: Tensor | None = None
+    page_table: Tensor | None = None
+    page_size: int = 1
+    sequences: Tensor | None = None
+    # With float32 scores: columns that hold ABSENT_BITS are never selected, even if that leaves the result short.
+    skip_absent: bool = False
+
+
+def rank(job: Ranking) -> None:
+    if job.indices.numel():
+        dispatch("ranking", "rank", job.scores.device, job)

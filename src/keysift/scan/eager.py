@@ -1,0 +1,18 @@
+"""Prefix sums in plain PyTorch."""
+
+import torch
+from torch import Tensor
+
+from keysift.device.lookup import PIECE, pieces
+
+
+def cumsum(x: Tensor, exclusive: bool, out: Tensor) -> None:
+    """`x` and `out` are `[rows, length]`, and may be the same memory."""
+    wide = torch.float64 if x.is_floating_point() else torch.int64
+    for rows in pieces(x.shape[0], PIECE // x.shape[1]):
+        carry = torch.zeros_like(x[rows, :1], dtype=wide)
+        for columns in pieces(x.shape[1], PIECE):
+            sums = torch.cat([carry, x[rows, columns].to(wide)], 1).cumsum(1)
+            carry = sums[:, -1:]
+            kept = sums[:, :-1] if exclusive else sums[:, 1:]
+            out[rows, columns] = kept.float() if x.is_floating_point() else kept

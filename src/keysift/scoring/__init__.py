@@ -1,0 +1,1 @@
+"""Index scores."""

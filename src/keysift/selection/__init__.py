@@ -1,0 +1,1 @@
+"""Scoring and ranking composed: flat, hierarchical and block selection."""
