@@ -62,7 +62,7 @@ def _rank(
     width, k, page_size, skip_absent, slices, phase,
     BITS: tl.constexpr, INFINITY: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """With `histograms`, programs share a row: launch `phase` counts that byte, and the launch after the last writes."""
+    """With `histograms`, programs share a row: launch `phase` counts that byte, and one more launch writes."""
     row, part = (tl.program_id(0) // slices).to(tl.int64), tl.program_id(0) % slices
     start = row * 0
     if starts is not None:

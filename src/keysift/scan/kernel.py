@@ -79,9 +79,8 @@ def _cumsum(
     x, out, scratch, x_stride, out_stride, rows, length, tiles, row_words,
     EXCLUSIVE: tl.constexpr, BFLOAT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    if scratch is None:
-        ticket = tl.program_id(0).to(tl.int64)
-    else:
+    ticket = tl.program_id(0).to(tl.int64)
+    if scratch is not None:
         # Tiles go to programs in the order that they start, so a program only waits for ones that are running.
         ticket = tl.atomic_add(scratch, 1, sem="relaxed")
     first_row, tile = ticket // tiles * ROWS, ticket % tiles

@@ -1,0 +1,70 @@
+// Thin wrappers of the PTX for shared memory, clusters, dependent launches and cache hints.
+#pragma once
+#include "device/basics.cuh"
+
+constexpr u32 ALL_LANES = 0xffffffffu;
+
+// The block's dynamic shared memory.
+template <class T>
+DEVICE T& shared_memory() {
+  extern __shared__ __align__(1024) u8 dynamic_shared_bytes[];
+  return *reinterpret_cast<T*>(dynamic_shared_bytes);
+}
+
+DEVICE int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+DEVICE int cluster_size() {
+  int size;
+  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
+  return size;
+}
+
+// Every thread of the cluster arrives and then waits. Only the relaxed arrival does not publish earlier writes.
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
+DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
+DEVICE void cluster_sync() {
+  cluster_arrive();
+  cluster_wait();
+}
+
+// The same place in the shared memory of the cluster's block `rank`, which must have started and not yet ended.
+template <class T>
+DEVICE T* in_block(T* local, int rank) {
+  T* remote;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(local), "r"(rank));
+  return remote;
+}
+
+// A dependent launch calls this before it touches global memory.
+DEVICE void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// 16 bytes that are read once, and so need no room in L1.
+DEVICE uint4 load_streaming(const void* at) {
+  uint4 x;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "l"(at));
+  return x;
+}
+
+// `at` and `bytes` are multiples of 16.
+DEVICE void prefetch_to_l2(const void* at, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(bytes));
+}
+
+// A word of global memory that another block writes or polls. They order nothing else.
+DEVICE u64 load_relaxed(const u64* at) {
+  u64 x;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(x) : "l"(at) : "memory");
+  return x;
+}
+
+DEVICE void store_relaxed(u64* at, u64 x) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(at), "l"(x) : "memory");
+}

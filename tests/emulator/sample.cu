@@ -1,0 +1,25 @@
+// Sums a cluster's thread numbers, with the mistake that `fault` chooses.
+#include "device/warp.cuh"
+
+struct Args {
+  int* out;
+  i64 fault;
+};
+
+enum Fault { NONE, NO_BARRIER, DEADLOCK, MISALIGNED, OUT_OF_BOUNDS, UNWRITTEN };
+
+struct Shared {
+  int sums[4], unwritten;
+};
+
+extern "C" __global__ void sample(const Args args) {
+  Shared& shared = shared_memory<Shared>();
+  const int warp = threadIdx.x / 32;
+  if (args.fault == DEADLOCK && warp == 1) __syncthreads();
+  if (args.fault == MISALIGNED) args.out[0] = load_streaming(args.out + 1).x;
+  shared.sums[warp + (args.fault == OUT_OF_BOUNDS)] = __reduce_add_sync(ALL_LANES, int(threadIdx.x));
+  if (args.fault != NO_BARRIER) cluster_sync();
+  if (threadIdx.x < 4) atomicAdd(args.out, in_block(&shared, 1 - cluster_rank())->sums[threadIdx.x]);
+  if (args.fault == UNWRITTEN) args.out[1] = shared.unwritten;
+  cluster_sync();
+}

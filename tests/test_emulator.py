@@ -1,0 +1,45 @@
+"""The emulator notices the mistakes that it is there to find."""
+
+import pytest
+import torch
+
+from emulator import AVAILABLE, HERE, EmulationError, emulated
+from keysift.device import nvrtc
+
+pytestmark = pytest.mark.skipif(not AVAILABLE, reason="needs g++ on x86-64")
+
+NONE, NO_BARRIER, DEADLOCK, MISALIGNED, OUT_OF_BOUNDS, UNWRITTEN = range(6)
+TOTAL = 2 * sum(range(128))
+
+
+def run(fault, dependent=False):
+    out = torch.zeros(8, dtype=torch.int32)
+    with emulated():
+        nvrtc.kernel(str(HERE / "sample.cu"), out.device).launch((2,), 128, 20, 2, dependent, out=out, fault=fault)
+    return out
+
+
+def test_a_correct_kernel_runs():
+    assert run(NONE)[0] == TOTAL
+
+
+def test_a_missing_barrier_changes_the_result():
+    assert run(NO_BARRIER)[0] != TOTAL
+
+
+def test_shared_memory_starts_as_nan():
+    assert run(UNWRITTEN).view(torch.float32)[1].isnan()
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(DEADLOCK, "from thread 32: __syncthreads"), (MISALIGNED, "misaligned"), (OUT_OF_BOUNDS, "index 4 is out")],
+)
+def test_a_fault_is_named(fault, message):
+    with pytest.raises(EmulationError, match=message):
+        run(fault)
+
+
+def test_a_dependent_launch_must_wait():
+    with pytest.raises(EmulationError, match="never waited"):
+        run(NONE, dependent=True)
