@@ -1,0 +1,1 @@
+"""`keysift bench`: keysift against its peers, checked and then timed in one run."""

@@ -1,0 +1,82 @@
+"""Checks and times one case, and measures the ceilings that its floor comes from."""
+
+import time
+from typing import Any
+
+import torch
+
+from keysift.cli.bench.timing import CpuTimer
+from keysift.cli.bench.workload import Call, Case, Ours, Peer, Work
+from keysift.cli.terminal import describe
+
+Record = dict[str, Any]
+
+
+def ceilings(timer: CpuTimer) -> dict[str, float]:
+    """What this GPU does in a us, by the fields of `Work`."""
+    x = torch.randn(1 << 28, device="cuda")
+    y = torch.empty_like(x)
+    a, b = torch.randn(2, 8192, 8192, dtype=torch.bfloat16, device="cuda")
+    tasks: dict[str, tuple[int, Call]] = {
+        "read_bytes": (x.nbytes, x.sum),
+        "copied_bytes": (2 * x.nbytes, lambda: torch.neg(x, out=y)),
+        "bf16_flops": (2 * 8192**3, lambda: a @ b.T),
+    }
+    if torch.cuda.get_device_capability() >= (8, 9):
+        a8, b8, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), x.new_ones(())
+        tasks["fp8_flops"] = (
+            2 * 8192**3,
+            lambda: torch._scaled_mm(a8, b8.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True),
+        )
+    rates = {}
+    for name, (amount, call) in tasks.items():
+        call()
+        rates[name] = amount / timer.alternate([call], [timer.trial(call)])[0]
+    return {"fp8_flops": rates["bf16_flops"], **rates}
+
+
+def _floor_us(work: Work, rates: dict[str, float]) -> float:
+    return max((getattr(work, name) / rate for name, rate in rates.items()), default=0)
+
+
+def _first_run(contender: Ours | Peer, timer: CpuTimer, device: torch.device, entry: Record) -> Call | None:
+    """The contender's call, once it has run and passed its check. Otherwise `entry` says what happened."""
+    try:
+        if isinstance(contender, Peer):
+            with device:
+                call = contender.prepare()
+        else:
+            call = contender.call
+        timer.synchronize()
+        start = time.perf_counter()
+        result = call()
+        timer.synchronize()
+        entry["first_call_s"] = round(time.perf_counter() - start, 3)
+        if isinstance(contender, Ours):
+            contender.check(result)
+    except Exception as error:
+        missing = isinstance(contender, Peer) and isinstance(error, ImportError)
+        entry["missing" if missing else "error"] = describe(error)[:400]
+        return None
+    return call
+
+
+def measure(case: Case, timer: CpuTimer, device: torch.device, rates: dict[str, float], timed: bool) -> Record:
+    """A workload's record. A call whose result is wrong is not timed."""
+    contenders: list[Ours | Peer] = [case.ours, *case.variants, *case.peers]
+    entries: list[Record] = [{"name": each.name, "peer": isinstance(each, Peer)} for each in contenders]
+    first_runs = [_first_run(each, timer, device, entry) for each, entry in zip(contenders, entries, strict=True)]
+    record: Record = {"calls": entries}
+    if not timed:
+        return record
+    calls = [call for call in first_runs if call]
+    live = [entry for entry, call in zip(entries, first_runs, strict=True) if call]
+    trials = [timer.trial(call) for call in calls]
+    for entry, trial, us in zip(live, trials, timer.alternate(calls, trials), strict=True):
+        entry.update(us=max(round(us, 2), 0.01), host_us=round(trial.host_us, 1), scratch_bytes=trial.scratch_bytes)
+    if ours := entries[0].get("us"):
+        if peers := [entry["us"] for entry in live if entry["peer"]]:
+            record["ratio"] = round(min(peers) / ours, 4)
+        if floor := _floor_us(case.work, rates):
+            record["floor_share"] = round(floor / ours, 4)
+    return record

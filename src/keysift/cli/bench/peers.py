@@ -1,0 +1,104 @@
+"""Calls into other libraries. Each function imports its library, does the set-up, and returns the call to time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keysift import KVCache, Rows
+from keysift.cli.bench.inputs import LATENT_DIM, PAGE, Indexer
+from keysift.cli.bench.workload import Call
+
+
+def flashinfer_topk(scores: Tensor, lengths: Tensor, k: int, **mode: Any) -> Call:
+    import flashinfer
+
+    offsets = torch.zeros_like(lengths)
+    return lambda: flashinfer.top_k_ragged_transform(scores, offsets, lengths, k, **mode)
+
+
+def deep_gemm_scores(x: Indexer) -> Call:
+    import deep_gemm
+
+    assert x.keys.scale is not None
+    ends, table = x.rows.ends, x.rows.page_table
+    if table is None:
+        keys, starts = (x.keys.data[:, 0], x.keys.scale.flatten()), torch.zeros_like(ends)
+        return lambda: deep_gemm.fp8_mqa_logits(x.q, keys, x.weights, starts, ends, clean_logits=False)
+    q, lengths, context = x.q[:, None], ends[:, None], table.shape[1] * PAGE
+    plan = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE, deep_gemm.get_num_sms())
+    return lambda: deep_gemm.fp8_paged_mqa_logits(
+        q, x.cache, x.weights, lengths, table, plan, context, clean_logits=False
+    )
+
+
+def exact_pair(x: Indexer, k: int, *, slots: bool = False) -> Call:
+    """DeepGEMM's scores, then FlashInfer's top-k: positions or, with `slots`, places in the paged cache."""
+    import flashinfer
+
+    scores, ends = deep_gemm_scores(x), x.rows.ends
+    if slots:
+        return lambda: flashinfer.top_k_page_table_transform(scores(), x.rows.page_table, ends, k, page_size=PAGE)
+    # FlashInfer refuses padded rows. It reads those from a copy made now, so that the pair does not pay for one.
+    sample, offsets = scores(), torch.zeros_like(ends)
+    unpadded = None if sample.is_contiguous() else sample.contiguous()
+
+    def call() -> Tensor:
+        fresh = scores()
+        return flashinfer.top_k_ragged_transform(fresh if unpadded is None else unpadded, offsets, ends, k)
+
+    return call
+
+
+def flash_mla(q: Tensor, cache: Tensor) -> Callable[[Tensor], Any]:
+    """Attention over `[T, 1, k]` slots. Fewer than 64 heads are padded to that, which is the least it takes."""
+    import flash_mla
+
+    q = torch.nn.functional.pad(q, (0, 0, 0, max(64 - q.shape[1], 0)))
+    if cache.dtype == torch.bfloat16:
+        return lambda slots: flash_mla.flash_mla_sparse_fwd(q, cache, slots, q.shape[-1] ** -0.5, use_legacy=True)
+    plan, _ = flash_mla.get_mla_metadata()
+    return lambda slots: flash_mla.flash_mla_with_kvcache(
+        q[:, None], cache, None, None, LATENT_DIM, plan, is_fp8_kvcache=True, indices=slots, use_legacy=True
+    )
+
+
+def counted(indices: Tensor) -> Tensor:
+    """`[T, 1, width]` as FlashInfer takes it, with the number of valid entries in a last column."""
+    return torch.cat([indices[:, 0], (indices >= 0).sum(-1, dtype=torch.int32)], 1)
+
+
+def flashinfer_qsa(q: Tensor, kv: KVCache, rows: Rows, indices: Tensor, gate: Tensor, prefill: bool) -> Call:
+    import flashinfer
+
+    assert kv.v is not None
+    arguments = (q, kv.k.data, kv.v.data, counted(indices), rows.page_table, rows.sequences, prefill)
+    return lambda: flashinfer.qsa_sparse_paged_attention(*arguments, k_scale=1.0, v_scale=1.0, output_gate=gate)
+
+
+def flashinfer_decode(q: Tensor, cache: Tensor, table: Tensor) -> Call:
+    """Dense attention over the full pages of a `[pages, 2, page_size, heads, dim]` cache."""
+    import flashinfer
+
+    page_size, heads, dim = cache.shape[2:]
+    firsts = torch.arange(len(table) + 1, dtype=torch.int32) * table.shape[1]
+    last_page = torch.full((len(table),), page_size, dtype=torch.int32)
+    workspace = torch.zeros(256 << 20, dtype=torch.uint8)
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, "NHD", use_tensor_cores=True, backend="fa2")
+    with torch.device("cpu"):
+        geometry = (q.shape[1], heads, dim, page_size)
+        wrapper.plan(firsts, table.flatten(), last_page, *geometry, q_data_type=q.dtype, kv_data_type=q.dtype)
+    return lambda: wrapper.run(q, cache)
+
+
+def sdpa_causal(q: Tensor, k: Tensor, v: Tensor, backend: str) -> Call:
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    q, k, v = (x.transpose(0, 1).contiguous()[None] for x in (q, k, v))
+
+    def call() -> Tensor:
+        with sdpa_kernel(getattr(SDPBackend, backend)):
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    return call

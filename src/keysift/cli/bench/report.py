@@ -1,0 +1,120 @@
+"""Records as tables, printed a row at a time so that an interrupted run loses nothing."""
+
+import re
+import statistics
+from collections import defaultdict
+
+from keysift.cli.bench.launch import Record
+from keysift.cli.terminal import output, plain
+
+# Each column's title and width. The first and the last are text.
+_TIMES = {"workload": 44, "us": 9, "peer us": 9, "ratio": 6, "floor": 5, "scratch MiB": 11, "host us": 7, "beside": 0}
+_FIRST_CALLS = {"workload": 44, "first call s": 12, "cached s": 8, "notes": 0}
+
+
+def failure(record: Record) -> str | None:
+    """Why keysift has no result for this workload. A peer's trouble is not a failure."""
+    wrong = [f"{c['name']}: {c['error']}" for c in record.get("calls", ()) if "error" in c and not c["peer"]]
+    return record.get("error") or "; ".join(wrong) or None
+
+
+def _number(value: float | None, pattern: str, unit: float = 1) -> str:
+    return "" if value is None else pattern.format(value / unit)
+
+
+def _us(value: float | None) -> str:
+    return _number(value, "{:,.1f}" if value is None or value < 1000 else "{:,.0f}")
+
+
+def _beside(call: Record) -> str:
+    if "missing" in call or "error" in call:
+        return f"{call['name']}: {'missing' if 'missing' in call else call['error'][:120]}"
+    scratch = f", {call['scratch_bytes'] / 2**20:,.0f} MiB" if (call.get("scratch_bytes") or 0) >= 2**20 else ""
+    return f"{call['name']} {_us(call['us'])} us{scratch}" if "us" in call else f"{call['name']} ran"
+
+
+def _cells(record: Record, timed: bool) -> list[str]:
+    ours, *others = record.get("calls") or [{}]
+    notes = [f"FAILED {reason}"] if (reason := failure(record)) else []
+    notes += [_beside(call) for call in others if call["peer"] or "error" not in call]
+    if timed:
+        figures = [
+            _us(ours.get("us")),
+            _us(min((call["us"] for call in others if call["peer"] and "us" in call), default=None)),
+            _number(record.get("ratio"), "{:.2f}x"),
+            _number(record.get("floor_share"), "{:.0%}"),
+            _number(ours.get("scratch_bytes"), "{:,.1f}", 2**20),
+            _number(ours.get("host_us"), "{:,.0f}"),
+        ]
+    else:
+        figures = [_number(ours.get(name), "{:.2f}") for name in ("first_call_s", "cached_first_call_s")]
+    return [record["workload"], *figures, "; ".join(notes)]
+
+
+def _setting(record: Record) -> str:
+    text = f"{record['device']}, keysift {record['keysift']}, torch {record['torch']}."
+    if rates := record["ceilings"]:
+        text += (
+            f" Ceilings: read {rates['read_bytes'] / 1e3:,.0f} GB/s, copy {rates['copied_bytes'] / 1e3:,.0f} GB/s,"
+            f" bf16 {rates['bf16_flops'] / 1e6:,.0f} TFLOPS, fp8 {rates['fp8_flops'] / 1e6:,.0f} TFLOPS."
+        )
+    return text
+
+
+class Printer:
+    """A table for each suite, with the geometric means of its groups below it."""
+
+    def __init__(self) -> None:
+        self._table: tuple[str, bool] | None = None
+        self._ratios: dict[str, list[float]] = defaultdict(list)
+
+    def add(self, record: Record) -> None:
+        if "device" in record:
+            self.finish()
+            return self._line(_setting(record))
+        calls = record.get("calls", ())
+        timed = any("us" in call for call in calls) if calls and not failure(record) else None
+        if timed is None:  # a failure fits either kind of table
+            timed = self._table[1] if self._table else True
+        columns = _TIMES if timed else _FIRST_CALLS
+        if self._table != (record["suite"], timed):
+            self.finish()
+            self._table = (record["suite"], timed)
+            self._heading(record["suite"], columns)
+        self._row(_cells(record, timed), columns)
+        if record.get("group") and "ratio" in record:
+            self._ratios[record["group"]].append(record["ratio"])
+
+    def finish(self) -> None:
+        means = [
+            f"{group} {statistics.geometric_mean(ratios):.2f}x ({len(ratios)} workloads)"
+            for group, ratios in self._ratios.items()
+            if len(ratios) > 1
+        ]
+        if means:
+            self._line(f"\nGeometric mean of the ratios: {'; '.join(means)}.")
+        self._table = None
+        self._ratios.clear()
+
+    def _line(self, text: str, style: str | None = None) -> None:
+        output.print(plain(text), style=style, soft_wrap=True)
+
+    def _heading(self, suite: str, columns: dict[str, int]) -> None:
+        self._line("")
+        self._row([suite, *list(columns)[1:]], columns, "bold")
+
+    def _row(self, cells: list[str], columns: dict[str, int], style: str | None = None) -> None:
+        first, *widths = columns.values()
+        padded = [cells[0].ljust(first), *map(str.rjust, cells[1:], widths)]
+        self._line("  ".join(padded).rstrip(), style)
+
+
+class MarkdownPrinter(Printer):
+    def _heading(self, suite: str, columns: dict[str, int]) -> None:
+        self._line(f"\n### {suite}\n")
+        self._row(list(columns), columns)
+        self._line("| --- |" + " ---: |" * (len(columns) - 2) + " --- |")
+
+    def _row(self, cells: list[str], columns: dict[str, int], style: str | None = None) -> None:
+        escaped = [re.sub(r"([|<*`\[\\])", r"\\\1", cell) for cell in cells]
+        self._line(f"| {' | '.join(escaped)} |")

@@ -1,0 +1,33 @@
+"""The suites, in the order in which they run."""
+
+from collections.abc import Sequence
+
+from keysift.cli.bench.suites import attention, costs, layers, ranking, selection
+from keysift.cli.bench.workload import Sizes, Workload
+from keysift.cli.terminal import CommandError
+
+SUITES = {
+    "scan": ranking.scan,
+    "topk": ranking.topk,
+    "scores": selection.scores,
+    "select": selection.select,
+    "hisa": selection.hisa,
+    "qsa": selection.qsa,
+    "gqa": attention.gqa,
+    "dense": attention.dense,
+    "mla": attention.mla,
+    "invariant": costs.invariant,
+    "llama": layers.llama,
+    "layer": layers.layer,
+    "compile": costs.first_calls,
+}
+
+
+def workloads(suites: Sequence[str], match: Sequence[str], small: bool) -> list[tuple[str, Workload]]:
+    """The chosen workloads, each with its suite's name."""
+    for suite in suites:
+        if suite not in SUITES:
+            raise CommandError(f"there is no suite {suite!r}; the suites are {', '.join(SUITES)}")
+    chosen = [suite for suite in SUITES if (suite in suites if suites else suite != "compile")]
+    every = [(suite, workload) for suite in chosen for workload in SUITES[suite](Sizes(small))]
+    return [(suite, each) for suite, each in every if any(text in each.name for text in match or [""])]

@@ -1,0 +1,102 @@
+"""Selection and attention together, as a model's layer runs them."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import keysift
+from keysift import KVCache, Rows
+from keysift.cli.bench import checks, inputs, peers
+from keysift.cli.bench.inputs import LATENT_DIM, PAGE, ROPE_DIM, Batch, Indexer
+from keysift.cli.bench.suites import selection
+from keysift.cli.bench.suites.attention import attend, dense_peer, llama_inputs
+from keysift.cli.bench.workload import Call, Case, Ours, Peer, Sizes, Workload, short
+
+_LONGEST_DENSE_PREFILL = 131072  # at 1M it takes seconds a call
+
+
+def _then_attend(selector: Ours, q: Tensor, kv: KVCache, rows: Rows, gate: Tensor | None = None) -> Ours:
+    def call() -> tuple[Tensor, Tensor]:
+        indices = selector.call()
+        return indices, keysift.sparse_attention(q, kv, rows, indices, gate=gate)
+
+    def check(result: tuple[Tensor, Tensor]) -> None:
+        selector.check(result[0])
+        checks.attention(q, kv, rows, result[0], gate, result[1])
+
+    return Ours(call, check, selector.name)
+
+
+def _dense(batch: Batch, q: Tensor, kv: KVCache, rows: Rows, gate: Tensor | None = None) -> list[Ours]:
+    affordable = batch.paged or batch.context <= _LONGEST_DENSE_PREFILL
+    return [attend(q, kv, rows, gate=gate)._replace(name="keysift dense")] if affordable else []
+
+
+def _mla_case(index_heads: int, heads: int, sizes: Sizes, batch: Batch) -> Case:
+    x, (kv, cache), k = inputs.fp8_indexer(batch, index_heads), inputs.latents(batch), sizes.budget(2048)
+    q = inputs.normal(len(x.q), heads, LATENT_DIM + ROPE_DIM)
+
+    def stack() -> Call:
+        select, attention = peers.exact_pair(x, k, slots=batch.paged), peers.flash_mla(q, cache)
+        return lambda: attention(select()[:, None])
+
+    hisa = selection.hierarchical(x, k, sizes.budget(64))._replace(name="keysift HISA")
+    return Case(
+        _then_attend(selection.exact(x, k), q, kv, x.rows),
+        [Peer("DeepGEMM + FlashInfer + FlashMLA", stack)] if index_heads == 64 or not batch.paged else [],
+        variants=[_then_attend(hisa, q, kv, x.rows), *_dense(batch, q, kv, x.rows)],
+    )
+
+
+def _qwen_case(sizes: Sizes, batch: Batch) -> Case:
+    """Its selector already works on blocks, and no peer's installs. Decode reads INT8 pages, and prefill bf16."""
+    x = inputs.qsa_indexer(batch, selection.QSA_BLOCK)
+    if batch.paged:
+        kv = inputs.qwen_cache(batch.sequences * batch.context, PAGE, "int8")
+    else:
+        kv = KVCache(*inputs.normal(2, batch.context, 2, 256))
+    q, gate = inputs.normal(2, len(x.q), 24, 256)
+    ours = _then_attend(selection.whole_blocks(x, sizes.budget(512)), q, kv, x.rows, gate)
+    return Case(ours, variants=_dense(batch, q, kv, x.rows, gate))
+
+
+def layer(sizes: Sizes) -> Iterator[Workload]:
+    models = {"V3.2": partial(_mla_case, 64, 128), "GLM-5": partial(_mla_case, 32, 64), "Qwen": partial(_qwen_case)}
+    for model, case in models.items():
+        for phase in ("prefill", "decode"):
+            for context in (8192, 32768, 131072, 1 << 20):
+                batch = (
+                    selection.prefill(sizes, context) if phase == "prefill" else selection.decode(sizes, 32, context)
+                )
+                count = batch.sequences * batch.rows
+                name, group = f"{model} {phase} {count}x{short(batch.context)}", f"{model} {phase}, {count} rows"
+                yield Workload(name, partial(case, sizes, batch), group, batch.context)
+
+
+def _llama_case(batch: Batch, k: int, block_size: int, block_topk: int) -> Case:
+    """A decode step of a model with no indexer: each KV head selects from its own keys."""
+    q, kv, rows, cache = llama_inputs(batch)
+    new_keys, new_values = inputs.normal(2, len(q), 8, 128, dtype=torch.float16)
+    pooled = keysift.pool_keys(kv.k, rows, block_size=block_size)
+    first, last = 4, k // 16
+
+    def select() -> Tensor:
+        assert kv.v is not None
+        keysift.append(kv.k, new_keys, rows)
+        keysift.append(kv.v, new_values, rows)
+        keysift.pool_keys(kv.k, rows, block_size=block_size, out=pooled)
+        blocks: dict[str, Any] = {"block_size": block_size, "block_topk": block_topk, "pooled": pooled}
+        return keysift.hisa_select(q, kv.k, rows, k, relu=False, keep_first=first, keep_last=last, **blocks)
+
+    check = partial(checks.hisa_select, Indexer(q, kv.k, rows, relu=False), block_size, block_topk, keep=(first, last))
+    return Case(_then_attend(Ours(select, check), q, kv, rows), [dense_peer(q, rows, cache)])
+
+
+def llama(sizes: Sizes) -> Iterator[Workload]:
+    batch, k = selection.decode(sizes, 8, 131072), sizes.budget(1024)
+    for block_size, block_topk in ((16, sizes.budget(128)), (64, sizes.budget(128))):
+        name = f"step {batch.sequences}x{short(batch.context)}, k={k}, {block_topk} blocks of {block_size}"
+        yield Workload(name, partial(_llama_case, batch, k, block_size, block_topk))

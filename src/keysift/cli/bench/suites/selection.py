@@ -1,0 +1,129 @@
+"""Index scores and the three selectors."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import keysift
+from keysift.cli.bench import checks, inputs, peers
+from keysift.cli.bench.inputs import INDEX_DIM, Batch, Indexer
+from keysift.cli.bench.workload import Case, Ours, Peer, Sizes, Work, Workload, short
+
+HISA_BLOCK, QSA_BLOCK = 128, 4
+_KEY_BYTES = INDEX_DIM + 4
+
+
+def prefill(sizes: Sizes, context: int, rows: int = 4096) -> Batch:
+    return inputs.prefill(sizes.rows(rows), sizes.tokens(context))
+
+
+def decode(sizes: Sizes, sequences: int, context: int, rows: int = 1) -> Batch:
+    return inputs.decode(sizes.rows(sequences), sizes.tokens(context), rows)
+
+
+def label(batch: Batch, heads: int) -> str:
+    if batch.paged:
+        return f"decode h{heads} {batch.sequences}x{short(batch.context)}"
+    return f"prefill h{heads} {batch.rows}x{short(batch.context)}"
+
+
+def _standard(sizes: Sizes) -> list[tuple[Batch, int]]:
+    prefills = [(prefill(sizes, context), heads) for context, heads in ((32768, 64), (131072, 64), (131072, 32))]
+    return prefills + [(decode(sizes, *shape), 64) for shape in ((1, 131072), (32, 65536), (32, 131072))]
+
+
+def _flops(x: Indexer, keys_scored: float) -> float:
+    return 2 * x.q.shape[1] * INDEX_DIM * keys_scored
+
+
+def _flat_work(x: Indexer, batch: Batch) -> Work:
+    return Work(batch.sequences * batch.context * _KEY_BYTES, fp8_flops=_flops(x, int(x.rows.ends.sum())))
+
+
+def _pair(x: Indexer, k: int) -> Peer:
+    return Peer("DeepGEMM + FlashInfer", partial(peers.exact_pair, x, k))
+
+
+def scores_case(batch: Batch, heads: int) -> Case:
+    x = inputs.fp8_indexer(batch, heads)
+    call = partial(keysift.index_scores, x.q, x.keys, x.rows, weights=x.weights, fill=False)
+    peer = Peer("DeepGEMM", partial(peers.deep_gemm_scores, x))
+    return Case(Ours(call, partial(checks.index_scores, x)), [peer], _flat_work(x, batch))
+
+
+def scores(sizes: Sizes) -> Iterator[Workload]:
+    for batch, heads in _standard(sizes):
+        yield Workload(label(batch, heads), partial(scores_case, batch, heads), "scores")
+
+
+def exact(x: Indexer, k: int) -> Ours:
+    return Ours(partial(keysift.select, x.q, x.keys, x.rows, k, weights=x.weights), partial(checks.select, x))
+
+
+def select_case(batch: Batch, heads: int, k: int, *, rising: bool = False, alone: bool = False) -> Case:
+    x = inputs.fp8_indexer(batch, heads)
+    if rising:
+        inputs.make_rising(x, batch.context)
+    return Case(exact(x, k), [] if alone else [_pair(x, k)], _flat_work(x, batch))
+
+
+def _speculative_case(batch: Batch, k: int) -> Case:
+    one_row = Peer("keysift with one row", lambda: select_case(batch._replace(rows=1), 64, k).ours.call)
+    return select_case(batch, 64, k)._replace(peers=[one_row])
+
+
+def select(sizes: Sizes) -> Iterator[Workload]:
+    k = sizes.budget(2048)
+    for batch, heads in _standard(sizes):
+        group = "decode" if batch.paged else "prefill"
+        yield Workload(label(batch, heads), partial(select_case, batch, heads, k), group)
+    for batch in (prefill(sizes, 32768), prefill(sizes, 131072), decode(sizes, 32, 131072)):
+        yield Workload(f"{label(batch, 64)}, rising", partial(select_case, batch, 64, k, rising=True))
+    for rows in (2, 4):
+        batch = decode(sizes, 32, 131072, rows)
+        yield Workload(f"{label(batch, 64)}, {rows} speculative rows", partial(_speculative_case, batch, k))
+    batch = prefill(sizes, 1 << 20, 16384)  # the pair's scores would take 64 GiB
+    yield Workload(f"scratch, {label(batch, 64)}", partial(select_case, batch, 64, k, alone=True))
+
+
+def hierarchical(x: Indexer, k: int, block_topk: int) -> Ours:
+    """A prefill pools its keys in the call. A decode step reads pooled keys that it has maintained."""
+    pooled = None if x.rows.page_table is None else keysift.pool_keys(x.keys, x.rows, block_size=HISA_BLOCK)
+    options: dict[str, Any] = {
+        "block_size": HISA_BLOCK,
+        "block_topk": block_topk,
+        "pooled": pooled,
+        "weights": x.weights,
+    }
+    call = partial(keysift.hisa_select, x.q, x.keys, x.rows, k, **options)
+    return Ours(call, partial(checks.hisa_select, x, HISA_BLOCK, block_topk))
+
+
+def hisa_case(batch: Batch, k: int, block_topk: int) -> Case:
+    x = inputs.fp8_indexer(batch, 64)
+    scored = batch.context // HISA_BLOCK + min(block_topk * HISA_BLOCK, batch.context)
+    read = batch.sequences * scored if batch.paged else batch.context
+    work = Work(read * _KEY_BYTES, fp8_flops=_flops(x, len(x.q) * scored))
+    return Case(hierarchical(x, k, block_topk), [_pair(x, k)], work)
+
+
+def hisa(sizes: Sizes) -> Iterator[Workload]:
+    prefills = [prefill(sizes, context) for context in (32768, 131072, 1 << 20)]
+    for batch in (*prefills, decode(sizes, 1, 131072), decode(sizes, 32, 131072)):
+        yield Workload(label(batch, 64), partial(hisa_case, batch, sizes.budget(2048), sizes.budget(64)))
+
+
+def whole_blocks(x: Indexer, block_topk: int) -> Ours:
+    call = partial(keysift.qsa_select, x.q, x.keys, x.rows, block_size=QSA_BLOCK, block_topk=block_topk)
+    return Ours(call, partial(checks.qsa_select, x, QSA_BLOCK))
+
+
+def qsa_case(batch: Batch, block_topk: int) -> Case:
+    x = inputs.qsa_indexer(batch, QSA_BLOCK)
+    work = Work(x.keys.data.nbytes, bf16_flops=_flops(x, int(x.rows.ends.sum()) / QSA_BLOCK))
+    return Case(whole_blocks(x, block_topk), work=work)
+
+
+def qsa(sizes: Sizes) -> Iterator[Workload]:
+    for batch in (prefill(sizes, 131072), decode(sizes, 1, 131072), decode(sizes, 32, 131072)):
+        yield Workload(label(batch, 4), partial(qsa_case, batch, sizes.budget(512)))

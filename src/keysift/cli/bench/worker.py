@@ -1,0 +1,63 @@
+"""The process that runs workloads. A kernel that faults or hangs ends only this, and the command starts another.
+
+It takes a `Request` as JSON, and prints JSON lines: an announcement before each workload, and a record after it.
+"""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable
+
+import torch
+
+import keysift
+from keysift.cli.bench.launch import Request
+from keysift.cli.bench.measure import Record, ceilings, measure
+from keysift.cli.bench.suites import workloads
+from keysift.cli.bench.timing import CpuTimer, GpuTimer
+from keysift.cli.terminal import describe
+
+
+def run(request: Request, send: Callable[[Record], None]) -> None:
+    on_gpu = torch.cuda.is_available()
+    device = torch.device("cuda" if on_gpu else "cpu")
+    if on_gpu:
+        torch.cuda.set_stream(torch.cuda.Stream())
+    new_timer = GpuTimer if on_gpu else CpuTimer
+    timer = new_timer()
+    rates = ceilings(timer) if on_gpu and request.timed else {}
+    name = torch.cuda.get_device_name() if on_gpu else "CPU"
+    send({"device": name, "keysift": keysift.__version__, "torch": torch.__version__, "ceilings": rates})
+
+    for suite, workload in workloads(request.suites, request.match, request.small)[request.first : request.stop]:
+        record: Record = {"suite": suite, "workload": workload.name, "group": workload.group}
+        record["context"] = workload.context
+        send({"starting": record})
+        signal.alarm(request.timeout)  # its default action ends the process, even inside a driver call
+        torch.manual_seed(0)
+        try:
+            with device:
+                case = workload.build()
+            record |= measure(
+                case._replace(peers=case.peers if request.peers else ()), timer, device, rates, request.timed
+            )
+            del case
+        except Exception as error:
+            send(record | {"error": describe(error)[:400]})
+            return  # a failed capture or a fault leaves CUDA in no state to go on
+        send(record)
+        if on_gpu:
+            torch.cuda.synchronize()
+            free, total = torch.cuda.mem_get_info()
+            if free < total // 2:  # a capture cannot reclaim cached memory
+                timer = new_timer()
+                torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    # Peers print to standard output, so the records get a descriptor of their own.
+    records = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    run(Request(**json.loads(sys.argv[1])), lambda record: print(json.dumps(record), file=records, flush=True))
+    os._exit(0)  # tearing CUDA down takes seconds

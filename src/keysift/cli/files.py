@@ -1,0 +1,48 @@
+"""Reading the user's text, and writing files whole or not at all."""
+
+import contextlib
+import importlib.util
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from keysift.cli.terminal import CommandError
+
+
+def read_text(path: Path) -> str:
+    """UTF-8 text, without a byte order mark and with `\\n` line ends."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise CommandError(f"{path} is not UTF-8 text: {error.reason} at byte {error.start}") from None
+
+
+def expect_destination(path: Path) -> None:
+    """Refuses a path that cannot be written, before the work that would fill it."""
+    if path.exists() and not path.is_file():
+        raise CommandError(f"{path} exists and is not a regular file")
+    if not path.parent.is_dir():
+        raise CommandError(f"{path} cannot be written: there is no folder {path.parent}")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary path, which becomes `path` if the block ends without an error."""
+    expect_destination(path)
+    path = path.resolve()
+    with tempfile.TemporaryDirectory(prefix=".keysift-", dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        yield draft
+        draft.replace(path)
+
+
+def expect_extra(module: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise CommandError(f"this needs {module}; install it with: pip install 'keysift[{extra}]'")
+
+
+def expect_chart(path: Path) -> None:
+    expect_extra("matplotlib", "plot")
+    expect_destination(path)
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise CommandError(f"{path} must end in .png, .svg or .pdf")
