@@ -1,0 +1,47 @@
+"""Number formats in Triton, written with integers where a GPU or the interpreter lacks the conversion."""
+
+import triton
+import triton.language as tl
+
+INF = tl.constexpr(float("inf"))
+FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
+
+
+@triton.jit
+def widen(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Stored values as `dtype`. Bytes are e4m3."""
+    if codes.dtype == tl.uint8:
+        bits = codes.to(tl.uint16)
+        # Shifted into place, an e4m3 number is the float16 that is 256 times smaller.
+        half = tl.where((bits & 0x7F) == 0x7F, 0x7E00, ((bits & 0x7F) << 7) | ((bits & 0x80) << 8))
+        return (half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0).to(dtype)
+    else:
+        return codes.to(dtype)
+
+
+@triton.jit
+def _nearest_integer(x: tl.tensor) -> tl.tensor:
+    # Past 2^23 a float32 has no fraction, so the addition rounds to nearest even.
+    return ((x + 12582912.0) - 12582912.0).to(tl.int32)
+
+
+@triton.jit
+def _round_off(bits: tl.tensor, DROPPED: tl.constexpr) -> tl.tensor:
+    return (bits + ((1 << (DROPPED - 1)) - 1) + ((bits >> DROPPED) & 1)) >> DROPPED
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Float32 as `dtype`, rounded to nearest even. int8 and e4m3, which is bytes, saturate."""
+    if dtype == tl.int8:
+        return _nearest_integer(tl.where(x == x, tl.minimum(tl.maximum(x, -127.0), 127.0), 0.0)).to(tl.int8)
+    elif dtype == tl.uint8:
+        size = tl.minimum(tl.abs(x), 448.0)
+        normal = _round_off(size.to(tl.int32, bitcast=True), 20) - (120 << 3)
+        code = tl.where(x == x, tl.where(size < 0.015625, _nearest_integer(size * 512.0), normal), 0x7F)
+        return (code | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+    elif dtype == tl.bfloat16:
+        bits = tl.where(x == x, _round_off(x.to(tl.int32, bitcast=True), 16), 0x7FFF)
+        return bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        return x.to(dtype)

@@ -1,0 +1,157 @@
+"""Compiles the kernels that real calls would launch on a named GPU, with no GPU here, and prints their resources.
+
+python tests/compile_only.py CAPABILITY [CALL ...]
+"""
+
+import json
+import os
+import sys
+
+os.environ.pop("TRITON_INTERPRET", None)
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+import keysift as ks
+from keysift.device import backend, nvrtc
+
+GPUS = {
+    80: backend.Gpu(80, 108, 163 << 10),
+    90: backend.Gpu(90, 132, 227 << 10),
+    120: backend.Gpu(120, 170, 99 << 10),
+}
+FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
+
+
+class AbsentDriver:
+    def __init__(self, capability):
+        self.target = GPUTarget("cuda", capability, 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def pretend(capability, backends, report):
+    """From now on, calls on CPU tensors compile their kernels, `report` each, and launch nothing."""
+    triton.runtime.driver.set_active(AbsentDriver(capability))
+    backend._INTERPRETER = GPUS[capability]
+    backend.gpu.cache_clear()
+    backend._choose = lambda setting, device: backends
+    run = JITFunction.run
+
+    def compile_triton(self, *args, grid, warmup, **kwargs):
+        compiled = run(self, *args, grid=grid, warmup=True, **kwargs)
+        report(compiled.name, compiled.asm["cubin"], compiled.metadata.shared)
+
+    def compile_cuda(self, grid, threads, shared_bytes=0, *launch, **fields):
+        report(self.source, nvrtc.compile_source(self.source, self.defines), shared_bytes)
+
+    JITFunction.run = compile_triton
+    nvrtc.Kernel._load = lambda self: None
+    nvrtc.Kernel.launch = compile_cuda
+
+
+def paged_rows(count, sequences, length=16384):
+    table = torch.zeros(sequences, length // 64, dtype=torch.int32)
+    ends = torch.zeros(count, dtype=torch.int32)
+    return ks.Rows(ends, sequences=ends, page_table=table)
+
+
+def store(heads, dim, dtype, groups=0, page_size=64):
+    data = torch.empty(4, page_size, heads, dim, dtype=dtype)
+    scale_dtype = torch.float32 if dtype == FP8 else torch.float16
+    return ks.Store(data, torch.empty(4, page_size, heads, groups, dtype=scale_dtype) if groups else None)
+
+
+def queries(count, heads, dim, dtype=BF16):
+    return torch.empty(count, heads, dim, dtype=dtype)
+
+
+def indices(count):
+    return torch.zeros(count, 1, 2048, dtype=torch.int32)
+
+
+def writes():
+    ks.append(store(2, 256, torch.int8, 4), queries(4, 2, 256), paged_rows(4, 4))
+    ks.quantize(queries(4, 2, 96), FP8, group=48, pow2_scale=True)
+    ks.pool_keys(store(1, 128, FP8, 1), paged_rows(4, 4), out=store(1, 128, FP8, 1, page_size=1))
+
+
+def scans():
+    ks.cumsum(torch.empty(1 << 20))
+    ks.topk(torch.empty(4, 65536, dtype=BF16), 512, return_scores=True)
+
+
+def deepseek_selection():
+    q, keys, weights = queries(64, 64, 128, FP8), store(1, 128, FP8, 1), torch.empty(64, 64)
+    ks.index_scores(q, keys, paged_rows(64, 1), weights=weights)
+    ks.hisa_select(q, keys, paged_rows(64, 64), 2048, weights=weights)
+
+
+def qwen_selection():
+    ks.qsa_select(queries(64, 4, 128), store(1, 128, BF16, page_size=16), paged_rows(64, 1))
+
+
+def widest_scores():
+    ks.index_scores(queries(8, 16, 512, torch.float32), store(1, 512, torch.float32), paged_rows(8, 1), fill=False)
+
+
+def sparse_gqa():
+    kv = ks.KVCache(store(2, 256, torch.int8, 4), store(2, 256, torch.int8, 4))
+    ks.sparse_attention(queries(2, 24, 256), kv, paged_rows(2, 2), indices(2), gate=queries(2, 24, 256))
+
+
+def sparse_mla():
+    kv = ks.KVCache(store(1, 512, FP8, 4), rope=store(1, 64, BF16))
+    ks.sparse_attention(queries(2, 64, 576), kv, paged_rows(2, 2), indices(2))
+
+
+def dense_prefill():
+    kv = ks.KVCache(store(2, 128, BF16), store(2, 128, BF16))
+    ks.paged_attention(queries(8192, 8, 128), kv, paged_rows(8192, 1))
+
+
+def masked_decode():
+    kv = ks.KVCache(store(2, 80, FP8, 1), store(2, 80, FP8, 1))
+    options = {"mask": torch.empty(16384), "sink": torch.empty(6), "softcap": 30.0, "return_lse": True}
+    ks.paged_attention(queries(2, 6, 80, torch.float32), kv, paged_rows(2, 2), **options)
+
+
+CALLS = [
+    writes,
+    scans,
+    deepseek_selection,
+    qwen_selection,
+    widest_scores,
+    sparse_gqa,
+    sparse_mla,
+    dense_prefill,
+    masked_decode,
+]
+
+
+def main(target, *names):
+    """`target` is a compute capability, or `hopper` for the tuned kernels."""
+
+    def report(kernel, cubin, shared_bytes):
+        print(json.dumps({"call": call.__name__, "kernel": kernel, "bytes": len(cubin), "shared": shared_bytes}))
+
+    if target == "hopper":
+        pretend(90, ("hopper", "kernel"), report)
+    else:
+        pretend(int(target), ("kernel",), report)
+    for call in CALLS:
+        if not names or call.__name__ in names:
+            call()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,22 @@
+"""Every kernel compiles for the GPUs that it is meant for, and fits in their shared memory."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+SHARED_BYTES = {"80": 163 << 10, "90": 227 << 10, "120": 99 << 10, "hopper": 227 << 10}
+
+
+@pytest.mark.parametrize("target", SHARED_BYTES)
+def test_kernels_compile_and_fit(target):
+    script = Path(__file__).with_name("compile_only.py")
+    done = subprocess.run([sys.executable, script, target], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    built = [json.loads(line) for line in done.stdout.splitlines()]
+    assert len({kernel["call"] for kernel in built}) == 9
+    assert [kernel for kernel in built if kernel["shared"] > SHARED_BYTES[target]] == []
