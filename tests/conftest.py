@@ -12,6 +12,7 @@ if not HAS_GPU:
 pytest.register_assert_rewrite("oracles", "poison")
 
 from hypothesis import HealthCheck, settings  # noqa: E402
+
 from poison import poison_allocations  # noqa: E402
 
 settings.register_profile(
@@ -20,7 +21,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 GPU_BACKENDS = ("portable", "auto")
-SIMULATED_BACKENDS = ("interpreter",)
+SIMULATED_BACKENDS = ("interpreter", "emulator")
 MARKERS = {
     "gpu": "needs a GPU",
     "large": "too slow for the back ends that simulate a GPU",
@@ -28,6 +29,10 @@ MARKERS = {
     "unpoisoned": "leaves torch.empty alone, as tracing needs",
     "xdist_group": "shares a worker under --dist loadgroup, which bounds GPU memory",
 }
+
+
+def pytest_addoption(parser):
+    parser.addoption("--large", action="store_true", help="run large tests on the simulated back ends too")
 
 
 def pytest_configure(config):
@@ -51,7 +56,8 @@ def pytest_collection_modifyitems(config, items):
         backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
         return backend in SIMULATED_BACKENDS and item.get_closest_marker("large")
 
-    items[:] = [item for item in items if not is_too_slow(item)]
+    if not config.getoption("large"):
+        items[:] = [item for item in items if not is_too_slow(item)]
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
@@ -63,9 +69,22 @@ def _seed():
 
 
 @pytest.fixture
+def _emulator():
+    import emulator
+
+    if not emulator.AVAILABLE:
+        pytest.skip("the emulator needs a C++ compiler")
+    with emulator.emulated():
+        yield
+
+
+@pytest.fixture
 def device(backend, request, monkeypatch):
     """Switches to `backend`, poisons new tensors, and gives the device to put inputs on."""
-    monkeypatch.setenv("KEYSIFT_KERNELS", backend)
+    if backend == "emulator":
+        request.getfixturevalue("_emulator")
+    else:
+        monkeypatch.setenv("KEYSIFT_KERNELS", backend)
     if not request.node.get_closest_marker("unpoisoned"):
         poison_allocations(monkeypatch)
     yield torch.device("cuda", 0) if backend in GPU_BACKENDS else torch.device("cpu")

@@ -1,12 +1,13 @@
 """Test inputs: sequences scattered over poisoned memory, beside the plain tensors that they stand for."""
 
+import copy
 import random
 from typing import NamedTuple
 
 import torch
-from poison import bits, poison
 
 import keysift
+from poison import bits, poison
 
 F32, F16, BF16, FP8, INT8 = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.int8
 PACKED, SINGLE = 0, None  # page sizes: packed with offsets, and one packed sequence without
@@ -44,6 +45,24 @@ def causal(*chunks, window=None):
     """Spans of sequences given as `(rows, length)`, whose rows are their last tokens."""
     ends = [(b, end) for b, (count, length) in enumerate(chunks) for end in range(length - count + 1, length + 1)]
     return [(b, 0 if window is None else max(end - window, 0), end) for b, end in ends]
+
+
+def mixed_batch(device):
+    """Spans of a prefill chunk, speculative and plain decodes, windows, and every kind of row that sees nothing."""
+    spans = causal((5, 131), (2, 65), (1, 1), (1, 300), (1, 64))
+    if device.type == "cuda":
+        spans = causal((141, 1501), (4, 1027), (1, 1), (1, 4099), (1, 2048), (37, 37), (1, 63), (1, 129), (2, 2303))
+    return [
+        *spans,
+        (3, 37, 203),
+        (3, 130, 131),
+        (0, 0, 0),
+        (1, 9, 4),
+        (1, 0, -5),
+        (0, -3, 17),
+        (-1, 0, 9),
+        (1000, 0, 9),
+    ]
 
 
 def small_integers(*shape, dtype, device, low=-3):
@@ -167,6 +186,33 @@ class Scene:
         """
         store, only = self.empty_store(heads, dim, form, layout), self.seen() if only is None else only
         return store, fill(store, FORMATS[form], self.address(self.slots[only]), only, exact)
+
+    def blocks(self, size):
+        """Where the entries of complete blocks lie, and `[sequences, blocks]`: which blocks have one."""
+        slots = torch.nn.functional.pad(self.slots, (0, -self.length % size), value=-1)
+        first, last = slots[:, ::size], slots[:, size - 1 :: size]
+        whole = last >= 0
+        if not self.page_size:
+            return (first[whole] // size,), whole
+        return (last[whole] // self.page_size, last[whole] % self.page_size // size), whole
+
+    def empty_block_store(self, heads, dim, form, size):
+        extent = (self.extent[0], max(self.page_size // size, 1)) if self.page_size else (self.capacity // size,)
+        return allocate((*extent, heads, dim), FORMATS[form], self.device)
+
+    def block_store(self, heads, dim, form, size):
+        """As `store`, with small integers, and an entry for each complete block."""
+        store = self.empty_block_store(heads, dim, form, size)
+        return store, fill(store, FORMATS[form], *self.blocks(size), exact=True)
+
+    def with_spans(self, spans):
+        """The same memory, seen by other rows, whose ranges lie inside these rows' sequences."""
+        scene = copy.copy(self)
+        scene.spans = scene.given = list(spans)
+        sequences, starts, ends = torch.tensor(spans, dtype=torch.int32, device=self.device).T.contiguous()
+        scene.rows = copy.copy(self.rows)
+        scene.rows.ends, scene.rows.starts, scene.rows.sequences = ends, starts, sequences
+        return scene
 
 
 def fill(store, form, address, chosen, exact):

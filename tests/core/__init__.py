@@ -1,0 +1,1 @@
+"""The public operations, on every back end."""
