@@ -1,7 +1,9 @@
 """Long-context sparse attention: score every cached token, select the best k, attend to those."""
 
+from keysift import hf
 from keysift.attention.api import merge_attention, paged_attention, sparse_attention
 from keysift.audit import check
+from keysift.cache import PagedCache
 from keysift.quant.api import append, pool_keys, quantize
 from keysift.ranking.api import merge_topk, topk
 from keysift.rows import Rows
@@ -14,11 +16,13 @@ __version__ = "0.1.0"
 
 __all__ = [
     "KVCache",
+    "PagedCache",
     "Rows",
     "Store",
     "append",
     "check",
     "cumsum",
+    "hf",
     "hisa_select",
     "index_scores",
     "merge_attention",

@@ -1,0 +1,258 @@
+"""A page allocator and the stores that it serves, for users with no engine of their own."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from keysift.arguments import MAX_LENGTH, expect_int
+from keysift.quant.api import quantize
+from keysift.rows import Rows
+from keysift.store import Store
+
+MAX_PAGES = 1 << 26
+MAX_PAGE_SIZE = 1 << 16
+MAX_VECTOR = 1 << 14
+
+# Triton compiles a kernel anew for each alignment of a stride, so tables keep to one.
+_TABLE_ALIGNMENT = 16
+
+
+@dataclass
+class _Sequence:
+    pages: np.ndarray  # replaced and never changed in place, as forks share it
+    length: int
+
+
+def _tensors(store: Store) -> list[torch.Tensor]:
+    return [store.data] if store.scale is None else [store.data, store.scale]
+
+
+class PagedCache:
+    """Sequences of tokens in pages that forks share, and any number of stores under their one page table.
+
+    The bookkeeping is on the host, so no method reads from a GPU. One thread at a time may use it.
+
+    Args:
+        num_pages: the pages of every store. `grow` adds more.
+        page_size: tokens in a page.
+        device: where stores and rows go, unless a call names another device.
+    """
+
+    def __init__(self, num_pages: int, page_size: int = 64, *, device: torch.device | str = "cpu") -> None:
+        expect_int("num_pages", num_pages, 0, MAX_PAGES)
+        expect_int("page_size", page_size, 1, MAX_PAGE_SIZE)
+        self.page_size = page_size
+        self.device = torch.device(device)
+        self._stores: dict[Hashable, Store] = {}
+        self._sequences: dict[int, _Sequence] = {}
+        self._next_id = 0
+        self._owners = np.zeros(num_pages, np.int32)  # how many sequences hold each page
+        self._free = list(range(num_pages - 1, -1, -1))
+
+    @property
+    def num_pages(self) -> int:
+        return len(self._owners)
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._free)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory of all stores, free pages included."""
+        return sum(tensor.nbytes for store in self._stores.values() for tensor in _tensors(store))
+
+    def add_store(
+        self,
+        name: Hashable,
+        heads: int,
+        dim: int,
+        dtype: torch.dtype,
+        *,
+        group: int | None = None,
+        block_size: int = 1,
+        device: torch.device | str | None = None,
+    ) -> Store:
+        """Allocates the store that `cache[name]` then gives, with `dtype` and `group` as in `quantize`.
+
+        Args:
+            block_size: one entry stands for this many tokens, as in `pool_keys` and `qsa_select`.
+        """
+        if name in self._stores:
+            raise ValueError(f"name is {name!r}; the cache already has a store of that name")
+        expect_int("heads", heads, 1, MAX_VECTOR)
+        expect_int("dim", dim, 1, MAX_VECTOR)
+        expect_int("block_size", block_size, 1, MAX_PAGE_SIZE)
+        if self.page_size % block_size and block_size % self.page_size:
+            raise ValueError(
+                f"block_size is {block_size}; it must divide page_size, {self.page_size}, or be a multiple"
+            )
+        shape = (0, max(self.page_size // block_size, 1), heads, dim)
+        no_pages = quantize(torch.empty(shape, device=self.device if device is None else device), dtype, group=group)
+        self._stores[name] = _enlarged(no_pages, self.num_pages)
+        return self._stores[name]
+
+    def __getitem__(self, name: Hashable) -> Store:
+        return self._stores[name]
+
+    def __contains__(self, name: Hashable) -> bool:
+        return name in self._stores
+
+    def grow(self, pages: int) -> None:
+        """Adds free pages. Stores move, one at a time, so look them up again."""
+        expect_int("pages", pages, 0, MAX_PAGES - self.num_pages)
+        total = self.num_pages + pages
+        for name in self._stores:
+            self._stores[name] = _enlarged(self._stores[name], total)
+        self._free[:0] = range(total - 1, self.num_pages - 1, -1)
+        self._owners = np.pad(self._owners, (0, pages))
+
+    def add(self) -> int:
+        """Starts an empty sequence and returns its id. Ids are never reused."""
+        return self._register(_Sequence(np.empty(0, np.int32), 0))
+
+    def fork(self, sequence: int, length: int | None = None) -> int:
+        """Starts a sequence with the first `length` tokens of another, by default all. It takes no free page."""
+        source = self._find(sequence)
+        length = source.length if length is None else length
+        expect_int("length", length, 0, source.length)
+        pages = source.pages[: self._pages_for(length)]
+        self._owners[pages] += 1
+        return self._register(_Sequence(pages, length))
+
+    def length(self, sequence: int) -> int:
+        return self._find(sequence).length
+
+    def truncate(self, sequence: int, length: int) -> None:
+        """Keeps the first `length` tokens."""
+        found = self._find(sequence)
+        expect_int("length", length, 0, found.length)
+        found.pages, dropped = np.split(found.pages, [self._pages_for(length)])
+        found.length = length
+        self._owners[dropped] -= 1
+        self._free.extend(dropped[self._owners[dropped] == 0][::-1].tolist())
+
+    def free(self, sequence: int) -> None:
+        """Ends a sequence. Pages that no other sequence shares become free."""
+        self.truncate(sequence, 0)
+        del self._sequences[sequence]
+
+    def pages_needed(self, sequences: Sequence[int], counts: int | Sequence[int] = 1) -> int:
+        """How many free pages `extend` would take."""
+        return self._plan(self._batch(sequences, counts))[0]
+
+    def extend(self, sequences: Sequence[int], counts: int | Sequence[int] = 1) -> Rows:
+        """Makes room for `counts` more tokens in each sequence, and returns their rows, to `append` and attend with.
+
+        With too few free pages it raises `MemoryError` and changes nothing.
+        """
+        batch = self._batch(sequences, counts)
+        needed, copiers = self._plan(batch)
+        if needed > self.free_pages:
+            raise MemoryError(
+                f"the cache is out of pages: {sum(count for _, count in batch)} more tokens need {needed}, and "
+                f"{self.free_pages} of {self.num_pages} are free; free or truncate a sequence, or grow the cache"
+            )
+        self._unshare_last_pages(copiers)
+        for found, count in batch:
+            found.length += count
+            if missing := self._pages_for(found.length) - len(found.pages):
+                found.pages = np.concatenate([found.pages, self._take(missing)])
+        return self.rows(sequences, counts)
+
+    def rows(
+        self, sequences: Sequence[int], counts: int | Sequence[int] = 1, *, device: torch.device | str | None = None
+    ) -> Rows:
+        """Causal rows for the last `counts` tokens of each sequence, in order. They hold until a sequence changes."""
+        batch = self._batch(sequences, counts)
+        longest = max([found.length for found, _ in batch], default=0)
+        width = (self._pages_for(longest) // _TABLE_ALIGNMENT + 1) * _TABLE_ALIGNMENT
+        table = np.full((len(batch), width), -1, np.int32)
+        ends = [np.empty(0, np.int32)]
+        for index, (found, count) in enumerate(batch):
+            expect_int(f"the count of sequence {sequences[index]}", count, 0, found.length)
+            table[index, : len(found.pages)] = found.pages
+            ends.append(np.arange(found.length - count + 1, found.length + 1, dtype=np.int32))
+        sizes = [count for _, count in batch]
+
+        def upload(array: np.ndarray) -> torch.Tensor:
+            return torch.from_numpy(array).to(self.device if device is None else device, non_blocking=True)
+
+        return Rows(
+            upload(np.concatenate(ends)),
+            sequences=upload(np.arange(len(batch), dtype=np.int32).repeat(sizes)),
+            page_table=upload(table),
+            max_length=longest,
+            max_query_length=max(sizes, default=0),
+        )
+
+    def __repr__(self) -> str:
+        pages = f"{self.free_pages} of {self.num_pages} pages of {self.page_size} free"
+        return f"PagedCache({len(self._stores)} stores, {len(self._sequences)} sequences, {pages})"
+
+    def _pages_for(self, length: int) -> int:
+        return -(-length // self.page_size)
+
+    def _register(self, sequence: _Sequence) -> int:
+        self._sequences[self._next_id] = sequence
+        self._next_id += 1
+        return self._next_id - 1
+
+    def _find(self, sequence: int) -> _Sequence:
+        if sequence not in self._sequences:
+            raise ValueError(f"sequence is {sequence!r}; it must be an id from add or fork that has not been freed")
+        return self._sequences[sequence]
+
+    def _batch(self, sequences: Sequence[int], counts: int | Sequence[int]) -> list[tuple[_Sequence, int]]:
+        if not isinstance(sequences, Sequence):
+            raise TypeError(f"sequences is a {type(sequences).__name__}; it must be a list of ids")
+        if len(set(sequences)) < len(sequences):
+            raise ValueError("sequences has an id twice; each must appear once")
+        counts = counts if isinstance(counts, Sequence) else [counts] * len(sequences)
+        if len(counts) != len(sequences):
+            raise ValueError(f"counts has {len(counts)} entries; it must have {len(sequences)}, as sequences does")
+        for count in counts:
+            expect_int("a count", count, 0, MAX_LENGTH)
+        return [(self._find(sequence), count) for sequence, count in zip(sequences, counts, strict=True)]
+
+    def _plan(self, batch: list[tuple[_Sequence, int]]) -> tuple[int, list[_Sequence]]:
+        """The pages to take, and the sequences that would otherwise write into a page that another holds."""
+        needed, copiers, owners = 0, [], dict[int, int]()
+        for found, count in batch:
+            expect_int("the length of a sequence", found.length + count, 0, MAX_LENGTH)
+            needed += self._pages_for(found.length + count) - len(found.pages)
+            if count and found.length % self.page_size:
+                page = found.pages[-1]
+                owners[page] = owners.get(page, self._owners[page]) - 1
+                if owners[page]:  # the last owner keeps the page
+                    copiers.append(found)
+        return needed + len(copiers), copiers
+
+    def _take(self, count: int) -> np.ndarray:
+        pages = np.array([self._free.pop() for _ in range(count)], np.int32)
+        self._owners[pages] = 1
+        return pages
+
+    def _unshare_last_pages(self, copiers: list[_Sequence]) -> None:
+        if not copiers:
+            return
+        # Copy into the pages that `_take` will give before any bookkeeping, so that a failed copy changes nothing.
+        moves = torch.tensor([[int(found.pages[-1]) for found in copiers], self._free[: -len(copiers) - 1 : -1]])
+        tensors = [tensor for store in self._stores.values() for tensor in _tensors(store)]
+        on_device = {device: moves.to(device, non_blocking=True) for device in {tensor.device for tensor in tensors}}
+        for tensor in tensors:
+            source, target = on_device[tensor.device]
+            tensor[target] = tensor[source]
+        for found in copiers:
+            self._owners[found.pages[-1]] -= 1
+            found.pages = np.concatenate([found.pages[:-1], self._take(1)])
+
+
+def _enlarged(store: Store, num_pages: int) -> Store:
+    parts = []
+    for old in _tensors(store):
+        parts.append(old.new_zeros((num_pages, *old.shape[1:])))
+        parts[-1][: len(old)] = old[:num_pages]
+    return Store(*parts)

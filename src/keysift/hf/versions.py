@@ -1,0 +1,46 @@
+"""All that differs between the releases of transformers."""
+
+import importlib.util
+import inspect
+from collections import defaultdict
+from typing import Any
+
+from torch import Tensor, nn
+
+_OLDEST = (5, 17)
+_FIRST_UNSUPPORTED = (6, 0)
+
+# Later releases call `past_key_values` `cache`.
+_CACHE_NAMES = ("past_key_values", "cache")
+
+
+def expect_transformers() -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise ImportError("keysift.hf needs transformers; install it with: pip install 'keysift[hf]'")
+    import transformers
+
+    version = transformers.__version__
+    if not _OLDEST <= tuple(int(part) for part in version.split(".")[:2]) < _FIRST_UNSUPPORTED:
+        raise ImportError(f"transformers is {version}; keysift.hf needs 5.17 or a later 5.x")
+
+
+def argument_names(decoder: nn.Module) -> tuple[list[str], str]:
+    """The parameters of the decoder's stock `forward` in order, and the one that takes the cache."""
+    names = list(inspect.signature(type(decoder).forward).parameters)[1:]
+    return names, next(name for name in names if name in _CACHE_NAMES)
+
+
+def pop_cache(arguments: dict[str, Any]) -> Any:
+    """Takes the cache out of a call's arguments or an output's fields."""
+    found = [arguments.pop(name, None) for name in _CACHE_NAMES]
+    return next((cache for cache in found if cache is not None), None)
+
+
+def masks_by_layer_type(linear_attention: Tensor | None) -> dict[str, Tensor | None]:
+    """Masks that a decoder takes as already made. The name of a sparse layer's type varies, so any name gives None."""
+    return defaultdict(type(None), linear_attention=linear_attention)
+
+
+def forget_positions(cache: Any) -> None:
+    """Qwen in 5.17 keeps all position ids on the cache, and would hand each layer the RoPE of the whole context."""
+    vars(cache).pop("position_ids", None)

@@ -1,0 +1,186 @@
+"""With default options a patched model is the stock model, within rounding."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from tiny_models import (
+    INDEXED,
+    LLAMA_LIKE,
+    K,
+    assert_close,
+    assert_same_generation,
+    generate,
+    prompts,
+    randomized,
+    tiny_config,
+    tiny_model,
+)
+from transformers import DynamicCache
+
+from keysift.hf import decoder, patch, unpatch
+
+every_family = pytest.mark.parametrize("name", INDEXED + LLAMA_LIKE)
+each_kind = pytest.mark.parametrize("name", [*INDEXED, "mistral"])
+
+
+@every_family
+def test_logits_of_a_left_padded_batch(name):
+    model, (ids, mask) = tiny_model(name), prompts(70, 33, 3)
+    stock = model(ids, attention_mask=mask).logits
+    assert_close(patch(model)(ids, attention_mask=mask).logits[mask == 1], stock[mask == 1])
+
+
+@pytest.mark.parametrize("name", INDEXED)
+def test_the_tiny_models_are_really_sparse(name):
+    model, (ids, _) = tiny_model(name), prompts(70)
+    sparse, dense = patch(model)(ids).logits, patch(model, k=72)(ids).logits
+    assert_close(sparse[:, :K], dense[:, :K])
+    assert (sparse - dense)[0, 2 * K :].abs().amax(1).min() > 0.01
+
+
+@every_family
+def test_greedy_generation_across_a_page_boundary(name):
+    model, (ids, mask) = tiny_model(name), prompts(61, 14)
+    stock = generate(model, ids, mask)
+    assert_same_generation(generate(patch(model), ids, mask), stock)
+
+
+@each_kind
+def test_a_cache_continued_in_chunks(name):
+    model, (ids, mask) = tiny_model(name), prompts(70, 45)
+    stock, cache, chunks = model(ids, attention_mask=mask).logits, DynamicCache(), []
+    patch(model)
+    for first, stop in [(0, 7), (7, 30), (30, 31), (31, 66), (66, 70)]:
+        chunks.append(model(ids[:, first:stop], attention_mask=mask[:, :stop], past_key_values=cache).logits)
+    assert cache.get_seq_length() == 70
+    assert_close(torch.cat(chunks, 1)[mask == 1], stock[mask == 1])
+
+
+@each_kind
+def test_a_long_input_runs_in_steps(name, monkeypatch):
+    model, (ids, mask) = tiny_model(name), prompts(70, 45)
+    outputs = {"output_hidden_states": True, "output_router_logits": name == "qwen4", "use_cache": False}
+    stock = model(ids, attention_mask=mask, **outputs)
+    monkeypatch.setattr(decoder, "STEP_ROWS", 46)  # 23 columns, so the last step has one
+    ours = patch(model)(inputs_embeds=model.get_input_embeddings()(ids), attention_mask=mask, **outputs)
+    assert list(ours) == list(stock)
+    for actual, expected in zip([ours.logits, *ours.hidden_states], [stock.logits, *stock.hidden_states], strict=True):
+        assert_close(actual[mask == 1], expected[mask == 1])
+    if name == "qwen4":
+        assert_close(ours.router_logits[-1][mask.flatten() == 1], stock.router_logits[-1][mask.flatten() == 1])
+
+
+def test_rope_that_depends_on_the_length_is_not_cut_into_steps(monkeypatch):
+    settings = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 16}
+    ids, _ = prompts(70)
+    monkeypatch.setattr(decoder, "STEP_ROWS", 20)
+    assert_close(patch(tiny_model("llama", **settings))(ids).logits, tiny_model("llama", **settings)(ids).logits)
+
+
+@each_kind
+def test_generate_continues_a_copy_of_a_prompts_cache(name):
+    model, (ids, mask) = tiny_model(name), prompts(50)
+    stock = generate(model, ids, mask, 3)
+    cache = patch(model)(ids[:, :30]).past_key_values
+    for _ in range(2):
+        assert_same_generation(generate(model, ids, mask, 3, past_key_values=copy.deepcopy(cache)), stock)
+
+
+@pytest.mark.parametrize("name", ["deepseek", "qwen4", "llama"])
+def test_beam_search(name):
+    model, (ids, mask) = tiny_model(name), prompts(30, 21)
+    stock = generate(model, ids, mask, 5, num_beams=3, num_return_sequences=2)
+    assert_same_generation(generate(patch(model), ids, mask, 5, num_beams=3, num_return_sequences=2), stock)
+
+
+@pytest.mark.parametrize("mode", [{"prefill_chunk_size": 13}, {"use_cache": False}, {"do_sample": True}], ids=str)
+def test_other_modes_of_generate(mode):
+    model, (ids, mask) = tiny_model("glm"), prompts(30, 21)
+    torch.manual_seed(1)
+    stock = generate(model, ids, mask, 3, **mode)
+    torch.manual_seed(1)
+    assert_same_generation(generate(patch(model), ids, mask, 3, **mode), stock)
+
+
+def test_speculative_decoding_rolls_back_both_caches():
+    model, assistant, (ids, mask) = tiny_model("deepseek"), tiny_model("llama"), prompts(60)
+    stock = generate(model, ids, mask, 8)
+    assistant.generation_config.assistant_confidence_threshold = 0
+    assistant.generation_config.num_assistant_tokens = 3
+    assert_same_generation(generate(patch(model), ids, mask, 8, assistant_model=patch(assistant)), stock)
+
+
+@pytest.mark.parametrize("name", ["deepseek", "mistral"])
+def test_padding_on_the_right_and_in_the_middle(name):
+    model, (ids, mask) = tiny_model(name), prompts(70, 70)
+    mask[0, 50:] = mask[1, 20:33] = 0
+    stock = model(ids, attention_mask=mask).logits
+    assert_close(patch(model)(ids, attention_mask=mask).logits[mask == 1], stock[mask == 1])
+
+
+def test_a_cache_is_cropped_repeated_selected_and_reset():
+    model, (ids, mask) = tiny_model("qwen4", layer_types=["full_attention"] * 3, ple_layer_ids=[]), prompts(70, 45)
+    stock = model(ids, attention_mask=mask).logits
+    cache = patch(model)(torch.cat([ids[:, :50], ids[:, 50:].flip(1)], 1), attention_mask=mask).past_key_values
+    cache.crop(-20)
+    cache.batch_repeat_interleave(2)
+    cache.batch_select_indices(torch.tensor([3, 0, 2]))
+    rows = [1, 0, 1]
+    assert_close(model(ids[rows, 50:], attention_mask=mask[rows], past_key_values=cache).logits, stock[rows, 50:])
+    cache.reset()
+    assert_close(model(ids[:1], past_key_values=cache).logits, stock[:1])
+
+
+def test_latents_are_absorbed_through_a_layer_with_no_plain_weight():
+    model, (ids, _) = tiny_model("deepseek"), prompts(40)
+    for layer in model.model.layers:
+        project = layer.self_attn.kv_b_proj
+        layer.self_attn.kv_b_proj = torch.nn.Sequential(torch.nn.Linear(32, 32, bias=False), project)
+    stock = model(ids).logits
+    assert_close(patch(model)(ids).logits, stock)
+
+
+def test_qwen_with_an_image():
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.Qwen4ExpConfig(
+        text_config=tiny_config("qwen4").to_dict(), vision_config={**vision, "patch_size": 2}, image_token_id=1
+    )
+    model, (ids, mask) = randomized(transformers.Qwen4ExpForConditionalGeneration(config)), prompts(45)
+    ids[0, 9:21] = config.image_token_id
+    image = {
+        "pixel_values": torch.randn(48, 24),
+        "image_grid_thw": torch.tensor([[1, 6, 8]]),
+        "mm_token_type_ids": (ids == config.image_token_id).int(),
+    }
+    stock = generate(model, ids, mask, **image)
+    assert_same_generation(generate(patch(model), ids, mask, **image), stock)
+
+
+@each_kind
+def test_unpatch_leaves_no_trace(name):
+    model, (ids, _) = tiny_model(name), prompts(40)
+    stock, config = model(ids).logits, model.config.to_dict()
+    attributes = [set(vars(module)) for module in model.modules()]
+    assert not torch.equal(patch(patch(model), k=8, kv_dtype="int8")(ids).logits, stock)
+    assert model.config.to_dict() == config
+    assert torch.equal(unpatch(unpatch(model))(ids).logits, stock)
+    assert [set(vars(module)) for module in model.modules()] == attributes
+
+
+def test_a_copy_of_a_patched_model_stands_alone():
+    model, (ids, _) = patch(tiny_model("deepseek")), prompts(40)
+    expected, twin = model(ids).logits, copy.deepcopy(model)
+    for parameter in unpatch(model).parameters():
+        parameter.data.zero_()
+    assert torch.equal(twin(ids).logits, expected)
+    assert_close(unpatch(twin)(ids).logits, expected)
+
+
+def test_the_bare_decoder_takes_positional_arguments_and_gives_tuples():
+    model, (ids, mask) = tiny_model("llama").model, prompts(20, 20)
+    stock, _ = model(ids, mask, return_dict=False)
+    hidden, cache = patch(model)(ids, mask, return_dict=False)
+    assert_close(hidden, stock)
+    assert cache.get_seq_length() == 20
