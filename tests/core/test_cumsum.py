@@ -60,7 +60,7 @@ def test_half_types_add_up_in_float32(device):
     assert keysift.cumsum(torch.ones(4096, dtype=BF16, device=device))[-1] == 4096
 
 
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("dtype", [large(torch.int32), torch.int64])  # Triton's interpreter raises on int32 overflow
 def test_integers_keep_every_bit_and_wrap_around(device, dtype):
     x = torch.randint(torch.iinfo(dtype).max, (20_011,), dtype=dtype, device=device)
     assert_equal(keysift.cumsum(x, exclusive=dtype == torch.int32), prefix_sums(x, dtype == torch.int32))
