@@ -1,6 +1,11 @@
-"""Calls into other libraries. Each function imports its library, does the set-up, and returns the call to time."""
+"""Calls into other libraries. Each function imports its library, does the set-up, and returns the call to time.
+
+Those that take a `library` call that in the original's place.
+"""
 
 from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,16 +16,14 @@ from keysift.cli.bench.inputs import LATENT_DIM, PAGE, Indexer
 from keysift.cli.bench.workload import Call
 
 
-def flashinfer_topk(scores: Tensor, lengths: Tensor, k: int, **mode: Any) -> Call:
-    import flashinfer
-
+def flashinfer_topk(scores: Tensor, lengths: Tensor, k: int, library: ModuleType | None = None, **mode: Any) -> Call:
+    flashinfer = library or import_module("flashinfer")
     offsets = torch.zeros_like(lengths)
     return lambda: flashinfer.top_k_ragged_transform(scores, offsets, lengths, k, **mode)
 
 
-def deep_gemm_scores(x: Indexer) -> Call:
-    import deep_gemm
-
+def deep_gemm_scores(x: Indexer, library: ModuleType | None = None) -> Call:
+    deep_gemm = library or import_module("deep_gemm")
     assert x.keys.scale is not None
     ends, table = x.rows.ends, x.rows.page_table
     if table is None:
@@ -51,10 +54,9 @@ def exact_pair(x: Indexer, k: int, *, slots: bool = False) -> Call:
     return call
 
 
-def flash_mla(q: Tensor, cache: Tensor) -> Callable[[Tensor], Any]:
+def flash_mla(q: Tensor, cache: Tensor, library: ModuleType | None = None) -> Callable[[Tensor], Any]:
     """Attention over `[T, 1, k]` slots. Fewer than 64 heads are padded to that, which is the least it takes."""
-    import flash_mla
-
+    flash_mla = library or import_module("flash_mla")
     q = torch.nn.functional.pad(q, (0, 0, 0, max(64 - q.shape[1], 0)))
     if cache.dtype == torch.bfloat16:
         return lambda slots: flash_mla.flash_mla_sparse_fwd(q, cache, slots, q.shape[-1] ** -0.5, use_legacy=True)
@@ -64,16 +66,17 @@ def flash_mla(q: Tensor, cache: Tensor) -> Callable[[Tensor], Any]:
     )
 
 
-def counted(indices: Tensor) -> Tensor:
+def _counted(indices: Tensor) -> Tensor:
     """`[T, 1, width]` as FlashInfer takes it, with the number of valid entries in a last column."""
     return torch.cat([indices[:, 0], (indices >= 0).sum(-1, dtype=torch.int32)], 1)
 
 
-def flashinfer_qsa(q: Tensor, kv: KVCache, rows: Rows, indices: Tensor, gate: Tensor, prefill: bool) -> Call:
-    import flashinfer
-
+def flashinfer_qsa(
+    q: Tensor, kv: KVCache, rows: Rows, indices: Tensor, gate: Tensor, prefill: bool, library: ModuleType | None = None
+) -> Call:
+    flashinfer = library or import_module("flashinfer")
     assert kv.v is not None
-    arguments = (q, kv.k.data, kv.v.data, counted(indices), rows.page_table, rows.sequences, prefill)
+    arguments = (q, kv.k.data, kv.v.data, _counted(indices), rows.page_table, rows.sequences, prefill)
     return lambda: flashinfer.qsa_sparse_paged_attention(*arguments, k_scale=1.0, v_scale=1.0, output_gate=gate)
 
 

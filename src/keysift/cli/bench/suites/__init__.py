@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from keysift.cli.bench.suites import attention, costs, layers, ranking, selection
+from keysift.cli.bench.suites import adapters, attention, costs, layers, ranking, selection
 from keysift.cli.bench.workload import Sizes, Workload
 from keysift.cli.terminal import CommandError
 
@@ -19,6 +19,7 @@ SUITES = {
     "invariant": costs.invariant,
     "llama": layers.llama,
     "layer": layers.layer,
+    "compat": adapters.adapters,
     "compile": costs.first_calls,
 }
 

@@ -26,7 +26,7 @@ def attend(q: Tensor, kv: KVCache, rows: Rows, indices: Tensor | None = None, ga
     return Ours(call, partial(checks.attention, q, kv, rows, indices, gate))
 
 
-def _qwen_selection(count: int, context: int, k: int, overlapping: bool) -> Tensor:
+def qwen_selection(count: int, context: int, k: int, overlapping: bool = False) -> Tensor:
     width = k + QSA_BLOCK - 1
     if overlapping:
         return drifting_selection(torch.arange(context - count, context) + 1, k // 4, width - k // 4)[:, None]
@@ -49,7 +49,7 @@ def gqa_case(
     count, context, k = sizes.rows(count), sizes.tokens(65536), sizes.budget(2048)
     sequences = 1 if is_prefill else min(count, 32)
     q, gate = inputs.normal(2, count, 24, 256)
-    indices = _qwen_selection(count, context, k, overlapping)
+    indices = qwen_selection(count, context, k, overlapping)
 
     def cache(page_size: int, kind: str) -> tuple[KVCache, Rows]:
         ends = torch.full((count,), context, dtype=torch.int32)

@@ -36,7 +36,7 @@ def scan(sizes: Sizes) -> Iterator[Workload]:
         yield Workload(f"f32 2^{power}", partial(scan_case, 1 << power))
 
 
-def _topk(scores: Tensor, lengths: Tensor, k: int) -> Ours:
+def best_columns(scores: Tensor, lengths: Tensor, k: int) -> Ours:
     offsets = torch.zeros_like(lengths)
     call = partial(keysift.topk, scores, k, lengths=lengths, offsets=offsets)
     return Ours(call, partial(checks.topk, scores, lengths))
@@ -54,13 +54,17 @@ def topk_case(rows: int, width: int, k: int, dtype: torch.dtype = torch.float32,
     ]
     if not longest:
         others.append(Peer("torch.topk", lambda: partial(scores.topk, k, sorted=False)))
-    return Case(_topk(scores, lengths, k), others, Work(read_bytes=int(lengths.sum()) * dtype.itemsize + rows * k * 4))
+    return Case(
+        best_columns(scores, lengths, k), others, Work(read_bytes=int(lengths.sum()) * dtype.itemsize + rows * k * 4)
+    )
 
 
 def _hostile_case(rows: int, width: int, k: int, kind: str) -> Case:
     normal, lengths = torch.randn(rows, width), torch.full((rows,), width, dtype=torch.int32)
-    baseline = Peer("keysift on normal rows", lambda: _topk(normal, lengths, k).call)
-    return Case(_topk(_HOSTILE[kind](normal), lengths, k), [baseline], Work(read_bytes=normal.nbytes + rows * k * 4))
+    baseline = Peer("keysift on normal rows", lambda: best_columns(normal, lengths, k).call)
+    return Case(
+        best_columns(_HOSTILE[kind](normal), lengths, k), [baseline], Work(read_bytes=normal.nbytes + rows * k * 4)
+    )
 
 
 def topk(sizes: Sizes) -> Iterator[Workload]:

@@ -44,11 +44,14 @@ def _pair(x: Indexer, k: int) -> Peer:
     return Peer("DeepGEMM + FlashInfer", partial(peers.exact_pair, x, k))
 
 
+def all_scores(x: Indexer) -> Ours:
+    call = partial(keysift.index_scores, x.q, x.keys, x.rows, weights=x.weights, fill=False)
+    return Ours(call, partial(checks.index_scores, x))
+
+
 def scores_case(batch: Batch, heads: int) -> Case:
     x = inputs.fp8_indexer(batch, heads)
-    call = partial(keysift.index_scores, x.q, x.keys, x.rows, weights=x.weights, fill=False)
-    peer = Peer("DeepGEMM", partial(peers.deep_gemm_scores, x))
-    return Case(Ours(call, partial(checks.index_scores, x)), [peer], _flat_work(x, batch))
+    return Case(all_scores(x), [Peer("DeepGEMM", partial(peers.deep_gemm_scores, x))], _flat_work(x, batch))
 
 
 def scores(sizes: Sizes) -> Iterator[Workload]:

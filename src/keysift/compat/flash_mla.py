@@ -1,0 +1,127 @@
+"""FlashMLA's sparse attention."""
+
+import math
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+import keysift
+from keysift.compat._shared import FP8, cache_bytes, counting, expect_axes, filled, refuse
+
+_LATENT_DIM, _SCALE_BYTES, _ROPE_BYTES = 512, 16, 128
+_EVERYTHING = 1 << 30  # an end that reads clamp to the cache's size
+
+
+def _leading(indices: Tensor, topk_length: Tensor | None) -> Tensor:
+    if topk_length is None:
+        return indices
+    expect_axes("topk_length", topk_length, len(indices))
+    return indices.masked_fill(counting(indices.shape[2], indices.device) >= topk_length[:, None, None], -1)
+
+
+def _with_empty_rows_positive(lse: Tensor) -> Tensor:
+    return lse.nan_to_num_(nan=math.nan, posinf=math.inf, neginf=math.inf)
+
+
+def flash_mla_sparse_fwd(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    d_v: int = 512,
+    attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    use_legacy: bool = False,
+    return_log2_lse: bool | None = None,
+) -> tuple[Tensor, None, Tensor | None]:
+    """`(out, None, lse)` for `q` of `[s_q, h_q, d_qk]`, `kv` of `[s_kv, h_kv, d_qk]` and `[s_q, h_kv, topk]` indices.
+
+    The original's second result, the largest logit, is not computed. `lse` is `+inf` for an empty row; it is in
+    base 2 if `return_log2_lse` is true, and None if that is false. `use_legacy` has no effect.
+    """
+    expect_axes("q", q, "s_q", "h_q", "d_qk")
+    expect_axes("kv", kv, "s_kv", "h_kv", q.shape[2])
+    expect_axes("indices", indices, len(q), "h_kv", "topk")
+    if not 0 < d_v <= q.shape[2]:
+        raise ValueError(f"d_v is {d_v}; it must be from 1 to d_qk, which is {q.shape[2]}")
+    cache = keysift.KVCache(kv[..., :d_v], rope=kv[..., d_v:] if d_v < q.shape[2] else None)
+    rows = keysift.Rows(filled(len(q), _EVERYTHING, torch.int32, q.device))
+    with_lse = return_log2_lse is not False
+    indices = _leading(indices, topk_length)
+    result = keysift.sparse_attention(q, cache, rows, indices, scale=sm_scale, sink=attn_sink, return_lse=with_lse)
+    if not with_lse:
+        return result, None, None
+    out, lse = result
+    return out, None, _with_empty_rows_positive(lse.mul_(math.log2(math.e)) if return_log2_lse else lse)
+
+
+def flash_mla_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor | None,
+    cache_seqlens: Tensor | None,
+    head_dim_v: int,
+    tile_scheduler_metadata: object,
+    num_splits: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    is_fp8_kvcache: bool | None = None,
+    indices: Tensor | None = None,
+    attn_sink: Tensor | None = None,
+    extra_k_cache: Tensor | None = None,
+    extra_indices_in_kvcache: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
+    enable_batch_invariant: bool = False,
+    use_legacy: bool = False,
+    kv_format: str | None = None,
+    descale_q: Tensor | None = None,
+    descale_k: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Sparse decode over DeepSeek V3.2's 656-byte tokens: `[b, s_q, h_q, 512]`, and `lse` of `[b, h_q, s_q]`.
+
+    `indices` is `[b, s_q, topk]` slots of the cache, so `block_table` and `cache_seqlens` are not used, and nor are
+    the scheduler's arguments and `use_legacy`. `lse` is `+inf` for an empty row.
+    """
+    if indices is None:
+        raise ValueError("indices is None, which asks for dense decoding; use keysift.paged_attention for that")
+    if head_dim_v != _LATENT_DIM:
+        raise ValueError(f"head_dim_v is {head_dim_v}; it must be {_LATENT_DIM}")
+    refuse(
+        causal=causal,
+        is_fp8_kvcache=is_fp8_kvcache is False,
+        extra_k_cache=extra_k_cache is not None,
+        extra_indices_in_kvcache=extra_indices_in_kvcache is not None,
+        extra_topk_length=extra_topk_length is not None,
+        kv_format=kv_format is not None,
+        descale_q=descale_q is not None,
+        descale_k=descale_k is not None,
+    )
+    expect_axes("q", q, "b", "s_q", "h_q", _LATENT_DIM + _ROPE_BYTES // 2)
+    batch, steps = q.shape[:2]
+    expect_axes("indices", indices, batch, steps, "topk")
+    tokens = cache_bytes("k_cache", k_cache, _LATENT_DIM + _SCALE_BYTES + _ROPE_BYTES)
+    ends = filled(batch * steps, _EVERYTHING, torch.int32, q.device)
+    if tokens.is_contiguous():
+        tokens, rows = tokens.flatten(0, 1), keysift.Rows(ends, max_query_length=steps)
+    else:  # with padding between pages, slots are positions of one sequence that owns every page in order
+        owners, table = filled(len(ends), 0, torch.int32, q.device), counting(len(tokens), q.device)[None]
+        rows = keysift.Rows(ends, sequences=owners, page_table=table, max_query_length=steps)
+    codes, scales, rope = tokens.split([_LATENT_DIM, _SCALE_BYTES, _ROPE_BYTES], -1)
+    out, lse = keysift.sparse_attention(
+        q.flatten(0, 1),
+        keysift.KVCache(keysift.Store(codes.view(FP8), scales.view(torch.float32)), rope=rope.view(torch.bfloat16)),
+        rows,
+        _leading(indices, topk_length).flatten(0, 1)[:, None],
+        scale=softmax_scale,
+        sink=attn_sink,
+        return_lse=True,
+        batch_invariant=enable_batch_invariant,
+    )
+    return out.unflatten(0, (batch, steps)), _with_empty_rows_positive(lse).unflatten(0, (batch, steps)).transpose(1, 2)
+
+
+def get_mla_metadata(*args: object, **kwargs: object) -> tuple[object, None]:
+    """A placeholder to pass on: keysift plans each call from its shapes."""
+    return SimpleNamespace(), None
