@@ -18,7 +18,7 @@ from unittest import mock
 
 from triton.runtime.cache import get_cache_manager
 
-from keysift.device import backend, nvrtc
+from keysift.device import backend, nvrtc, tensor_map
 
 HERE = Path(__file__).parent
 AVAILABLE = platform.machine() == "x86_64" and shutil.which("g++") is not None
@@ -82,6 +82,14 @@ def _load(kernel):
     kernel._args_bytes = ctypes.c_long.in_dll(kernel._library, "args_bytes").value
 
 
+def _encode_tensor_map(address, size, shape, strides, box, swizzle):
+    """The `TensorMap` of this folder's async.cuh, if the driver would accept it."""
+    aligned = all(x % 16 == 0 for x in (address, *strides, box[0] * size))
+    if not aligned or min(shape + box) < 1 or max(box) > 256 or (swizzle and box[0] * size != 128):
+        raise EmulationError(f"no tensor map has shape {shape}, strides {strides} and box {box}")
+    return (address, size, *shape, *strides, *box, int(swizzle), *[0] * 5)
+
+
 @contextlib.contextmanager
 def emulated(multiprocessors=4, seed=0):
     """Yields a list that gains a `Launch` for each kernel run. Calls that no tuned kernel takes run in PyTorch."""
@@ -99,6 +107,7 @@ def emulated(multiprocessors=4, seed=0):
 
     with (
         mock.patch.multiple(nvrtc.Kernel, _load=_load, _submit=submit),
+        mock.patch.object(tensor_map, "_encode", _encode_tensor_map),
         mock.patch.object(backend, "_choose", return_value=("hopper", "eager")),
         mock.patch.object(backend, "_INTERPRETER", backend.Gpu(90, multiprocessors, _SHARED_BYTES)),
     ):

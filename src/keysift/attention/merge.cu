@@ -1,0 +1,78 @@
+// Combines the parts of split rows. A thread sums one chunk of parts for four dimensions, with all its loads in flight
+// at once, and then the chunks are summed in order. An empty part or chunk changes no bits, so the result does not
+// depend on how many of them trail a row.
+#include "attention/result.cuh"
+#include "device/warp.cuh"
+
+constexpr int THREADS = 128;
+constexpr int CHUNK = 8;
+constexpr int VECTORS = THREADS / CHUNKS;  // of four dimensions, in one block
+
+struct Args {
+  const float4* outs;  // [parts, T, H, dim / 4]
+  const float* lses;   // [parts, T, H]
+  i64 parts, softmaxes, vectors_per_head;
+  Result result;
+};
+
+struct Sum {
+  float4 values;
+  float peak, total;
+};
+
+template <int COUNT>
+DEVICE void absorb(Sum& sum, const Sum (&terms)[COUNT]) {
+  float peak = sum.peak;
+#pragma unroll
+  for (const Sum& term : terms) peak = fmaxf(peak, term.peak);
+  Sum next{{0, 0, 0, 0}, peak, 0};
+  const auto add = [&](const Sum& term) {
+    const float weight = fast_exp2(term.peak - peak);
+    const float4 x = term.values, y = next.values;
+    next.values = {fmaf(weight, x.x, y.x), fmaf(weight, x.y, y.y), fmaf(weight, x.z, y.z), fmaf(weight, x.w, y.w)};
+    next.total = fmaf(weight, term.total, next.total);
+  };
+  add(sum);
+#pragma unroll
+  for (const Sum& term : terms) add(term);
+  sum = next;
+}
+
+extern "C" __global__ __launch_bounds__(THREADS) void merge(const Args args) {
+  auto& chunks = shared_memory<Sum[VECTORS][CHUNKS]>();
+  constexpr Sum NOTHING{{0, 0, 0, 0}, NO_PEAK, 0};
+  const int chunk = threadIdx.x / VECTORS, local = threadIdx.x % VECTORS;
+  const i64 vectors = args.softmaxes * args.vectors_per_head, vector = i64(blockIdx.x) * VECTORS + local;
+  const i64 softmax = vector / args.vectors_per_head, row = softmax / args.result.heads;
+  const int dim = int(vector - softmax * args.vectors_per_head) * 4, head = int(softmax - row * args.result.heads);
+  wait_for_earlier_kernel();
+
+  Sum sum = NOTHING;
+  for (int round = 0; round < args.parts; round += CHUNKS * CHUNK) {
+    Sum terms[CHUNK];
+#pragma unroll
+    for (int i = 0; i < CHUNK; i++) {
+      const int part = round + chunk * CHUNK + i;
+      terms[i] = {{0, 0, 0, 0}, minus_infinity(), 1};
+      if (part < args.parts && vector < vectors)
+        terms[i] = {args.outs[part * vectors + vector], args.lses[part * args.softmaxes + softmax], 1};
+    }
+#pragma unroll
+    for (Sum& term : terms)
+      term = fabsf(term.peak) == -minus_infinity() ? NOTHING : Sum{term.values, __fmul_rn(term.peak, LOG2_E), 1};
+    Sum mine = NOTHING;
+    absorb(mine, terms);
+
+    if constexpr (CHUNKS == 1) {
+      absorb(sum, {mine});
+    } else {
+      if (round) __syncthreads();
+      chunks[local][chunk] = mine;
+      __syncthreads();
+      if (chunk == 0) absorb(sum, chunks[local]);
+    }
+  }
+  if (chunk || vector >= vectors) return;
+  args.result.store(row, head, dim, sum.values, args.result.factor(head, sum.peak, sum.total));
+  if (dim == 0) args.result.store_lse(row, head, sum.peak, sum.total);
+}

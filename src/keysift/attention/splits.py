@@ -1,0 +1,74 @@
+"""What the CUDA attention kernels write: a `Result` or, when they split rows, partials that merge.cu combines."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from keysift.attention.job import Result
+from keysift.device.layout import ceil_div, ceil_pow2, is_aligned
+from keysift.device.nvrtc import kernel
+
+_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+# As in merge.cu.
+_THREADS = 128
+_CHUNK = 8
+_SUM_BYTES = 32
+_MOST_CHUNKS = 16
+
+
+def can_write(result: Result) -> bool:
+    """Whether result.cuh can address `result`."""
+    return result.out.shape[2] % 4 == 0 and is_aligned(result.out) and (result.gate is None or is_aligned(result.gate))
+
+
+def floats_struct(x: Tensor | None) -> tuple[int, ...]:
+    """`x`, which is `[T, H, dim]` or `[H]`, as the `Floats` of result.cuh."""
+    if x is None:
+        return 0, 0, 0, 0
+    return x.data_ptr(), _FORMATS[x.dtype], *(x.stride()[:2] if x.ndim == 3 else (0, 0))
+
+
+def _result_struct(result: Result) -> tuple[int, ...]:
+    out, lse, sink, gate = result
+    return (
+        *floats_struct(out),
+        *floats_struct(gate),
+        *floats_struct(sink),
+        0 if lse is None else lse.data_ptr(),
+        out.shape[1],
+    )
+
+
+@contextlib.contextmanager
+def destination(result: Result, parts: int) -> Iterator[tuple[int, ...]]:
+    """The `Result` struct for one kernel that attends to each row in `parts` parts. Leaving the block merges them.
+
+    The kernel writes every part's lse. The values of a part whose lse is infinite are ignored.
+    """
+    if parts == 1:
+        yield _result_struct(result)
+        return
+    count, heads, dim = result.out.shape
+    chunks = min(ceil_pow2(ceil_div(parts, _CHUNK)), _MOST_CHUNKS)
+    merge = kernel("attention/merge.cu", result.out.device, CHUNKS=chunks)
+    values = parts * count * heads * dim
+    scratch = torch.empty(values + values // dim, dtype=torch.float32, device=result.out.device)
+    outs = scratch.data_ptr()
+    lses = outs + 4 * values
+    yield (outs, _FORMATS[torch.float32], heads * dim, dim, *floats_struct(None), *floats_struct(None), lses, heads)
+    merge.launch(
+        (ceil_div(count * heads * dim // 4, _THREADS // chunks),),
+        _THREADS,
+        _THREADS * _SUM_BYTES,
+        1,
+        True,
+        outs=outs,
+        lses=lses,
+        parts=parts,
+        softmaxes=count * heads,
+        vectors_per_head=dim // 4,
+        result=_result_struct(result),
+    )

@@ -1,0 +1,113 @@
+// Hopper's asynchronous copies, and the barriers and register budgets of kernels whose warps have roles.
+#pragma once
+#include "device/basics.cuh"
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// An mbarrier in shared memory. A phase ends once `arrivals` arrivals and all expected bytes have come.
+struct Barrier {
+  u64 state;
+
+  // Follow with fence_async_proxy() and __syncthreads().
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // One arrival for the whole warp, after what all its lanes have done.
+  DEVICE void arrive_as_warp() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive();
+  }
+  // One arrival, which also makes the phase wait for `bytes` of bulk or tensor copies.
+  DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+  // One arrival, made when this thread's earlier copy_async calls have landed.
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // Whether the phase of this parity has ended. On a new barrier, parity 1 counts as ended.
+  DEVICE bool has_passed(int parity) {
+    u32 passed;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(passed)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+    return passed;
+  }
+  // Building with WAIT_LIMIT, in clock cycles, turns a deadlock into a trap.
+  DEVICE void wait(int parity) {
+#ifdef WAIT_LIMIT
+    for (const u32 began = clock(); !has_passed(parity);)
+      if (u32(clock()) - began > WAIT_LIMIT) __trap();
+#else
+    asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(
+                     shared_address(this)),
+                 "r"(parity)
+                 : "memory");
+#endif
+  }
+};
+
+// Copies 4, 8 or 16 aligned bytes from global to shared memory. If not `present`, it writes zeros and reads nothing.
+template <int BYTES = 16>
+DEVICE void copy_async(void* to, const void* from, bool present = true) {
+  const u32 address = shared_address(to), read = present ? BYTES : 0;
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(read) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(read), "n"(BYTES)
+                 : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most PENDING of this thread's committed groups are in flight.
+template <int PENDING>
+DEVICE void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Both addresses and `bytes` are multiples of 16.
+DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& landed) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(to)),
+               "l"(from), "r"(bytes), "r"(shared_address(&landed))
+               : "memory");
+}
+
+// From tensor_map.py. Put it first in an `Args` that the kernel takes as `const __grid_constant__`.
+struct alignas(64) TensorMap {
+  u64 words[16];
+};
+
+// Copies the box whose first element is at `x, y, z`, innermost first. What lies outside the tensor reads as zeros, and
+// counts towards the barrier's bytes all the same.
+DEVICE void copy_box(void* to, const TensorMap& map, int x, int y, int z, Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(
+          shared_address(to)),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&landed))
+      : "memory");
+}
+
+// Orders ordinary accesses to shared memory, copy_async among them, with those of wgmma and of bulk and box copies.
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Named barriers, for whole warps. `id` is 1 to 15, and `threads` counts those that sync and those that only arrive.
+DEVICE void sync_named(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void arrive_named(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+// A whole warpgroup changes its registers per thread, to a multiple of 8. It needs __launch_bounds__(threads, 1).
+template <int COUNT>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}

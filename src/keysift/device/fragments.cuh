@@ -1,0 +1,24 @@
+// A warp moves four 8 x 8 matrices of 16-bit values between shared memory and the tensor cores' register layout.
+// Lane l names row l % 8 of matrix l / 8, and holds in word i the pair at row l / 4, column 2 * (l % 4) of matrix i.
+#pragma once
+#include "device/async.cuh"
+
+template <bool TRANSPOSE = false>
+DEVICE void load_matrices(u32* words, const void* row) {
+  if constexpr (TRANSPOSE)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
+DEVICE void store_matrices(void* row, const u32* words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
