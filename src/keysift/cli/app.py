@@ -5,7 +5,13 @@ from collections.abc import Sequence
 
 import typer
 
+from keysift.cli.activations.capture import capture
+from keysift.cli.activations.evaluate import evaluate
 from keysift.cli.bench.command import bench
+from keysift.cli.demo.command import demo
+from keysift.cli.generate import generate
+from keysift.cli.info import info
+from keysift.cli.probe.command import probe
 from keysift.cli.terminal import describe, errors, plain
 
 app = typer.Typer(
@@ -14,13 +20,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (bench,):
-    app.command()(command)
-
-
-@app.callback()
-def _group() -> None:
-    pass
+for command in (demo, capture, evaluate, generate, bench, probe, info):
+    app.command("eval" if command is evaluate else None)(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -32,7 +32,10 @@ def replacing(path: Path) -> Iterator[Path]:
     path = path.resolve()
     with tempfile.TemporaryDirectory(prefix=".keysift-", dir=path.parent) as folder:
         draft = Path(folder, path.name)
+        draft.touch()
+        mode = (path if path.exists() else draft).stat().st_mode  # a writer may put a private file in the draft's place
         yield draft
+        draft.chmod(mode)
         draft.replace(path)
 
 

@@ -37,6 +37,16 @@ def describe(error: BaseException) -> str:
     return message if expected and message else f"{type(error).__name__}: {message}"
 
 
+def print_line(text: str, style: str | None = None) -> None:
+    output.print(plain(text), style=style, soft_wrap=True)
+
+
+def print_fields(fields: dict[str, Any]) -> None:
+    width = max(map(len, fields))
+    for name, value in fields.items():
+        print_line(f"{name:{width}}  {value}")
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(value), flush=True)
 

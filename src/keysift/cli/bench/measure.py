@@ -1,15 +1,13 @@
 """Checks and times one case, and measures the ceilings that its floor comes from."""
 
 import time
-from typing import Any
 
 import torch
 
-from keysift.cli.bench.timing import CpuTimer
+from keysift.cli.bench.launch import Record
 from keysift.cli.bench.workload import Call, Case, Ours, Peer, Work
 from keysift.cli.terminal import describe
-
-Record = dict[str, Any]
+from keysift.cli.timing import CpuTimer
 
 
 def ceilings(timer: CpuTimer) -> dict[str, float]:
@@ -73,7 +71,7 @@ def measure(case: Case, timer: CpuTimer, device: torch.device, rates: dict[str, 
     live = [entry for entry, call in zip(entries, first_runs, strict=True) if call]
     trials = [timer.trial(call) for call in calls]
     for entry, trial, us in zip(live, trials, timer.alternate(calls, trials), strict=True):
-        entry.update(us=max(round(us, 2), 0.01), host_us=round(trial.host_us, 1), scratch_bytes=trial.scratch_bytes)
+        entry.update(us=round(us, 2), host_us=round(trial.host_us, 1), scratch_bytes=trial.scratch_bytes)
     if ours := entries[0].get("us"):
         if peers := [entry["us"] for entry in live if entry["peer"]]:
             record["ratio"] = round(min(peers) / ours, 4)

@@ -5,7 +5,7 @@ import statistics
 from collections import defaultdict
 
 from keysift.cli.bench.launch import Record
-from keysift.cli.terminal import output, plain
+from keysift.cli.terminal import print_line
 
 # Each column's title and width. The first and the last are text.
 _TIMES = {"workload": 44, "us": 9, "peer us": 9, "ratio": 6, "floor": 5, "scratch MiB": 11, "host us": 7, "beside": 0}
@@ -71,7 +71,7 @@ class Printer:
     def add(self, record: Record) -> None:
         if "device" in record:
             self.finish()
-            return self._line(_setting(record))
+            return print_line(_setting(record))
         calls = record.get("calls", ())
         timed = any("us" in call for call in calls) if calls and not failure(record) else None
         if timed is None:  # a failure fits either kind of table
@@ -92,29 +92,26 @@ class Printer:
             if len(ratios) > 1
         ]
         if means:
-            self._line(f"\nGeometric mean of the ratios: {'; '.join(means)}.")
+            print_line(f"\nGeometric mean of the ratios: {'; '.join(means)}.")
         self._table = None
         self._ratios.clear()
 
-    def _line(self, text: str, style: str | None = None) -> None:
-        output.print(plain(text), style=style, soft_wrap=True)
-
     def _heading(self, suite: str, columns: dict[str, int]) -> None:
-        self._line("")
+        print_line("")
         self._row([suite, *list(columns)[1:]], columns, "bold")
 
     def _row(self, cells: list[str], columns: dict[str, int], style: str | None = None) -> None:
         first, *widths = columns.values()
         padded = [cells[0].ljust(first), *map(str.rjust, cells[1:], widths)]
-        self._line("  ".join(padded).rstrip(), style)
+        print_line("  ".join(padded).rstrip(), style)
 
 
 class MarkdownPrinter(Printer):
     def _heading(self, suite: str, columns: dict[str, int]) -> None:
-        self._line(f"\n### {suite}\n")
+        print_line(f"\n### {suite}\n")
         self._row(list(columns), columns)
-        self._line("| --- |" + " ---: |" * (len(columns) - 2) + " --- |")
+        print_line("| --- |" + " ---: |" * (len(columns) - 2) + " --- |")
 
     def _row(self, cells: list[str], columns: dict[str, int], style: str | None = None) -> None:
         escaped = [re.sub(r"([|<*`\[\\])", r"\\\1", cell) for cell in cells]
-        self._line(f"| {' | '.join(escaped)} |")
+        print_line(f"| {' | '.join(escaped)} |")

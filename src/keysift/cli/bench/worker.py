@@ -12,11 +12,11 @@ from collections.abc import Callable
 import torch
 
 import keysift
-from keysift.cli.bench.launch import Request
-from keysift.cli.bench.measure import Record, ceilings, measure
+from keysift.cli.bench.launch import Record, Request
+from keysift.cli.bench.measure import ceilings, measure
 from keysift.cli.bench.suites import workloads
-from keysift.cli.bench.timing import CpuTimer, GpuTimer
 from keysift.cli.terminal import describe
+from keysift.cli.timing import CpuTimer, GpuTimer
 
 
 def run(request: Request, send: Callable[[Record], None]) -> None:

@@ -1,0 +1,1 @@
+"""`keysift demo`: needles in a long synthetic context."""
