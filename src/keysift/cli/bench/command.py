@@ -38,6 +38,10 @@ def _run(request: Request) -> Iterator[Record]:
                 yield record
 
 
+def _is_chosen(record: Record, suites: list[str], match: list[str]) -> bool:
+    return (not suites or record["suite"] in suites) and any(text in record["workload"] for text in match or [""])
+
+
 def _load(path: Path, suites: list[str], match: list[str]) -> list[Record]:
     """Saved records. Where a workload was run again, its last result stands in the place of its first."""
     found: dict[object, Record] = {}
@@ -45,13 +49,11 @@ def _load(path: Path, suites: list[str], match: list[str]) -> list[Record]:
         if line.strip():
             try:
                 record = json.loads(line)
-                key = record.get("device") or (record["suite"], record["workload"])
-            except (ValueError, AttributeError, KeyError):
+                found[report.identity(record)] = record
+            except (ValueError, TypeError, AttributeError, KeyError):
                 raise CommandError(f"line {number} of {path} is not a record from keysift bench") from None
-            if "device" in record or (
-                (not suites or record["suite"] in suites) and any(text in record["workload"] for text in match or [""])
-            ):
-                found[key] = record
+            if "device" not in record and not _is_chosen(record, suites, match):
+                found.popitem()
     if not any("workload" in record for record in found.values()):
         raise CommandError(f"{path} holds no results{' for these workloads' if suites or match else ''}")
     return list(found.values())

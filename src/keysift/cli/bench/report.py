@@ -61,6 +61,14 @@ def _setting(record: Record) -> str:
     return text
 
 
+def identity(record: Record) -> str:
+    """What a later record of the same thing shares. It raises if the record cannot be shown."""
+    if "device" in record:
+        _setting(record)
+        return record["device"]
+    return f"{record['suite']}: {_cells(record, timed=True)[0]}"
+
+
 class Printer:
     """A table for each suite, with the geometric means of its groups below it."""
 

@@ -1,0 +1,95 @@
+import pytest
+import torch
+from commands import printed, refusal, report
+from safetensors.torch import save_file
+
+TOKENS, QUERIES, SCALE = 200, 5, 0.4
+METADATA = {"format": "keysift-capture", "version": "1", "model": "test"}
+OPTIONS = ("-k", 16, "-k", 256, "--hisa-k", 16, "--block-size", 8, "--keep-first", 1, "--keep-last", 2)
+
+
+def tensors():
+    """Small integers, so that every back end gets the same scores and ties."""
+    q, k = (torch.randint(-2, 3, shape).half() for shape in ((QUERIES, 4, 16), (TOKENS, 2, 16)))
+    layer = {"q": q, "k": k, "v": torch.randn(TOKENS, 2, 16).half(), "scale": torch.tensor(SCALE)}
+    return {f"layers.7.{name}": tensor for name, tensor in layer.items()}
+
+
+def write(tmp_path, content, **metadata):
+    save_file(content, tmp_path / "capture.safetensors", METADATA | metadata)
+    return tmp_path / "capture.safetensors"
+
+
+def mass_and_error(content, budget):
+    q, k, v = (content[f"layers.7.{name}"].double() for name in "qkv")
+    masses, errors = [], []
+    for row, end in enumerate(range(TOKENS - QUERIES + 1, TOKENS + 1)):
+        dots = torch.einsum("ghd,pgd->ghp", q[row].view(2, 2, 16), k[:end])
+        scores = dots.sum(1)
+        scores[:, :1] = scores[:, -2:] = torch.inf
+        chosen = scores.sort(descending=True, stable=True).indices[:, :budget]
+        weights = (dots * SCALE).softmax(-1)
+        kept = weights * torch.zeros_like(scores).scatter(1, chosen, 1)[:, None]
+        dense, sparse = (torch.einsum("ghp,pgd->ghd", w / w.sum(-1, True), v[:end]) for w in (weights, kept))
+        masses.append(kept.sum(-1).mean())
+        errors.append((sparse - dense).norm() / dense.norm())
+    return float(sum(masses) / QUERIES), float(sum(errors) / QUERIES)
+
+
+@pytest.mark.large
+def test_figures_match_a_direct_computation(device, tmp_path):
+    content = tensors()
+    result = report("eval", write(tmp_path, content), *OPTIONS, "--device", device)
+    small, whole = result["exact"]
+    assert (small["layer"], small["k"], result["budget"]) == (7, 16, 256)
+    assert (small["mass"], small["error"]) == pytest.approx(mass_and_error(content, 16), rel=5e-3)
+    assert (whole["mass"], whole["error"]) == pytest.approx((1, 0), abs=2e-3)
+    assert [row["block_topk"] for row in result["hisa"]] == [4, 8]
+    assert 0 < result["hisa"][0]["recall"] < result["hisa"][1]["recall"] < 1
+    errors = {row["format"]: row["value_error"] for row in result["formats"]}
+    assert 0 < errors["bfloat16"] < errors["int8"] < errors["fp8"] < 0.04
+
+
+def test_hisa_with_every_block_is_exact(tmp_path):
+    options = ("-k", 64, "--block-size", 8, "--keep-last", 2, "--device", "cpu")
+    result = report("eval", write(tmp_path, tensors()), *options)
+    assert (result["hisa"][-1]["recall"], result["hisa"][-1]["mass"]) == (1, result["exact"][0]["mass"])
+
+
+def test_a_models_name_stays_text(tmp_path):
+    path = write(tmp_path, tensors(), model="[red]$\\nonsense$\x1b[2J")
+    text = printed("eval", path, *OPTIONS, "--device", "cpu", "--plot", tmp_path / "chart.svg")
+    assert "[red]$\\nonsense$\\x1b[2J" in text
+    assert "k = 256 is the smallest" in text
+    assert "<svg" in (tmp_path / "chart.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"layers.7.v": None}, "lacks the tensor layers.7.v"),
+        ({"layers.7.k": torch.zeros(TOKENS, 3, 16)}, "k [200, 3, 16]"),
+        ({"layers.7.q": torch.zeros(0, 4, 16)}, "q [0, 4, 16]"),
+        ({"layers.7.v": torch.full((TOKENS, 2, 16), torch.nan)}, "in v that are not finite"),
+        ({"layers.7.q": torch.zeros(QUERIES, 4, 16, dtype=torch.int32)}, "int32"),
+        ({"layers.7.scale": torch.tensor(0.0)}, "scale of 0"),
+    ],
+)
+def test_wrong_tensors_are_named(change, cause, tmp_path):
+    content = {name: tensor for name, tensor in (tensors() | change).items() if tensor is not None}
+    assert cause in refusal("eval", write(tmp_path, content))
+
+
+def test_wrong_files_and_options_are_named(tmp_path):
+    assert "does not exist" in refusal("eval", tmp_path / "absent")
+    assert "not one that keysift capture wrote" in refusal("eval", write(tmp_path, tensors(), format="pt"))
+    assert "version 2" in refusal("eval", write(tmp_path, tensors(), version="2"))
+    assert "no layers" in refusal("eval", write(tmp_path, {"other": torch.ones(1)}))
+    path = write(tmp_path, tensors())
+    assert "budget of 16 cannot hold" in refusal("eval", path, "-k", 16)
+    assert "pass -k" in refusal("eval", path, "--keep-last", 190)
+    assert "must end in" in refusal("eval", path, "--plot", tmp_path / "chart.txt")
+    whole = path.read_bytes()
+    for size in (0, 40, len(whole) - 1):
+        path.write_bytes(whole[:size])
+        assert "cut off" in refusal("eval", path)

@@ -1,0 +1,118 @@
+"""The attention adapters against their definitions."""
+
+import math
+
+import adapter_cases as cases
+import pytest
+import torch
+from adapter_cases import FP8, assert_rows_close, i32
+
+from keysift import compat
+
+pytestmark = pytest.mark.large  # the adapters have no kernels of their own
+
+
+def mla(q, tokens, indices, scale, sink=None):
+    """Out and lse, for `[T, H, dim]` queries and `[T, width]` indices."""
+    valid = (indices >= 0) & (indices < len(tokens))
+    chosen = tokens.double()[indices * valid]
+    logits = (torch.einsum("thd,twd->thw", q.double(), chosen) * scale).where(valid[:, None], -torch.inf)
+    lse = logits.logsumexp(-1)
+    total = lse if sink is None else lse.logaddexp(sink.double())
+    out = (logits - total[..., None]).exp().nan_to_num() @ chosen[..., :512]
+    return out, lse.where(valid.any(-1, keepdim=True), torch.inf).float()
+
+
+@pytest.mark.parametrize("dim", [576, 512])
+def test_flash_mla_sparse_fwd(device, dim):
+    q, kv = (torch.randn(shape).to(device, torch.bfloat16) for shape in ((4, 16, dim), (200, 1, dim)))
+    indices, sink = cases.picks(4, 230, 64, device), torch.randn(16).to(device)
+    sink[:2] = torch.tensor([torch.inf, -torch.inf])
+    arguments = (q, kv, indices[:, None], 0.05, 512, sink, i32([64, 64, 9, 64], device))
+    out, largest, lse = compat.flash_mla_sparse_fwd(*arguments)
+    assert compat.flash_mla_sparse_fwd(*arguments, return_log2_lse=False)[1:] == (largest, None) == (None, None)
+    torch.testing.assert_close(compat.flash_mla_sparse_fwd(*arguments, return_log2_lse=True)[2], lse / math.log(2))
+    indices[2, 9:] = -1
+    expected, expected_lse = mla(q, kv[:, 0], indices, 0.05, sink)
+    assert_rows_close(out, expected)
+    torch.testing.assert_close(lse, expected_lse, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("padding", [0, 512])
+def test_flash_mla_with_kvcache(device, padding):
+    (cache, tokens), q = cases.mla_pages(3, device, padding), torch.randn(3, 2, 16, 576).to(device, torch.bfloat16)
+    indices, lengths = cases.picks(6, 192, 64, device), i32([64, 64, 9], device)
+    out, lse = compat.flash_mla_with_kvcache(
+        q, cache, None, None, 512, *compat.get_mla_metadata(), indices=indices.view(3, 2, 64), topk_length=lengths
+    )
+    indices[4:, 9:] = -1
+    expected, expected_lse = mla(q.flatten(0, 1), tokens, indices, 576**-0.5)
+    assert_rows_close(out, expected.view(3, 2, 16, 512))
+    torch.testing.assert_close(lse, expected_lse.view(3, 2, 16).transpose(1, 2), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
+def test_qsa_sparse_paged_attention(device, dtype):
+    arguments, options = cases.qsa_arguments(dtype, device)
+    q, k, v, counted, table, owners, _ = arguments
+    out = torch.empty_like(q)
+    assert compat.qsa_sparse_paged_attention(*arguments, out, **options) is out
+    k, v = (x.double() * (options[name] if dtype == FP8 else 1) for x, name in ((k, "k_scale"), (v, "v_scale")))
+    for row, owner in enumerate(owners):
+        positions = counted[row, : counted[row, -1]]
+        pages = table[owner, positions // 64]
+        keys, values = (x[pages, positions % 64][pages >= 0].repeat_interleave(12, 1) for x in (k, v))
+        weights = (torch.einsum("hd,phd->hp", q[row].double(), keys) / 16).softmax(-1)
+        assert_rows_close(out[row], torch.einsum("hp,phd->hd", weights, values) * options["output_gate"][row].sigmoid())
+
+
+@pytest.mark.gpu
+def test_a_constant_first_needed_in_a_graph_is_not_kept_unfilled(device, backend):
+    arguments, options = cases.qsa_arguments(FP8, device)
+    compat.qsa_sparse_paged_attention(*arguments, **options)
+    options["v_scale"] = 1.25 + len(backend)  # a value that no earlier call has used
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = compat.qsa_sparse_paged_attention(*arguments, **options)
+    eager = compat.qsa_sparse_paged_attention(*arguments, **options)
+    graph.replay()
+    assert torch.equal(captured, eager)
+
+
+@pytest.mark.unpoisoned
+def test_adapters_trace_whole():
+    arguments, options = cases.qsa_arguments(FP8, "cpu")
+    q, indices = torch.randn(2, 1, 4, 576).bfloat16(), cases.picks(2, 64, 8, "cpu")[:, None]
+    cache, _ = cases.mla_pages(1, "cpu")
+
+    def both():
+        decoded = compat.flash_mla_with_kvcache(q, cache, None, None, 512, None, indices=indices)
+        return compat.qsa_sparse_paged_attention(*arguments, **options), *decoded
+
+    torch.testing.assert_close(torch.compile(both, fullgraph=True, backend="aot_eager")(), both(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"indices": None},
+        {"causal": True},
+        {"is_fp8_kvcache": False},
+        {"extra_k_cache": torch.zeros(1)},
+        {"kv_format": "v41"},
+        {"descale_q": torch.ones(1)},
+        {"head_dim_v": 256},
+        {"k_cache": torch.zeros(1, 64, 1, 528, dtype=torch.uint8)},
+    ],
+)
+def test_unsupported_flash_mla_options_are_named(option):
+    arguments = {"q": torch.zeros(1, 1, 8, 576), "k_cache": cases.mla_pages(1, "cpu")[0], "head_dim_v": 512}
+    arguments |= dict.fromkeys(["block_table", "cache_seqlens", "tile_scheduler_metadata"])
+    with pytest.raises(ValueError, match=next(iter(option))):
+        compat.flash_mla_with_kvcache(**arguments | {"indices": i32([[[0]]], "cpu")} | option)
+
+
+@pytest.mark.parametrize("option", [{"k_sf": torch.zeros(1)}, {"backend": "cake"}, {"v_scale": None}])
+def test_unsupported_flashinfer_options_are_named(option):
+    arguments, options = cases.qsa_arguments(FP8, "cpu")
+    with pytest.raises(ValueError, match=next(iter(option))):
+        compat.qsa_sparse_paged_attention(*arguments, **options | option)
