@@ -1,6 +1,7 @@
 """Runs every test that asks for `device` once on each back end."""
 
 import os
+import zlib
 
 import pytest
 import torch
@@ -61,6 +62,9 @@ def pytest_collection_modifyitems(config, items):
 
     if not config.getoption("large"):
         items[:] = [item for item in items if not is_too_slow(item)]
+    if HAS_GPU:
+        # Neighbours share kernels, which parallel workers would all compile at once. Apart, they share the cache.
+        items.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

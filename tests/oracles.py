@@ -119,7 +119,7 @@ def attention(scene, q, keys, values, indices=None, *, scale=None, mask=None, so
     return out if gate is None else out * gate.double().sigmoid(), lse
 
 
-# Two units in the last place of the products' format, which for float32 queries may be fp16 or tf32.
+# Four roundings in the products' format. For float32 queries that may be tf32, which tensor cores truncate to.
 TOLERANCES = {torch.bfloat16: 2**-6, torch.float16: 2**-9, torch.float32: 2**-8}
 
 

@@ -72,6 +72,7 @@ def decode_layer(device):
     return step, [kv.k.data, kv.k.scale, kv.rope.data, index_store.data, index_store.scale, pooled.data, pooled.scale]
 
 
+@pytest.mark.xdist_group("inductor")
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 def test_appends_to_byte_packed_pages_are_read_in_the_same_graph(device, compiler):
     if compiler == "inductor" and device.type == "cpu" and not shutil.which("g++"):
