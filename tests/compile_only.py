@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import keysift as ks
-from keysift.device import backend, nvrtc
+from keysift.device import backend, nvrtc, tensor_map
 
 GPUS = {
     80: backend.Gpu(80, 108, 163 << 10),
@@ -56,6 +56,7 @@ def pretend(capability, backends, report):
 
     JITFunction.run = compile_triton
     nvrtc.Kernel._load = lambda self: None
+    tensor_map._encode = lambda *description: (0,) * 16
     nvrtc.Kernel.launch = compile_cuda
 
 

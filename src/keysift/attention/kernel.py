@@ -238,7 +238,7 @@ def attend(job: Attention) -> None:
         job.rows.limit if job.indices is None else job.indices.shape[2],
         tiles.keys,
         heads * (dim + 1) * 4,
-        (plan.INVARIANT_SPARSE_SPAN if sparse else plan.INVARIANT_DENSE_SPAN) * job.batch_invariant,
+        plan.invariant_span(sparse) if job.batch_invariant else 0,
     )
     for part in pieces(count, splits.rows):
         piece = job if splits.rows == count else job.cut(part)

@@ -8,9 +8,10 @@ from keysift.device.layout import ceil_div, ceil_pow2, floor_pow2
 # Partial results take at most this much memory.
 PARTIAL_BYTES = 256 << 20
 
-# Under batch_invariant, splits have these sizes whatever the batch is.
-INVARIANT_SPARSE_SPAN = 512
-INVARIANT_DENSE_SPAN = 4096
+
+def invariant_span(sparse: bool) -> int:
+    """The size of a split under batch_invariant, whatever the batch is."""
+    return 512 if sparse else 4096
 
 
 class Tiles(NamedTuple):
@@ -36,6 +37,20 @@ def plan_tiles(
     keys = max(min(64, floor_pow2(fitting // 3)), 16)
     stages = 3 if fitting >= 3 * keys else 2 if fitting >= 2 * keys else 1
     return Tiles(rows, heads, queries, keys, 8 if queries * value_width > 8192 else 4, stages)
+
+
+class DecodePlan(NamedTuple):
+    stages: int
+    blocks: int  # on one multiprocessor
+    shared_bytes: int
+
+
+def plan_decode(gpu: Gpu, dim: int, itemsize: int, ring: int = 16384, most: int = 2) -> DecodePlan:
+    """For decode.cu, each of whose four warps has a ring of tiles, which later holds its partial result."""
+    tile_bytes = 2 * 16 * dim * itemsize
+    stages = max(ring // tile_bytes, 1)
+    shared_bytes = 4 * (max(stages * tile_bytes + 2560, 64 * dim + 1280)) + 32 * dim + 128
+    return DecodePlan(stages, min(gpu.shared_bytes // (shared_bytes + 1024), most), shared_bytes)
 
 
 class Splits(NamedTuple):

@@ -33,18 +33,23 @@ struct Rows {
   // position / page_size, exactly, for any position below 2^31.
   DEVICE int page_column(int position) const { return int(u64(u32(position)) * u32(page_magic) >> page_shift); }
 
-  // The position must be visible to some row of the sequence.
-  DEVICE Place locate(int sequence, int position) const {
-    i64 page;
-    int slot = 0;
-    if (page_size) {
-      const int column = page_column(position);
-      page = page_table[sequence * table_stride + column];
-      slot = position - column * int(page_size);
-    } else {
-      page = (offsets ? offsets[sequence] : 0) + position;
+  // Where the table or the offsets put an entry of BLOCK tokens, which may be outside the store. An entry lies with
+  // its last token, and some row of the sequence must see a token of it.
+  template <int BLOCK = 1>
+  DEVICE Place address(int sequence, int entry) const {
+    if (!page_size) {
+      const i64 offset = offsets ? offsets[sequence] : 0;
+      return {(offset < 0 ? offset - (BLOCK - 1) : offset) / BLOCK + entry, 0};
     }
-    return {u64(page) < u64(store_size) ? page : -1, slot};
+    const int position = entry * BLOCK + (BLOCK - 1), column = page_column(position);
+    if (BLOCK > 1 && position >= limit) return {-1, 0};
+    return {page_table[sequence * table_stride + column], int(u32(position - column * int(page_size)) / BLOCK)};
+  }
+
+  template <int BLOCK = 1>
+  DEVICE Place locate(int sequence, int entry) const {
+    const Place place = address<BLOCK>(sequence, entry);
+    return {u64(place.page) < u64(store_size) ? place.page : -1, place.slot};
   }
 };
 

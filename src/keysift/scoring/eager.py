@@ -36,6 +36,10 @@ def _products(job: Scoring, part: slice, keys: Tensor) -> Tensor:
     return dots.sum(2)
 
 
+def fill_outside(job: Scoring) -> None:
+    job.out.fill_(-torch.inf)
+
+
 def score(job: Scoring) -> None:
     query, (_, groups, width), device = job.query, job.out.shape, job.out.device
     start, end, sequence = visible_ranges(query.rows)
@@ -44,8 +48,6 @@ def score(job: Scoring) -> None:
     high = high.clamp(max=job.first_column + width).maximum(low)
     if job.ranges is not None:
         job.ranges[:] = torch.stack([low - job.first_column, high - low, low]).repeat_interleave(groups, 1)
-    if job.fill:
-        job.out.fill_(-torch.inf)
 
     alone = query.batch_invariant or job.blocks is not None
     marks_absent = job.ranges is not None and job.columns != Columns.TOUCHED_BLOCKS

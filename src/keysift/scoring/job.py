@@ -57,4 +57,6 @@ COLUMN_ALIGNMENT = 256
 
 def score(job: Scoring) -> None:
     if job.out.numel():
+        if job.fill:
+            dispatch("scoring", "fill_outside", job.out.device, job)
         dispatch("scoring", "score", job.out.device, job)

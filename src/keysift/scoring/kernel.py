@@ -204,8 +204,6 @@ def score(job: Scoring) -> None:
     queries = _Queries(
         readable(query.q), *query.q.stride()[:2], query.weights, weight_stride, *map(tl.constexpr, (heads, query.relu))
     )
-    if job.fill:
-        fill_outside(job)
     _score[(ceil_div(count, tiles.rows) * tiles.splits * groups,)](
         queries,
         store_arg(job.keys),

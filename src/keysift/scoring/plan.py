@@ -1,5 +1,6 @@
-"""Tile sizes for the Triton scoring kernel, as a pure function of shapes and device facts."""
+"""Tiles and splits for the scoring kernels, as pure functions of shapes and device facts."""
 
+import functools
 from typing import NamedTuple
 
 from keysift.device.backend import Gpu
@@ -33,3 +34,43 @@ def plan(
     tiles = ceil_div(count, rows) * groups
     splits = min(ceil_div(16 * gpu.multiprocessors if gpu.capability else 2, tiles), ceil_div(width, 2 * keys))
     return Plan(rows, heads, keys, splits, 4, stages)
+
+
+# As in work.cuh.
+STAGE_KEYS = 128
+
+# Starting on a tile of rows costs about as much as this many stages.
+_ITEM_STAGES = 3
+
+
+class HopperPlan(NamedTuple):
+    rows: int  # per tile, padded
+    tile_rows: int
+    heads: int  # padded
+    stages: int
+    shared_bytes: int
+    tiles: int
+    splits: int
+    blocks: int
+
+
+@functools.lru_cache(4096)
+def _even_splits(multiprocessors: int, tiles: int, stages: int, least: int) -> int:
+    """The number of splits for which the busiest block has least to do."""
+    most = max(min(stages, ceil_div(16 * multiprocessors, tiles)), 1)
+    choices = range(min(least, most), most + 1)
+    return min(choices, key=lambda n: ceil_div(tiles * n, multiprocessors) * (ceil_div(stages, n) + _ITEM_STAGES))
+
+
+def hopper_plan(
+    gpu: Gpu, count: int, groups: int, heads: int, width: int, key_bytes: int, query_length: int
+) -> HopperPlan:
+    heads = max(ceil_pow2(heads), 4)
+    tile_rows = min(ceil_pow2(query_length), 256 // heads)
+    rows = max(tile_rows, 8 // heads)
+    stages = 1024 // key_bytes
+    shared_bytes = (rows * heads + stages * STAGE_KEYS) * key_bytes + stages * STAGE_KEYS * 8 + 4096
+    tiles = ceil_div(count, tile_rows)
+    splits = _even_splits(gpu.multiprocessors, tiles * groups, ceil_div(width, STAGE_KEYS), 1)
+    blocks = min(tiles * groups * splits, gpu.multiprocessors)
+    return HopperPlan(rows, tile_rows, heads, stages, shared_bytes, tiles, splits, blocks)

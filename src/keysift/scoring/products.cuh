@@ -1,0 +1,115 @@
+// The queries of one tile of rows, and the scores that a warpgroup makes of them and 64 keys.
+//
+// Keys are wgmma's rows and queries its columns. A thread holds two keys and a quarter of the columns, so the queries
+// are laid out to give it every head of a row: the sum over heads then needs no shuffle.
+#pragma once
+#include "device/mma.cuh"
+#include "device/numbers.cuh"
+#include "device/wgmma.cuh"
+#include "scoring/stages.cuh"
+
+constexpr int CONSUMERS = CONSUMER_WARPS * 32;
+constexpr int N = ROWS * HEADS;
+constexpr int LANES_PER_ROW = ROWS < 4 ? 4 / ROWS : 1;
+constexpr int ROWS_PER_THREAD = ceil_div(ROWS, 4);
+constexpr int QUARTER = HEADS / 4, QUARTERS_PER_THREAD = 4 / LANES_PER_ROW;
+
+enum Weights { NO_WEIGHTS, F32_WEIGHTS, F16_WEIGHTS, BF16_WEIGHTS };
+
+struct Queries {
+  const u8* q;
+  i64 row_stride, head_stride;  // in bytes
+  const void* weights;
+  i64 weight_stride, heads;
+};
+
+// The row, in its tile, that a thread's `index`-th score is for.
+DEVICE int own_row(int lane, int index) { return 4 * index + lane % 4 / LANES_PER_ROW; }
+
+struct QueryTile {
+  u8 q[PANELS][N * TILE_ROW_BYTES];
+  float weights[N];
+
+  // All consumers call it. Follow with a wait for the copies, fence_async_proxy() and a barrier.
+  DEVICE void load(const Queries& queries, i64 first_row, int rows, int group) {
+    constexpr int PIECES = KEY_BYTES / 16;
+    for (int at = threadIdx.x; at < N * PIECES; at += CONSUMERS) {
+      const int column = at / PIECES, piece = at % PIECES, lane = column / 2 % 4, held = column / 8 * 2 + column % 2;
+      const int row = own_row(lane, held / HEADS), member = held % HEADS + lane % LANES_PER_ROW * (N / 4);
+      const bool real = row < rows && member < queries.heads;
+      const i64 head = group * queries.heads + member;
+      const u8* from = queries.q + (real ? (first_row + row) * queries.row_stride + head * queries.head_stride : 0);
+      copy_async(&q[piece / 8][swizzled(column, piece % 8)], from + piece * 16, real);
+      if (WEIGHTS == NO_WEIGHTS || piece) continue;
+      const i64 index = real ? (first_row + row) * queries.weight_stride + head : 0;
+      float& weight = weights[lane * (N / 4) + held];
+      if constexpr (WEIGHTS == F32_WEIGHTS) {
+        copy_async<4>(&weight, static_cast<const float*>(queries.weights) + index, real);
+      } else {
+        const u16 bits = real ? static_cast<const u16*>(queries.weights)[index] : 0;
+        weight = (WEIGHTS == F16_WEIGHTS ? unpack_f16(bits) : unpack_bf16(bits)).x;
+      }
+    }
+  }
+};
+
+// x + |x| is twice the ReLU, keeps NaN and runs at twice the rate of a maximum. Only e4m3 rules out x = -inf.
+constexpr bool DOUBLED = RELU && OPERAND == Operand::e4m3 && RELU_BY_ADDING;
+
+DEVICE float activate(float x) { return !RELU ? x : DOUBLED ? __fadd_rn(x, fabsf(x)) : max_keeping_nan(x, 0.f); }
+
+struct Products {
+  float dots[N / 2];
+  float weights[N / 4];
+
+  DEVICE void take_weights(const QueryTile& tile) {
+#pragma unroll
+    for (int i = 0; i < N / 4; i++) weights[i] = WEIGHTS == NO_WEIGHTS ? 1.f : tile.weights[threadIdx.x % 4 * (N / 4) + i];
+  }
+
+  DEVICE void start(const Ring& ring, int slot, int first_key, const QueryTile& tile) {
+    const Descriptor keys = describe(&ring.keys[slot][0][first_key * TILE_ROW_BYTES]), q = describe(tile.q);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < KEY_BYTES / 32; step++) {
+      const int rows_before = step / 4 * TILE_ROW_BYTES, within = step % 4 * 32;
+      wgmma<OPERAND>(dots, keys + (rows_before * STAGE_KEYS + within), q + (rows_before * N + within), step > 0);
+    }
+    wgmma_commit();
+  }
+
+  DEVICE void finish() {
+    wgmma_wait<0>();
+    pin(dots);
+  }
+
+  // Each quarter of the heads is summed in order and the quarters pairwise, whichever threads hold them. So a score's
+  // bits do not depend on the tile's shape.
+  DEVICE float sum(int index, int key) const {
+    float quarters[QUARTERS_PER_THREAD];
+#pragma unroll
+    for (int head = 0; head < QUARTER; head++) {
+#pragma unroll
+      for (int part = 0; part < QUARTERS_PER_THREAD; part++) {
+        const int held = index * HEADS + part * QUARTER + head;
+        const float x = activate(dots[held / 2 * 4 + key * 2 + held % 2]);
+        if constexpr (WEIGHTS == NO_WEIGHTS) quarters[part] = head ? __fadd_rn(x, quarters[part]) : x;
+        else quarters[part] = head ? fmaf(x, weights[held], quarters[part]) : __fmul_rn(x, weights[held]);
+      }
+    }
+    float total = quarters[0];
+    if constexpr (LANES_PER_ROW == 4) total = __fadd_rn(total, __shfl_xor_sync(ALL_LANES, total, 1));
+    else total = __fadd_rn(total, quarters[1]);
+    if constexpr (LANES_PER_ROW == 1) return __fadd_rn(total, __fadd_rn(quarters[2], quarters[3]));
+    else return __fadd_rn(total, __shfl_xor_sync(ALL_LANES, total, LANES_PER_ROW / 2));
+  }
+};
+
+// A score at the edge of a range, among forced columns or of a key that is not there.
+DEVICE float edge_score(float score, const Span& span, int column, int entry, bool marks_absent) {
+  const float infinity = __uint_as_float(0x7f800000);
+  const int at = COLUMNS == LISTED_TOKENS ? entry : column;
+  const bool kept = at < span.head_end || at >= span.tail_start;
+  if constexpr (COLUMNS == TOUCHED_BLOCKS) return kept ? infinity : entry < 0 ? -infinity : score;
+  return entry < 0 ? __uint_as_float(marks_absent ? 0xffffffff : 0xff800000) : kept ? infinity : score;
+}

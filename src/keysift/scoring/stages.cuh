@@ -1,0 +1,146 @@
+// The ring of key tiles in shared memory, and the producer warps that fill it.
+#pragma once
+#include "device/tiles.cuh"
+#include "scoring/work.cuh"
+
+constexpr int PRODUCER_WARPS = 4, CONSUMER_WARPS = 8;
+constexpr int PANELS = KEY_BYTES / TILE_ROW_BYTES;
+constexpr int ENTRY_SIZE = COLUMNS == LISTED_TOKENS ? 1 : BLOCK_SIZE;
+constexpr int KEYS_PER_LANE = STAGE_KEYS / 32;
+static_assert(STAGES % PRODUCER_WARPS == 0, "a slot has one producer, or its barrier's parity would be ambiguous");
+
+struct Keys {
+  Strided data, scales;
+  i64 box_head_stride;  // in elements
+};
+
+struct Ring {
+  u8 keys[STAGES][PANELS][STAGE_KEYS * TILE_ROW_BYTES];
+  float scales[STAGES][STAGE_KEYS];
+  int entries[STAGES][STAGE_KEYS];  // -1 where there is no key
+  int plain[STAGES];                // every key is there, and every row of the pass sees it and does not force it
+  Barrier ready[STAGES], empty[STAGES];
+
+  DEVICE void init(int slot) {
+    ready[slot].init(32 + 1);  // each lane's small copies, and the box copies
+    empty[slot].init(CONSUMER_WARPS);
+  }
+};
+
+// The entries that some row of a pass sees, and those that all see and none forces.
+struct Reach {
+  int start = FAR, end = 0, plain_start = 0, plain_end = FAR;
+
+  DEVICE Reach(const Span (&spans)[ROWS_PER_LANE], int sequence) {
+    for (const Span& span : spans) {
+      if (span.sequence != sequence) continue;
+      const bool listed = COLUMNS == LISTED_TOKENS;
+      const int from = listed ? span.start : span.low, to = listed ? span.end : span.high;
+      start = min(start, from), plain_start = max(plain_start, max(from, span.head_end));
+      end = max(end, to), plain_end = min(plain_end, min(to, span.tail_start));
+    }
+    start = __reduce_min_sync(ALL_LANES, start), plain_start = __reduce_max_sync(ALL_LANES, plain_start);
+    end = __reduce_max_sync(ALL_LANES, end), plain_end = __reduce_min_sync(ALL_LANES, plain_end);
+  }
+};
+
+struct Producer {
+  Ring& ring;
+  const Rows& rows;
+  const Window& window;
+  const Keys& keys;
+  const TensorMap& map;
+
+  // Negative past the end of a list.
+  DEVICE int entry_of(const int* list, int column) const {
+    if constexpr (COLUMNS != LISTED_TOKENS) return column;
+    const u32 place = u32(column) / BLOCK_SIZE;
+    return (place < window.block_count ? list[place] : -1) * BLOCK_SIZE + int(u32(column) % BLOCK_SIZE);
+  }
+
+  DEVICE void gather(int slot, int first_key, const u8* mine) const {
+    constexpr int PIECES = KEY_BYTES / 16;
+    const int lane = threadIdx.x % 32, piece = lane % PIECES;
+#pragma unroll
+    for (int step = 0; step < 32; step += 32 / PIECES) {
+      const int key = step + lane / PIECES;
+      const u8* from = reinterpret_cast<const u8*>(__shfl_sync(ALL_LANES, reinterpret_cast<u64>(mine), key));
+      if (from) copy_async(&ring.keys[slot][piece / 8][swizzled(first_key + key, piece % 8)], from + piece * 16);
+    }
+  }
+
+  // A whole warp loads one stage. A key that is not loaded leaves stale bytes, which reach only its own scores.
+  DEVICE void load(u32 stage, const int* list, int sequence, int group, const Reach& reach, int column) const {
+    const int lane = threadIdx.x % 32, slot = stage % STAGES;
+    int entries[KEYS_PER_LANE];
+    Place places[KEYS_PER_LANE], box{-1, 0};
+    bool plain = true, has_box = false;
+#pragma unroll
+    for (int i = 0; i < KEYS_PER_LANE; i++) entries[i] = entry_of(list, column + 32 * i + lane);
+    if constexpr (BOX > 0) {
+      const int entry = entry_of(list, column + lane * BOX % STAGE_KEYS);
+      has_box = lane < STAGE_KEYS / BOX && entry + BOX > reach.start && entry < reach.end;
+      if (has_box) box = rows.address<ENTRY_SIZE>(sequence, entry);
+      // A packed box may hang over either end of the store, where it reads zeros.
+      has_box = has_box && box.page < rows.store_size && box.page > (rows.page_size ? -1 : -BOX);
+    }
+#pragma unroll
+    for (int i = 0; i < KEYS_PER_LANE; i++) {
+      const bool wanted = entries[i] >= reach.start && entries[i] < reach.end;
+      places[i] = wanted ? rows.locate<ENTRY_SIZE>(sequence, entries[i]) : Place{-1, 0};
+    }
+
+    ring.empty[slot].wait(stage / STAGES % 2 ^ 1);
+#pragma unroll
+    for (int i = 0; i < KEYS_PER_LANE; i++) {
+      const bool present = places[i].present();
+      plain = plain && present && entries[i] >= reach.plain_start && entries[i] < reach.plain_end;
+      ring.entries[slot][32 * i + lane] = present ? entries[i] : -1;
+      if (SCALED && present) copy_async<4>(&ring.scales[slot][32 * i + lane], keys.scales.at(places[i], group));
+      if constexpr (BOX == 0) gather(slot, 32 * i, present ? keys.data.at(places[i], group) : nullptr);
+    }
+    ring.ready[slot].arrive_after_copies();
+    plain = __all_sync(ALL_LANES, plain);
+    const int boxes = __popc(__ballot_sync(ALL_LANES, has_box));
+    __syncwarp();
+    if (lane == 0) {
+      ring.plain[slot] = plain;
+      ring.ready[slot].arrive_expecting(boxes * BOX * KEY_BYTES);
+    }
+    __syncwarp();
+    if (!has_box) return;
+    const int y = rows.page_size ? box.slot : int(box.page), z = rows.page_size ? int(box.page) : 0;
+#pragma unroll
+    for (int panel = 0; panel < PANELS; panel++) {
+      const int x = group * int(keys.box_head_stride) + panel * (TILE_ROW_BYTES / ELEMENT_BYTES);
+      copy_box(&ring.keys[slot][panel][lane * BOX * TILE_ROW_BYTES], map, x, y, z, ring.ready[slot]);
+    }
+  }
+
+  // The warps take stages in turn, so that four page lookups are in flight.
+  DEVICE void run(const Schedule& schedule) const {
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % PRODUCER_WARPS;
+    u32 stage = 0;
+    for (int round = 0; schedule.number(round) < schedule.items(); round++) {
+      const Item item = schedule.item(schedule.number(round));
+      const int* list = window.blocks + (item.first_row * schedule.groups + item.group) * window.block_count;
+      Span spans[ROWS_PER_LANE];
+#pragma unroll
+      for (int i = 0; i < ROWS_PER_LANE; i++)
+        spans[i] = span_of(rows, window, 32 * i + lane < TILE_ROWS ? item.first_row + 32 * i + lane : rows.count);
+      for (Pass pass{FAR}; (pass = next_pass(spans, pass.sequence, item.split, schedule.splits)).sequence >= 0;) {
+        const Reach reach(spans, pass.sequence);
+        const int stages = (pass.stop - pass.begin) / STAGE_KEYS;
+        for (int at = (warp - stage) % PRODUCER_WARPS; at < stages; at += PRODUCER_WARPS)
+          load(stage + at, list, pass.sequence, item.group, reach, pass.begin + at * STAGE_KEYS);
+        stage += stages;
+      }
+    }
+    wait_for_own_copies();
+  }
+
+  DEVICE static void wait_for_own_copies() {
+    commit_copies();
+    wait_copies<0>();
+  }
+};

@@ -1,0 +1,83 @@
+// How the Hopper scoring kernel's work is dealt out. The producer and the consumers each derive the same schedule.
+#pragma once
+#include "device/paging.cuh"
+#include "device/warp.cuh"
+
+// As `Columns` in job.py.
+enum Columns { TOKENS, TOUCHED_BLOCKS, WHOLE_BLOCKS, LISTED_TOKENS };
+
+constexpr int STAGE_KEYS = 128;
+constexpr int FAR = 0x7fffffff;
+
+struct Window {
+  i64 first, width, keep_first, keep_last;
+  const int* blocks;
+  i64 block_count;
+};
+
+// One row. `low` and `high` are columns. The others count entries, which differ from columns only in a list.
+struct Span {
+  int sequence;  // -1 if the row has no columns
+  int low, high;
+  int start, end, head_end, tail_start;
+};
+
+DEVICE Span span_of(const Rows& rows, const Window& window, i64 row) {
+  const Range range = row < rows.count ? rows.range(row) : Range{0, 0, 0};
+  int start = range.start, end = range.end;
+  int head_end = start + int(window.keep_first), tail_start = end - int(window.keep_last);
+  if constexpr (COLUMNS == TOUCHED_BLOCKS) {
+    head_end = ceil_div(max(head_end, start + 1), BLOCK_SIZE), tail_start = min(tail_start, end - 1) / BLOCK_SIZE;
+    start /= BLOCK_SIZE, end = ceil_div(end, BLOCK_SIZE);
+  } else if constexpr (COLUMNS == WHOLE_BLOCKS) {
+    head_end = start = ceil_div(start, BLOCK_SIZE), tail_start = end /= BLOCK_SIZE;
+  }
+  int low = start, high = end;
+  if constexpr (COLUMNS == LISTED_TOKENS) low = 0, high = end ? int(window.block_count) * BLOCK_SIZE : 0;
+  const int stop = int(window.first + window.width);
+  low = clamp(low, int(window.first), stop), high = clamp(high, low, stop);
+  return {low < high ? range.sequence : -1, low, high, start, end, head_end, tail_start};
+}
+
+// One split of the columns of one tile of rows, for one key head.
+struct Item {
+  int first_row, group, split;
+};
+
+struct Schedule {
+  i64 tiles, groups, splits;
+
+  DEVICE int items() const { return int(tiles * groups * splits); }
+
+  // Blocks take items back and forth, which evens out causal rows. Neighbours differ in their rows, and so share keys.
+  DEVICE int number(int round) const {
+    return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+  }
+
+  DEVICE Item item(u32 number) const {
+    const u32 rest = number / u32(tiles);
+    return {int(number % u32(tiles)) * TILE_ROWS, int(rest % u32(groups)), int(rest / u32(groups))};
+  }
+};
+
+// The rows of an item that share a sequence, and the item's share of their columns.
+struct Pass {
+  int sequence;  // -1 when there are no more
+  int begin, stop;
+};
+
+constexpr int ROWS_PER_LANE = ceil_div(ROWS, 32);
+
+// The pass for the highest sequence under `below`. A whole warp calls it, lane l with the spans of rows l + 32 i.
+DEVICE Pass next_pass(const Span (&spans)[ROWS_PER_LANE], int below, int split, int splits) {
+  int sequence = -1, low = FAR, high = 0;
+  for (const Span& span : spans) sequence = max(sequence, span.sequence < below ? span.sequence : -1);
+  sequence = __reduce_max_sync(ALL_LANES, sequence);
+  if (sequence < 0) return {-1, 0, 0};
+  for (const Span& span : spans)
+    if (span.sequence == sequence) low = min(low, span.low), high = max(high, span.high);
+  const u32 first = __reduce_min_sync(ALL_LANES, low) / STAGE_KEYS;
+  const u32 stages = ceil_div(__reduce_max_sync(ALL_LANES, high), STAGE_KEYS) - first;
+  const auto edge = [&](u32 at) { return int(first + stages / splits * at + stages % splits * at / splits); };
+  return {sequence, edge(split) * STAGE_KEYS, edge(split + 1) * STAGE_KEYS};
+}
