@@ -19,7 +19,7 @@ from tiny_models import (
 )
 from transformers import DynamicCache
 
-from keysift.hf import decoder, patch, unpatch
+from keysift.hf import decoder, gqa, patch, unpatch
 
 every_family = pytest.mark.parametrize("name", INDEXED + LLAMA_LIKE)
 each_kind = pytest.mark.parametrize("name", [*INDEXED, "mistral"])
@@ -70,6 +70,17 @@ def test_a_long_input_runs_in_steps(name, monkeypatch):
         assert_close(actual[mask == 1], expected[mask == 1])
     if name == "qwen4":
         assert_close(ours.router_logits[-1][mask.flatten() == 1], stock.router_logits[-1][mask.flatten() == 1])
+
+
+@pytest.mark.parametrize("kv_dtype", [None, "int8"])
+def test_a_long_dense_prefill_on_the_cpu_equals_a_short_one(kv_dtype, monkeypatch):
+    # One layer, as in a second the last bit could round a code the other way.
+    model, (ids, mask) = patch(tiny_model("mistral", num_hidden_layers=1), kv_dtype=kv_dtype), prompts(70, 45, 3)
+    monkeypatch.setattr(decoder, "STEP_ROWS", 3 * 35)
+    expected = model(ids, attention_mask=mask).logits
+    monkeypatch.setattr(gqa, "FUSED_ROWS", 16)
+    monkeypatch.delattr("keysift.paged_attention")
+    assert_close(model(ids, attention_mask=mask).logits, expected)
 
 
 def test_rope_that_depends_on_the_length_is_not_cut_into_steps(monkeypatch):

@@ -1,4 +1,4 @@
-"""Random models of every family that `keysift.hf` patches, small enough that a context of 70 is well past their top-k."""
+"""Random models of every family that `keysift.hf` patches, so small that 70 tokens are well past their top-k."""
 
 import torch
 import transformers

@@ -2,11 +2,40 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from keysift import KVCache
+from keysift import KVCache, Rows, Store
 from keysift.hf.step import Step
+
+# On a CPU, PyTorch's fused attention prefills in half of `paged_attention`'s time. It gets this many rows at a time.
+FUSED_ROWS = 256
+
+
+def _gathered(store: Store, pages: Tensor) -> Tensor:
+    """`[1, heads, tokens, dim]`, in float32."""
+    tokens = Store(store.data[pages], None if store.scale is None else store.scale[pages]).dequantize()
+    return tokens.flatten(0, 1).transpose(0, 1)[None]
+
+
+def _fused_prefill(q: Tensor, kv: KVCache, rows: Rows, scale: float) -> Tensor:
+    assert rows.page_table is not None and kv.v is not None  # noqa: PT018
+    out, columns = torch.zeros_like(q), len(q) // len(rows.page_table)
+    starts = torch.zeros_like(rows.ends) if rows.starts is None else rows.starts
+    for sequence, pages in enumerate(rows.page_table):
+        keys, values = _gathered(kv.k, pages[pages >= 0]), _gathered(kv.v, pages[pages >= 0])
+        own = torch.arange(sequence * columns, (sequence + 1) * columns)
+        for part in filter(len, own[rows.ends[own] > 0].split(FUSED_ROWS)):
+            span = slice(int(starts[part[0]]), int(rows.ends[part[-1]]))
+            position = torch.arange(span.start, span.stop)
+            seen = (position >= starts[part, None]) & (position < rows.ends[part, None])
+            queries = q[part].float().transpose(0, 1)[None]
+            result = torch.nn.functional.scaled_dot_product_attention(
+                queries, keys[:, :, span], values[:, :, span], seen, scale=scale, enable_gqa=True
+            )
+            out[part] = result[0].transpose(0, 1).to(q.dtype)
+    return out
 
 
 def attend(module: Any, step: Step, x: Tensor, cos: Tensor, sin: Tensor, shared: None) -> tuple[Tensor]:
@@ -23,4 +52,8 @@ def attend(module: Any, step: Step, x: Tensor, cos: Tensor, sin: Tensor, shared:
     window = getattr(module.config if module.config.model_type == "mistral" else module, "sliding_window", None)
     # Without the ReLU a token scores the sum of the logits that the head's queries give it.
     indices = step.select(layer, q, k, kv.k, relu=False, window=window)
-    return (module.o_proj(step.attend(q, kv, indices, module.scaling, window=window).flatten(1)),)
+    if indices is None and q.is_cpu and step.columns >= FUSED_ROWS:
+        out = _fused_prefill(q, kv, step.rows(q.device, window), module.scaling)
+    else:
+        out = step.attend(q, kv, indices, module.scaling, window=window)
+    return (module.o_proj(out.flatten(1)),)

@@ -22,6 +22,7 @@ class Step:
     ) -> None:
         self.pages = pages
         self.options = options
+        self.columns = ends.shape[1]
         self.max_length = int(ends.max())
         self._page_table = page_table
         self._real = real

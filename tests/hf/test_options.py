@@ -1,0 +1,110 @@
+"""What each option of `patch` does, and what a patched model allocates."""
+
+import pytest
+import torch
+from tiny_models import INDEXED, LLAMA_LIKE, K, assert_close, prompts, tiny_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AttentionInterface, DynamicCache
+
+from keysift.hf import cache_bytes, decoder, patch
+
+HISA = {"selector": "hisa", "block_size": 4, "block_topk": 7}
+
+
+def decode(model, ids, mask, steps):
+    """The logits of the last tokens, fed one by one."""
+    cache, logits = DynamicCache(), []
+    model(ids[:, :-steps], attention_mask=mask[:, :-steps], past_key_values=cache)
+    for stop in range(ids.shape[1] - steps + 1, ids.shape[1] + 1):
+        logits.append(model(ids[:, stop - 1 : stop], attention_mask=mask[:, :stop], past_key_values=cache).logits)
+    return torch.cat(logits, 1)
+
+
+def masked_attention(module, q, k, v, mask, scaling, sliding_window=None, **kwargs):
+    """The definition of decoding with no indexer, at k = 16: the first 4 tokens, the last 8 and the best 4."""
+    if q.shape[2] > 1:
+        distance = torch.arange(q.shape[2])[:, None] - torch.arange(q.shape[2])
+        seen = (distance >= 0) & (distance < (sliding_window or q.shape[2]))
+    else:
+        scores = (q.unflatten(1, (k.shape[1], -1)) @ k[:, :, None].mT).sum(2)
+        scores[..., :4] = scores[..., -8:] = torch.inf
+        seen = (scores >= scores.topk(K).values[..., -1:]).repeat_interleave(q.shape[1] // k.shape[1], 1)
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, scale=scaling, enable_gqa=True)
+    return out.transpose(1, 2), None
+
+
+@pytest.mark.parametrize("name", LLAMA_LIKE)
+def test_with_no_indexer_each_kv_head_selects_by_its_keys(name):
+    AttentionInterface.register("masked", masked_attention)
+    oracle, (ids, mask) = tiny_model(name), prompts(66)
+    oracle.config._attn_implementation = "masked"
+    cache = oracle(ids[:, :-3]).past_key_values  # it keeps only each layer's window
+    expected = torch.cat([oracle(token, past_key_values=cache).logits for token in ids[:, -3:].split(1, 1)], 1)
+    assert_close(decode(patch(tiny_model(name), k=K), ids, mask, 3), expected)
+
+
+@pytest.mark.parametrize("options", [{}, HISA], ids=["exact", "hisa"])
+@pytest.mark.parametrize("name", ["glm", "qwen2"])
+def test_decoding_equals_sparse_prefill(name, options):
+    model, (ids, mask) = patch(tiny_model(name), k=K, sparse_prefill=True, **options), prompts(67, 38)
+    assert_close(decode(model, ids, mask, 5), model(ids, attention_mask=mask).logits[:, -5:])
+
+
+@pytest.mark.parametrize("name", ["deepseek", "llama"])
+def test_hisa_is_exact_until_the_blocks_run_out(name):
+    model, (ids, _) = tiny_model(name), prompts(70)
+    exact = patch(model, k=K, sparse_prefill=True)(ids).logits
+    hisa = patch(model, k=K, sparse_prefill=True, **HISA)(ids).logits
+    assert_close(hisa[:, :28], exact[:, :28])
+    assert (hisa - exact).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("block_size", [4, 128])
+@pytest.mark.parametrize("name", ["deepseek", "mistral"])
+def test_default_block_counts_cover_the_forced_blocks(name, block_size):
+    model, (ids, mask) = tiny_model(name), prompts(140)
+    for k in (1, 130):
+        assert decode(patch(model, selector="hisa", k=k, block_size=block_size), ids, mask, 1).isfinite().all()
+
+
+@pytest.mark.parametrize(("name", "setting"), [("deepseek", "index_topk"), ("qwen4", "indexer_budget")])
+def test_k_replaces_the_indexers_own(name, setting):
+    ids, _ = prompts(50)
+    assert_close(patch(tiny_model(name), k=8)(ids).logits, tiny_model(name, **{setting: 8})(ids).logits)
+
+
+@pytest.mark.parametrize(("kv_dtype", "step"), [(torch.int8, 2**-7), ("fp8", 2**-4), ("bfloat16", 2**-8)])
+@pytest.mark.parametrize("name", ["deepseek", "qwen4", "llama"])
+def test_a_quantised_cache_is_smaller_and_close(name, kv_dtype, step):
+    model, (ids, _) = tiny_model(name), prompts(K)  # all are selected, so only the rounding differs
+    full, small = patch(model)(ids), patch(model, kv_dtype=kv_dtype)(ids)
+    assert cache_bytes(small.past_key_values) < 0.75 * cache_bytes(full.past_key_values)
+    assert 0 < (small.logits - full.logits).norm() / full.logits.norm() < 4 * step
+
+
+def test_mla_caches_only_latents_and_index_keys():
+    cache = patch(tiny_model("glm"))(prompts(70)[0]).past_key_values
+    assert cache_bytes(cache) == 3 * 64 * (3 * (32 + 16) + 2 * 32) * 4  # two pages and a spare; one layer shares
+
+
+class Largest(TorchDispatchMode):
+    """Records the largest tensor that the model's code makes. keysift's operations bound their own scratch."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+@pytest.mark.parametrize("name", [*INDEXED, "mistral", "qwen2"])
+def test_nothing_has_the_size_of_queries_by_context(name):
+    narrow = {"deepseek": "index_n_heads", "glm": "index_n_heads", "qwen4": "indexer_n_heads"}
+    model, length = patch(tiny_model(name, **({narrow[name]: 2} if name in narrow else {}))), 600
+    ids, mask = torch.randint(3, 96, (1, length)), (torch.arange(length) > 2)[None]
+    assert length < decoder.STEP_ROWS
+    with torch.no_grad(), Largest() as largest:
+        model(ids, attention_mask=mask)
+    assert length * 96 <= largest.elements < length * length

@@ -1,0 +1,169 @@
+"""`PagedCache` against plain lists."""
+
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+import keysift
+from keysift import KVCache, PagedCache
+
+
+def stored(cache, name, sequence, block_size=1):
+    """The first value of each of a sequence's entries."""
+    table = cache.rows([sequence], 0).page_table[0]
+    last = torch.arange(cache.length(sequence) // block_size) * block_size + block_size - 1
+    return cache[name].dequantize()[table[last // cache.page_size], last % cache.page_size // block_size, 0, 0].tolist()
+
+
+class Machine(RuleBasedStateMachine):
+    """Every token is a new number, so a write that lands in the wrong page shows."""
+
+    @initialize(page_size=st.sampled_from([1, 4, 8]), block_size=st.sampled_from([2, 8]), pages=st.integers(0, 12))
+    def start(self, page_size, block_size, pages):
+        self.cache, self.block_size, self.tokens = PagedCache(pages, page_size), block_size, 0
+        self.cache.add_store("plain", 1, 2, torch.float32)
+        self.cache.add_store("scaled", 1, 2, torch.float8_e4m3fn)
+        self.cache.add_store("pooled", 1, 2, torch.float32, block_size=block_size)
+        self.lists = {self.cache.add(): []}
+
+    def pick(self, data):
+        return data.draw(st.sampled_from(sorted(self.lists)))
+
+    @rule()
+    def add(self):
+        self.lists[self.cache.add()] = []
+
+    @rule(data=st.data())
+    def extend(self, data):
+        sequences = data.draw(st.lists(st.sampled_from(sorted(self.lists)), unique=True, min_size=1))
+        counts = [data.draw(st.integers(0, 9)) for _ in sequences]
+        free, needed = self.cache.free_pages, self.cache.pages_needed(sequences, counts)
+        if needed > free:
+            with pytest.raises(MemoryError, match=f"need {needed}, and {free} of"):
+                self.cache.extend(sequences, counts)
+            assert self.cache.free_pages == free
+            return
+        rows = self.cache.extend(sequences, counts)
+        assert self.cache.free_pages == free - needed
+        values = torch.arange(self.tokens, self.tokens + sum(counts)).float()
+        self.tokens += sum(counts)
+        for name in ("plain", "scaled"):
+            keysift.append(self.cache[name], values[:, None, None].repeat(1, 1, 2), rows)
+        keysift.pool_keys(self.cache["plain"], rows, block_size=self.block_size, out=self.cache["pooled"])
+        for sequence, part in zip(sequences, values.split(counts), strict=True):
+            self.lists[sequence] += part.tolist()
+
+    @rule(data=st.data(), whole=st.booleans())
+    def fork(self, data, whole):
+        source, free = self.pick(data), self.cache.free_pages
+        length = None if whole else data.draw(st.integers(0, len(self.lists[source])))
+        self.lists[self.cache.fork(source, length)] = self.lists[source][:length]
+        assert self.cache.free_pages == free
+
+    @rule(data=st.data())
+    def truncate(self, data):
+        sequence = self.pick(data)
+        length = data.draw(st.integers(0, len(self.lists[sequence])))
+        self.cache.truncate(sequence, length)
+        del self.lists[sequence][length:]
+
+    @precondition(lambda self: len(self.lists) > 1)
+    @rule(data=st.data())
+    def free(self, data):
+        sequence = self.pick(data)
+        self.cache.free(sequence)
+        del self.lists[sequence]
+
+    @rule(pages=st.integers(0, 4))
+    def grow(self, pages):
+        self.cache.grow(pages)
+
+    @invariant()
+    def holds_the_lists(self):
+        for sequence, values in self.lists.items():
+            assert stored(self.cache, "plain", sequence) == values
+            assert stored(self.cache, "scaled", sequence) == pytest.approx(values)
+            blocks = zip(*[iter(values)] * self.block_size, strict=False)
+            assert stored(self.cache, "pooled", sequence, self.block_size) == [sum(x) / len(x) for x in blocks]
+
+    @invariant()
+    def loses_no_page(self):
+        table = self.cache.rows(list(self.lists), 0).page_table
+        assert len(table[table >= 0].unique()) + self.cache.free_pages == self.cache.num_pages
+        assert (table >= 0).sum(1).tolist() == [-(-len(x) // self.cache.page_size) for x in self.lists.values()]
+
+
+TestAgainstLists = Machine.TestCase
+TestAgainstLists.settings = settings(max_examples=50, stateful_step_count=30)
+
+
+def test_forks_copy_only_the_page_that_they_write():
+    cache = PagedCache(5, 4)
+    first = cache.add()
+    cache.extend([first], 10)
+    sequences = [first, cache.fork(first), cache.fork(first)]
+    table = cache.extend(sequences).page_table  # two copies; the third keeps the page
+    assert cache.free_pages == 0
+    assert (table[:, :2] == table[0, :2]).all()
+    assert len(table[:, 2].unique()) == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8, torch.float8_e4m3fn])
+def test_a_fork_attends_to_its_prefix_and_its_own_tokens(device, dtype):
+    cache = PagedCache(3, 16, device=device)
+    cache.add_store("kv", 1, 64, dtype)
+    x, first = torch.randn(23, 1, 64, device=device), cache.add()
+    keysift.append(cache["kv"], x[:21], cache.extend([first], 21))
+    second = cache.fork(first)
+    cache.grow(1)
+    rows = cache.extend([second, first])
+    keysift.append(cache["kv"], x[21:], rows)
+    keysift.check(rows, cache["kv"])
+    # A query of zeros takes the mean.
+    out = keysift.paged_attention(torch.zeros(2, 4, 64, device=device), KVCache(cache["kv"]), rows)
+    values = keysift.quantize(x, dtype).dequantize()
+    torch.testing.assert_close(out[:, :1], (values[:21].sum(0) + values[21:]) / 22, atol=1e-3, rtol=0)
+
+
+def test_stores_take_their_formats():
+    cache = PagedCache(10, 16)
+    keys = cache.add_store((0, "k"), 2, 128, torch.int8, group=64)
+    assert cache[0, "k"] is keys
+    assert (keys.data.shape, keys.scale.shape) == ((10, 16, 2, 128), (10, 16, 2, 2))
+    assert cache.add_store("blocks", 1, 8, torch.bfloat16, block_size=4).data.shape == (10, 4, 1, 8)
+    assert cache.nbytes == 160 * 2 * (128 + 4) + 40 * 16
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda cache: cache.extend([0, 1]), ValueError, "sequence is 1; it must be an id"),
+        (lambda cache: cache.extend([0, 0]), ValueError, "twice"),
+        (lambda cache: cache.extend(0), TypeError, "must be a list"),
+        (lambda cache: cache.extend([0], [1, 2]), ValueError, "counts has 2 entries"),
+        (lambda cache: cache.extend([0], -1), ValueError, "count is -1"),
+        (lambda cache: cache.extend([0], 1.5), TypeError, "count is a float"),
+        (lambda cache: cache.extend([0], 1 << 30), ValueError, "length of a sequence"),
+        (lambda cache: cache.extend([0], 4), MemoryError, "out of pages"),
+        (lambda cache: cache.rows([0], 6), ValueError, "count of sequence 0 is 6"),
+        (lambda cache: cache.truncate(0, 6), ValueError, "length is 6"),
+        (lambda cache: cache.fork(0, 6), ValueError, "length is 6"),
+        (lambda cache: cache.free(1), ValueError, "not been freed"),
+        (lambda cache: cache.grow(-1), ValueError, "pages is -1"),
+        (lambda cache: cache.add_store("k", 1, 8, torch.int8), ValueError, "already"),
+        (lambda cache: cache.add_store("v", 1, 8, torch.int64), TypeError, "dtype"),
+        (lambda cache: cache.add_store("v", 1, 8, torch.int8, group=3), ValueError, "group is 3"),
+        (lambda cache: cache.add_store("v", 1, 8, torch.int8, block_size=3), ValueError, "block_size is 3"),
+    ],
+)
+def test_a_bad_call_changes_nothing(call, error, message):
+    cache = PagedCache(2, 4)
+    cache.add_store("k", 1, 8, torch.float16)
+    cache.extend([cache.add()], 5)
+    cache.free(cache.add())
+    before = repr(cache)
+    with pytest.raises(error, match=message):
+        call(cache)
+    assert (repr(cache), cache.length(0)) == (before, 5)
