@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from commands import printed, refusal, report, run
 
 import keysift
@@ -40,8 +41,9 @@ def test_info_names_a_kernel_for_every_operation(device, backend):
     kernels = report("info", "--device", device)["kernels"]
     assert {name for name in keysift.__all__ if inspect.isfunction(vars(keysift).get(name))} - {"check"} == set(kernels)
     used = {kernel for steps in kernels.values() for kernel in steps.values()}
-    allowed = {"torch": {"PyTorch"}, "interpreter": {"Triton"}, "portable": {"Triton"}}
-    assert used <= allowed.get(backend, {"Hopper", "Triton"})
+    general = "PyTorch" if backend in ("torch", "emulator") else "Triton"
+    tuned = backend == "emulator" or (backend == "auto" and torch.cuda.get_device_capability() == (9, 0))
+    assert used == ({general, "Hopper"} if tuned else {general})
     assert keysift.__version__ in printed("info", "--device", device)
 
 
