@@ -91,7 +91,7 @@ class Judge:
     def hisa(self, k: int, block_size: int, block_topk: int) -> Figures:
         setting: dict[str, Any] = {"k": k, "block_size": block_size, "block_topk": block_topk}
         pooled = keysift.pool_keys(self._k, self._last_row, block_size=block_size)
-        selector = partial(keysift.hisa_select, pooled=pooled, **setting, **self._rule)
+        selector: Selector = partial(keysift.hisa_select, pooled=pooled, **setting, **self._rule)
         indices = selector(self._q, self._k, self._rows)
         return {**setting, "recall": _recall(indices, self._exact_indices(k)), **self._judge(selector, indices)}
 

@@ -46,7 +46,7 @@ def _mla_case(index_heads: int, heads: int, sizes: Sizes, batch: Batch) -> Case:
     hisa = selection.hierarchical(x, k, sizes.budget(64))._replace(name="keysift HISA")
     return Case(
         _then_attend(selection.exact(x, k), q, kv, x.rows),
-        [Peer("DeepGEMM + FlashInfer + FlashMLA", stack)] if index_heads == 64 or not batch.paged else [],
+        [Peer("DeepGEMM + FlashInfer + FlashMLA", stack)],
         variants=[_then_attend(hisa, q, kv, x.rows), *_dense(batch, q, kv, x.rows)],
     )
 
