@@ -28,7 +28,7 @@ GPU_BACKENDS = ("portable", "auto")
 SIMULATED_BACKENDS = ("interpreter", "emulator")
 MARKERS = {
     "gpu": "needs a GPU",
-    "large": "too slow for the back ends that simulate a GPU",
+    "large": "too slow for the interpreter and, unless it is ragged too, for the emulator",
     "ragged": "small cases with ragged edges, which are the ones to run under compute-sanitizer",
     "unpoisoned": "leaves torch.empty alone, as tracing needs",
     "xdist_group": "shares a worker under --dist loadgroup, which bounds GPU memory",
@@ -58,6 +58,8 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     def is_too_slow(item):
         backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        if backend == "emulator" and item.get_closest_marker("ragged"):
+            return False
         return backend in SIMULATED_BACKENDS and item.get_closest_marker("large")
 
     if not config.getoption("large"):
