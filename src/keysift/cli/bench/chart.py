@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import NullFormatter
+from matplotlib.ticker import LogLocator
 
 from keysift.cli.bench.launch import Record
 from keysift.cli.bench.workload import short
@@ -25,11 +25,11 @@ def _panel(axes: Axes, title: str, lines: dict[str, list[tuple[int, float]]]) ->
         axes.loglog(*zip(*sorted(points), strict=True), label=plain(name), **_STYLES.get(name, _PEER_STYLE))
     contexts = sorted({context for points in lines.values() for context, _ in points})
     axes.set_xticks(contexts, map(short, contexts))
-    axes.set_xticks([], minor=True)
+    axes.minorticks_off()
     axes.yaxis.set_major_formatter("{x:g}")
-    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.set(title=plain(title), xlabel="context, tokens", ylabel="ms")
-    axes.grid(alpha=0.25, which="both")
+    axes.grid(alpha=0.25)
 
 
 def _layers(records: list[Record], devices: str, path: Path) -> None:
