@@ -9,7 +9,7 @@ OPTIONS = ("-k", 16, "-k", 256, "--hisa-k", 16, "--block-size", 8, "--keep-first
 
 
 def tensors():
-    """Small integers, so that every back end gets the same scores and ties."""
+    """Small integers, so that the scores and their ties are exact."""
     q, k = (torch.randint(-2, 3, shape).half() for shape in ((QUERIES, 4, 16), (TOKENS, 2, 16)))
     layer = {"q": q, "k": k, "v": torch.randn(TOKENS, 2, 16).half(), "scale": torch.tensor(SCALE)}
     return {f"layers.7.{name}": tensor for name, tensor in layer.items()}
@@ -36,10 +36,9 @@ def mass_and_error(content, budget):
     return float(sum(masses) / QUERIES), float(sum(errors) / QUERIES)
 
 
-@pytest.mark.large
-def test_figures_match_a_direct_computation(device, tmp_path):
+def test_figures_match_a_direct_computation(tmp_path):
     content = tensors()
-    result = report("eval", write(tmp_path, content), *OPTIONS, "--device", device)
+    result = report("eval", write(tmp_path, content), *OPTIONS, "--device", "cpu")
     small, whole = result["exact"]
     assert (small["layer"], small["k"], result["budget"]) == (7, 16, 256)
     assert (small["mass"], small["error"]) == pytest.approx(mass_and_error(content, 16), rel=5e-3)
