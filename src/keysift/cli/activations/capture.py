@@ -7,8 +7,11 @@ import typer
 
 from keysift.cli.devices import DeviceOption, choose_device
 from keysift.cli.files import expect_destination, read_text
+from keysift.cli.generate import MAX_CHARACTERS
 from keysift.cli.models import expect_context, load_model
 from keysift.cli.terminal import CommandError, JsonFlag, print_json, print_line, progress
+
+_MOST_CHARACTERS_PER_TOKEN = 32  # on average; it spares tokenising all of a long text for its first tokens
 
 
 def capture(
@@ -23,7 +26,9 @@ def capture(
 ) -> None:
     """Save a model's real queries, keys and values, for keysift eval."""
     expect_destination(output)
-    content = read_text(text)
+    content = read_text(text)[: tokens and tokens * _MOST_CHARACTERS_PER_TOKEN]
+    if len(content) > MAX_CHARACTERS:
+        raise CommandError(f"{text} has over {MAX_CHARACTERS:,} characters; pass a smaller --tokens")
     if not content.strip():
         raise CommandError(f"{text} is empty")
     if output.exists() and output.samefile(text):
@@ -32,7 +37,7 @@ def capture(
 
     from keysift.cli.activations import file, recorder
 
-    ids = tokenizer(content, return_tensors="pt").input_ids[0, :tokens]
+    ids = tokenizer(content, return_tensors="pt", split_special_tokens=True).input_ids[0, :tokens]
     expect_context(network, len(ids), f"{text} (which --tokens can shorten)")
     numbers = recorder.choose_layers(network, layers)
     with progress() as bar:
