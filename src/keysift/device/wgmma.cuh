@@ -20,13 +20,13 @@ DEVICE void wgmma_wait() {
 template <int COUNT>
 DEVICE void pin(float (&values)[COUNT]) {
 #pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 template <int COUNT>
 DEVICE void pin(u32 (&values)[COUNT]) {
 #pragma unroll
-  for (u32& value : values) asm volatile("" : "+r"(value)::"memory");
+  for (int i = 0; i < COUNT; i++) asm volatile("" : "+r"(values[i])::"memory");
 }
 
 namespace spelling {

@@ -1,0 +1,216 @@
+// Dense attention for many rows of a sequence. A block takes 128 queries, which are the heads of one KV head in
+// adjacent rows. One warpgroup loads, and two attend to 64 queries each. See docs/kernels/prefill.md.
+#include "attention/kv_ring.cuh"
+#include "device/fragments.cuh"
+
+constexpr int THREADS = 3 * WARPGROUP;
+constexpr int QUERY_SLAB_BYTES = 64 * TILE_ROW_BYTES;
+constexpr bool HOLDS_QUERIES = DIM <= 128;  // in registers
+
+struct Args {
+  Runs runs;
+  Strided k, v;
+  Floats q;
+  i64 group;
+  Scaling scaling;
+  Result result;
+};
+
+struct Shared {
+  Tile key_tiles[STAGES], value_tiles[STAGES];
+  u8 queries[2][SLABS][QUERY_SLAB_BYTES];
+  Ring keys, values;
+};
+
+// Each is followed by the second warpgroup's.
+enum Named { QUERIES = 1, TURN = 3 };
+
+DEVICE void load(const Args& args, Shared& shared) {
+  u32 turn = 0;
+  args.runs.for_each<TILE>([&](const Run& run) {
+    for (int tile = run.first_tile; tile < run.first_tile + run.tiles; tile++, turn++) {
+      const Loader loader(args.runs.rows, run, tile);
+      Tile& values = shared.value_tiles[turn % STAGES];
+      loader.copy(shared.keys, shared.key_tiles[turn % STAGES], turn, args.k, run.kv_head);
+      loader.publish(shared.keys, turn, __ballot_sync(ALL_LANES, !loader.place.present()));
+      loader.copy(shared.values, values, turn, args.v, run.kv_head);
+      loader.publish(shared.values, turn, run.all_see<TILE>(tile) ? 0 : loader.clean(values));
+    }
+  });
+  commit_copies();
+  wait_copies<0>();
+}
+
+// One warpgroup's work on one run.
+struct Attender {
+  const Args& args;
+  Shared& shared;
+  const Run& run;
+  const int half;
+  int start[2], length[2];
+  u32 queries[HOLDS_QUERIES ? DIM / 4 : 1], weights[TILE / 4];
+  float dots[TILE / 2], sums[DIM / 2];
+  Softmax softmax;
+
+  DEVICE Attender(const Args& args, Shared& shared, const Run& run, int half)
+      : args(args), shared(shared), run(run), half(half) {}
+
+  // The block's number for the thread's query `r`.
+  DEVICE u32 own(int r) const { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * r; }
+  DEVICE bool exists(u32 query) const { return query < run.rows * u32(args.group); }
+  DEVICE int row(u32 query) const { return run.first_row + query / u32(args.group); }
+  DEVICE int head(u32 query) const { return run.kv_head * u32(args.group) + query % u32(args.group); }
+
+  // A warp copies its own 16 queries, so it overwrites nothing that another is reading.
+  DEVICE void begin() {
+    auto& slabs = shared.queries[half];
+#pragma unroll
+    for (int pass = 0; pass < 16; pass += 4) {
+      const u32 query = threadIdx.x / 32 * 16 + pass + threadIdx.x % 32 / 8, source = exists(query) ? query : 0;
+      const u16* from = static_cast<u16*>(args.q.data) + args.q.offset(row(source), head(source)) + threadIdx.x % 8 * 8;
+#pragma unroll
+      for (int slab = 0; slab < SLABS; slab++)
+        copy_async(slabs[slab] + swizzled(query % 64, threadIdx.x % 8), from + 64 * slab, exists(query));
+    }
+    commit_copies();
+#pragma unroll
+    for (int r = 0; r < 2; r++) {
+      const Range range = exists(own(r)) ? args.runs.rows.range(row(own(r))) : Range{};
+      start[r] = range.start, length[r] = range.end - range.start;
+    }
+#pragma unroll
+    for (int i = 0; i < DIM / 2; i++) sums[i] = 0;
+    wait_copies<0>();
+    fence_async_proxy();
+    sync_named(QUERIES + half, WARPGROUP);
+    if constexpr (HOLDS_QUERIES) {
+      const int matrix_row = swizzled(threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 16, threadIdx.x % 32 / 16);
+#pragma unroll
+      for (int step = 0; step < DIM / 16; step++)
+        load_matrices(queries + 4 * step, slabs[step / 4] + (matrix_row ^ step % 4 * 32));
+    }
+  }
+
+  DEVICE void start_scoring(u32 turn) {
+    const Descriptor keys = describe(shared.key_tiles[turn % STAGES]);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < DIM / 16; step++) {
+      const Descriptor b = keys + (step / 4 * SLAB_BYTES + step % 4 * 32);
+      if constexpr (HOLDS_QUERIES) wgmma<TYPE>(dots, queries + 4 * step, b, step);
+      else wgmma<TYPE>(dots, describe(shared.queries[half]) + (step / 4 * QUERY_SLAB_BYTES + step % 4 * 32), b, step);
+    }
+    wgmma_commit();
+  }
+
+  DEVICE float2 weigh(u32 turn, int tile, const TokenMask& absent) {
+    pin(dots);
+    shared.keys.release(turn);
+    apply_softcap(dots, args.scaling.inner);
+    if (!run.all_see<TILE>(tile) || absent.any()) {
+      const int shift = threadIdx.x % 4 * 2;
+#pragma unroll
+      for (int i = 0; i < TILE / 2; i++) {
+        const int column = column_of(i), r = row_of(i);
+        const bool outside = u32(tile * TILE + shift + column - start[r]) >= u32(length[r]);
+        if (outside || absent.words[column / 32] >> shift >> column % 32 & 1) dots[i] = minus_infinity();
+      }
+    }
+    return softmax.weigh(dots, args.scaling.outer);
+  }
+
+  DEVICE void pack_weights() {
+#pragma unroll
+    for (int i = 0; i < TILE / 4; i++) weights[i] = pack_operand(dots[2 * i], dots[2 * i + 1]);
+  }
+
+  DEVICE void start_summing(u32 turn) {
+    const Descriptor values = describe(shared.value_tiles[turn % STAGES], SLAB_BYTES);
+    pin(sums), pin(weights);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < TILE / 16; step++)
+      wgmma<TYPE, true>(sums, weights + 4 * step, values + 16 * TILE_ROW_BYTES * step);
+    wgmma_commit();
+  }
+
+  // The loader zeroed the values that are not finite. A row that sees one still gives NaN.
+  DEVICE void finish_summing(u32 turn, int tile) {
+    const TokenMask& spoilt = shared.values.marks[turn % STAGES];
+    if (!run.all_see<TILE>(tile) && spoilt.any()) {
+#pragma unroll 1
+      for (int token = 0; token < TILE; token++)
+#pragma unroll
+        for (int r = 0; r < 2; r++)
+          if (spoilt.words[token / 32] >> token % 32 & 1 && u32(tile * TILE + token - start[r]) < u32(length[r]))
+            softmax.total[r] = __uint_as_float(0x7fc00000);
+    }
+    wgmma_wait<0>();
+    pin(sums), pin(weights);
+    shared.values.release(turn);
+  }
+
+  // The tensor cores sum one tile while the next is weighed. The warpgroups take turns to give them work.
+  DEVICE void attend(u32 turn) {
+    int tile = run.first_tile;
+    shared.keys.wait_loaded(turn);
+    start_scoring(turn);
+    wgmma_wait<0>();
+    weigh(turn, tile, TokenMask(shared.keys.marks[turn % STAGES]));
+    pack_weights();
+    for (; tile + 1 < run.first_tile + run.tiles; tile++, turn++) {
+      shared.keys.wait_loaded(turn + 1);
+      shared.values.wait_loaded(turn);
+      const TokenMask absent = shared.keys.marks[(turn + 1) % STAGES];
+      sync_named(TURN + half, 2 * WARPGROUP);
+      start_scoring(turn + 1);
+      start_summing(turn);
+      arrive_named(TURN + 1 - half, 2 * WARPGROUP);
+      wgmma_wait<1>();
+      const float2 decay = weigh(turn + 1, tile + 1, absent);
+      pin(dots);
+      finish_summing(turn, tile);
+      pack_weights();
+      rescale(sums, decay);
+    }
+    shared.values.wait_loaded(turn);
+    start_summing(turn);
+    finish_summing(turn, tile);
+  }
+
+  template <int R>
+  DEVICE void write() {
+    const u32 query = exists(own(R)) ? own(R) : 0;
+    const i64 result_row = run.part * args.runs.rows.count + row(query);
+    const float total = length[R] ? softmax.total[R] : 0;  // tiles that all others see were not masked for an empty row
+    const float factor = args.result.factor(head(query), softmax.peak[R], total);
+    if (exists(own(R)) && threadIdx.x % 4 == 0) args.result.store_lse(result_row, head(query), softmax.peak[R], total);
+    store_sums<R>(args.result, sums, result_row, head(query), 0, factor, exists(own(R)));
+  }
+};
+
+extern "C" __global__ __launch_bounds__(THREADS, 1) void prefill(const __grid_constant__ Args args) {
+  Shared& shared = shared_memory<Shared>();
+  const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
+  if (threadIdx.x == 0) shared.keys.init(), shared.values.init();
+  __syncthreads();
+  wait_for_earlier_kernel();
+  if (role == 2) {
+    shrink_registers<56>();
+    load(args, shared);
+  } else {
+    grow_registers<224>();
+    if (role == 1) arrive_named(TURN, 2 * WARPGROUP);
+    u32 turn = 0;
+    args.runs.for_each<TILE>([&](const Run& run) {
+      Attender attender(args, shared, run, role);
+      attender.begin();
+      if (run.tiles) attender.attend(turn);
+      turn += run.tiles;
+      attender.softmax.gather();
+      attender.write<0>();
+      attender.write<1>();
+    });
+    if (role == 0) sync_named(TURN, 2 * WARPGROUP);
+  }
+}

@@ -1,0 +1,129 @@
+// The running softmax of a warpgroup whose wgmma rows are queries, so that each thread has a share of two of them.
+// The macros OPERAND (bf16 or f16), SOFTCAP and GATE (0 or 1) configure it.
+#pragma once
+#include "attention/result.cuh"
+#include "device/warp.cuh"
+#include "device/wgmma.cuh"
+
+constexpr Operand TYPE = Operand::OPERAND;
+
+DEVICE u32 pack_operand(float x, float y) { return TYPE == Operand::f16 ? pack_f16(x, y) : pack_bf16(x, y); }
+
+// In units of log2, a logit is `outer * capped(q . k)`. `outer` is positive.
+struct alignas(8) Scaling {
+  float inner, outer;
+};
+
+template <int COUNT>
+DEVICE void apply_softcap(float (&dots)[COUNT], float inner) {
+#pragma unroll
+  for (float& dot : dots) dot = SOFTCAP ? tanhf(dot * inner) : dot;
+}
+
+// Which of its two rows a thread's accumulator belongs to, and its column less 2 * (lane % 4).
+DEVICE constexpr int row_of(int i) { return i / 2 % 2; }
+DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+
+struct alignas(16) Softmax {
+  // A peak is only raised once a logit passes it by this much. Weights stay below 2^SLACK, and after the first tiles
+  // the sums seldom need rescaling.
+  static constexpr float SLACK = 6;
+
+  float peak[2] = {NO_PEAK, NO_PEAK};
+  float total[2] = {0, 0};  // of this thread's columns, until gather()
+
+  // Turns a tile's dot products into weights, and gives the factors by which earlier sums must shrink.
+  template <int COUNT>
+  DEVICE float2 weigh(float (&dots)[COUNT], float outer) {
+    float decay[2];
+#pragma unroll
+    for (int r = 0; r < 2; r++) {
+      float even = dots[2 * r], odd = dots[2 * r + 1];
+#pragma unroll
+      for (int i = 4 + 2 * r; i < COUNT; i += 4) even = fmaxf(even, dots[i]), odd = fmaxf(odd, dots[i + 1]);
+      float top = fmaxf(even, odd);
+      top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
+      top = __fmul_rn(fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2)), outer);
+      const float raised = top > peak[r] + SLACK ? top : peak[r];
+      decay[r] = fast_exp2(peak[r] - raised);
+      peak[r] = raised;
+      total[r] = __fmul_rn(total[r], decay[r]);
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+      dots[i] = fast_exp2(fmaf(dots[i], outer, -peak[row_of(i)]));
+      total[row_of(i)] += dots[i];
+    }
+    return {decay[0], decay[1]};
+  }
+
+  DEVICE void gather() {
+#pragma unroll
+    for (float& sum : total) {
+      sum += __shfl_xor_sync(ALL_LANES, sum, 1);
+      sum += __shfl_xor_sync(ALL_LANES, sum, 2);
+    }
+  }
+};
+
+template <int COUNT>
+DEVICE void rescale(float (&sums)[COUNT], float2 decay) {
+  if (!__any_sync(ALL_LANES, decay.x != 1 || decay.y != 1)) return;
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) sums[i] *= row_of(i) ? decay.y : decay.x;
+}
+
+// Lane c of each four ends up with word c of every lane, in their order.
+DEVICE uint4 transpose_in_quad(u32 (&words)[4]) {
+#pragma unroll
+  for (int step = 1; step <= 2; step++) {
+    const bool upper = threadIdx.x & step;
+#pragma unroll
+    for (int i = 0; i < 4; i += 3 - step) {
+      if (i & step) continue;
+      const u32 got = __shfl_xor_sync(ALL_LANES, upper ? words[i] : words[i + step], step);
+      words[i] = upper ? got : words[i];
+      words[i + step] = upper ? words[i + step] : got;
+    }
+  }
+  return {words[0], words[1], words[2], words[3]};
+}
+
+// Finishes the thread's row R of `sums`, whose columns are dimensions from `first_dim`, and writes it if `wanted`.
+template <int R, int COUNT>
+DEVICE void store_sums(const Result& result, float (&sums)[COUNT], i64 row, int head, int first_dim, float factor,
+                       bool wanted) {
+  const int in_quad = threadIdx.x % 4;
+  const bool gated = GATE && result.gate && wanted && factor != 0;
+#pragma unroll
+  for (int i = 2 * R; i < COUNT; i += 4) {
+    sums[i] = factor == 0 ? 0 : sums[i] * factor;
+    sums[i + 1] = factor == 0 ? 0 : sums[i + 1] * factor;
+  }
+  if (gated) {
+    const i64 at = result.gate.offset(row, head) + first_dim + 2 * in_quad;
+#pragma unroll
+    for (int i = 2 * R; i < COUNT; i += 4) {
+      const float2 logit = result.gate.load2(at + column_of(i));
+      sums[i] *= sigmoid(logit.x), sums[i + 1] *= sigmoid(logit.y);
+    }
+  }
+
+  const i64 at = result.out.offset(row, head) + first_dim;
+  if (result.out.format == Floats::f32) {
+    float2* pairs = reinterpret_cast<float2*>(static_cast<float*>(result.out.data) + at) + in_quad;
+#pragma unroll
+    for (int i = 2 * R; i < COUNT; i += 4)
+      if (wanted) pairs[i / 4 * 4] = {sums[i], sums[i + 1]};
+    return;
+  }
+  uint4* pieces = reinterpret_cast<uint4*>(static_cast<u16*>(result.out.data) + at) + in_quad;
+#pragma unroll
+  for (int i = 2 * R; i < COUNT; i += 16) {
+    u32 words[4];
+#pragma unroll
+    for (int j = 0; j < 4; j++) words[j] = pack_operand(sums[i + 4 * j], sums[i + 4 * j + 1]);
+    const uint4 piece = transpose_in_quad(words);
+    if (wanted) pieces[i / 16 * 4] = piece;
+  }
+}
