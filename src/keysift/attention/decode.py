@@ -4,20 +4,20 @@ import torch
 
 from keysift.arguments import FP8
 from keysift.attention.job import Attention
-from keysift.attention.plan import plan_decode, plan_splits, invariant_span
-from keysift.attention.splits import can_write, destination, floats_struct
+from keysift.attention.plan import invariant_splits, plan_decode
+from keysift.attention.splits import _FORMATS, can_write, destination, floats_struct
 from keysift.device.backend import gpu
 from keysift.device.layout import ceil_div, is_aligned
 from keysift.device.lookup import pieces
-from keysift.device.nvrtc import ints, kernel
-from keysift.device.paging import rows_struct, strided_struct
+from keysift.device.nvrtc import kernel
+from keysift.device.struct_args import is_addressable, rows_form, rows_struct, strided_struct
 from keysift.store import Tokens
 
 # As in decode_stream.cuh and decode_math.cuh.
 _STORED = {torch.float16: 0, torch.bfloat16: 0, torch.int8: 1, FP8: 2}
-_THREADS = 128
 _HEADS = 16
-_LEAST_SPAN = 64
+EXTRA = {}
+STAMPS = [None]
 TUNE = {}
 
 
@@ -27,7 +27,7 @@ def _format(store: Tokens) -> tuple[object, ...]:
 
 def _is_readable(store: Tokens) -> bool:
     size, scale = store.data.element_size(), store.scale
-    if size == 4 or store.dim > 256 or store.dim * size % 128 or not 0 < store.data.shape[0] < 1 << 31:
+    if size == 4 or store.dim > 256 or store.dim * size % 128:
         return False
     scales_fit = scale is None or (
         size == 1 and (store.groups == 1 or (store.groups in (2, 4) and scale.stride(-1) == 1))
@@ -45,6 +45,9 @@ def _is_covered(job: Attention, v: Tokens) -> bool:
         and _format(job.k) == _format(v)
         and _is_readable(job.k)
         and _is_readable(v)
+        and is_addressable(job.rows, job.k, v)
+        and (job.indices is None or job.indices.shape[2] > 0)
+        and job.q.shape[1] < 1 << 16
         and is_aligned(job.q)
         and can_write(job.result)
     )
@@ -54,55 +57,60 @@ def attend(job: Attention) -> bool:
     k, v, indices = job.k, job.v, job.indices
     if v is None or not _is_covered(job, v):
         return False
-    facts, (count, heads, dim) = gpu(job.q.device), job.q.shape
-    plan = plan_decode(facts, dim, k.data.element_size(), **TUNE)
-    q = floats_struct(job.q)
+    (count, heads, dim), device = job.q.shape, job.q.device
+    group, length = heads // k.heads, job.rows.limit if indices is None else indices.shape[2]
+    fixed_splits = invariant_splits(indices is not None) if job.batch_invariant else 0
+    plan = plan_decode(gpu(device), count, k.heads, group, dim, k.data.element_size(), length, fixed_splits, **TUNE)
+    parts, out, gate = plan.splits // plan.cluster, job.result.out, job.result.gate
     decode = kernel(
         "attention/decode.cu",
-        job.q.device,
+        device,
+        **rows_form(job.rows),
+        **EXTRA,
         DIM=dim,
+        GROUP=group,
         STORED=_STORED[k.data.dtype],
         OPERAND="Operand::bf16" if k.data.dtype == torch.bfloat16 else "Operand::f16",
-        QUERY_FORMAT=q[1],
+        QUERY_FORMAT=_FORMATS[job.q.dtype],
+        OUT_FORMAT=_FORMATS[out.dtype if parts == 1 else torch.float32],
+        GATE_FORMAT=-1 if gate is None or parts > 1 else _FORMATS[gate.dtype],
         GROUPS=k.groups,
         HALF_SCALES=k.scale is not None and k.scale.dtype == torch.float16,
-        SPARSE=indices is not None,
+        FIXED_SCALES=k.has_fixed_scale or v.has_fixed_scale,
+        WARPS=plan.warps,
+        INDEX_BYTES=0 if indices is None else indices.element_size(),
         SOFTCAP=job.softcap is not None,
         STAGES=plan.stages,
         BLOCKS=plan.blocks,
+        CLUSTER=plan.cluster,
         SHARED_BYTES=plan.shared_bytes,
     )
-    group = heads // k.heads
-    programs = k.heads * ceil_div(group, _HEADS)
-    length = job.rows.limit if indices is None else indices.shape[2]
-    span = invariant_span(indices is not None) if job.batch_invariant else 0
-    slots = plan.blocks * facts.multiprocessors
-    splits = plan_splits(slots, count, count * programs, length, _LEAST_SPAN, heads * (dim + 1) * 4, span)
-    parts = max(splits.count, 2) if splits.merged else 1
-    for part in pieces(count, splits.rows):
-        piece = job if splits.rows == count else job.cut(part)
+    for part in pieces(count, plan.rows):
+        piece = job if plan.rows == count else job.cut(part)
+        gate = piece.result.gate
+        size = 0 if gate is None else gate.element_size()
         with destination(piece.result, parts) as result:
             decode.launch(
-                (piece.rows.size * programs * parts,),
-                _THREADS,
+                (plan.splits, k.heads * ceil_div(group, _HEADS), piece.rows.size),
+                32 * plan.warps,
                 plan.shared_bytes,
-                1,
+                plan.cluster,
                 True,
                 rows=rows_struct(piece.rows, k),
-                keys=strided_struct(k.data) + strided_struct(k.scale),
-                values=strided_struct(v.data) + strided_struct(v.scale),
-                q=q if piece is job else floats_struct(piece.q),
-                indices=ints(piece.indices),
+                indices=piece.indices,
                 index_row_stride=0 if indices is None else indices.stride(0),
                 index_head_stride=0 if indices is None or indices.shape[1] == 1 else indices.stride(1),
                 width=length,
-                kv_heads=k.heads,
-                group=group,
-                head_tiles=programs // k.heads,
-                splits=parts,
-                span=splits.span,
+                q=floats_struct(piece.q),
                 scale=job.scale,
                 softcap=job.softcap or 0.0,
+                keys=strided_struct(k.data) + strided_struct(k.scale),
+                values=strided_struct(v.data) + strided_struct(v.scale),
                 result=result,
+                gate_ahead=gate,
+                gate_row_bytes=0 if gate is None else gate.stride(0) * size,
+                gate_head_bytes=0 if gate is None else gate.stride(1) * size,
+                gate_bytes=dim * size,
+                stamps=STAMPS[0],
             )
     return True

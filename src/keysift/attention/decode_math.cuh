@@ -17,39 +17,63 @@ DEVICE uint2 widen(u32 codes) {
   return {e4m3_pair_to_f16(u16(sorted)), e4m3_pair_to_f16(u16(sorted >> 16))};
 }
 
+DEVICE float4 load4(const Floats& from, i64 at) {
+  if (from.format == Floats::f32) return static_cast<const float4*>(from.data)[at >> 2];
+  const uint2 pairs = static_cast<const uint2*>(from.data)[at >> 2];
+  const float2 low = from.unpack(pairs.x), high = from.unpack(pairs.y);
+  return {low.x, low.y, high.x, high.y};
+}
+
+constexpr int QUERY_LANES = WARPS * 32 / HEADS, QUERY_STEPS = DIM / 4 / QUERY_LANES;
+
+// A thread's share of one head's query, loaded early and not touched until the first copies are on their way.
+struct RawQueries {
+  static constexpr int WORDS = QUERY_FORMAT == Floats::f32 ? 4 : 2;
+  struct alignas(4 * WORDS) Four {
+    u32 words[WORDS];
+  } fours[QUERY_STEPS];
+
+  DEVICE RawQueries(const Floats& q, int row, int head) {
+    const Four* from = reinterpret_cast<const Four*>(static_cast<const u8*>(q.data) + q.offset(row, head) * WORDS);
+#pragma unroll
+    for (int i = 0; i < QUERY_STEPS; i++) fours[i] = from[QUERY_LANES * i + threadIdx.x % QUERY_LANES];
+  }
+
+  DEVICE float4 values(int i) const { return load4({const_cast<Four*>(&fours[i]), QUERY_FORMAT}, 0); }
+};
+
 struct Queries {
   Tile<2 * DIM> tile;
   float factors[HEADS];  // from a dot product to a logit
 
-  // Eight threads take each head. Dimensions are put in the order in which `widen` yields those of the keys.
-  DEVICE void load(const Floats& q, i64 row, int first_head, int heads, float scale) {
-    const int head = threadIdx.x / 8, lane = threadIdx.x % 8;
-    float2 pairs[DIM / 16];
-    float largest = 0;
-#pragma unroll
-    for (int i = 0; i < DIM / 16; i++) {
-      const i64 at = q.offset(row, first_head + head) + i / 2 * 32 + lane * 4 + i % 2 * 2;
-      pairs[i] = head < heads ? Floats{q.data, QUERY_FORMAT}.load2(at) : float2{0, 0};
-      largest = fmaxf(largest, fmaxf(fabsf(pairs[i].x), fabsf(pairs[i].y)));
-    }
+  // Dimensions are put in the order in which `widen` yields those of the keys.
+  DEVICE void fill(const RawQueries& raw, float scale) {
+    const u32 head = threadIdx.x / QUERY_LANES, lane = threadIdx.x % QUERY_LANES;
     // A wider type fits in float16 once a power of two has brought its largest value near 2^14.
     int shift = 0;
     if constexpr (OPERAND == Operand::f16 && QUERY_FORMAT != Floats::f16) {
+      float largest = 0;
 #pragma unroll
-      for (int distance = 1; distance < 8; distance *= 2) largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
+      for (int i = 0; i < QUERY_STEPS; i++) {
+        const float4 x = raw.values(i);
+        largest = fmaxf(largest, fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w))));
+      }
+#pragma unroll
+      for (int distance = 1; distance < QUERY_LANES; distance *= 2)
+        largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
       shift = clamp(127 + 14 - int(__float_as_uint(largest) >> 23), -100, 80);
     }
-    const float gain = __uint_as_float(127 + shift << 23);
-    if (lane == 0) factors[head] = scale * __uint_as_float(127 - shift << 23);
+    const float gain = __uint_as_float((127 + shift) << 23);
+    if (lane == 0) factors[head] = scale * __uint_as_float((127 - shift) << 23);
 #pragma unroll
-    for (int i = 0; i < DIM / 32; i++) {
-      const float a = pairs[2 * i].x * gain, b = pairs[2 * i].y * gain;
-      const float c = pairs[2 * i + 1].x * gain, d = pairs[2 * i + 1].y * gain;
+    for (int i = 0; i < QUERY_STEPS; i++) {
+      const float4 x = raw.values(i);
       if constexpr (STORED == STORED_16_BIT) {
-        reinterpret_cast<uint2*>(tile.piece(head, 4 * i + lane / 2))[lane % 2] = {pack(a, b), pack(c, d)};
+        uint2* piece = reinterpret_cast<uint2*>(tile.piece(head, QUERY_LANES / 2 * i + lane / 2));
+        piece[lane % 2] = {pack(x.x * gain, x.y * gain), pack(x.z * gain, x.w * gain)};
       } else {
-        reinterpret_cast<u32*>(tile.piece(head, 4 * i + lane / 4 * 2))[lane % 4] = pack(a, c);
-        reinterpret_cast<u32*>(tile.piece(head, 4 * i + lane / 4 * 2 + 1))[lane % 4] = pack(b, d);
+        reinterpret_cast<u32*>(tile.piece(head, QUERY_LANES / 2 * i + lane / 4 * 2))[lane % 4] = pack(x.x * gain, x.z * gain);
+        reinterpret_cast<u32*>(tile.piece(head, QUERY_LANES / 2 * i + lane / 4 * 2 + 1))[lane % 4] = pack(x.y * gain, x.w * gain);
       }
     }
   }
@@ -64,7 +88,7 @@ DEVICE float2 scale_pair(const float (&scales)[TILE], int half) {
 
 // The dot products over each group of dimensions.
 DEVICE void multiply_keys(Logits (&dots)[SCALES], Queries& queries, Tile<VECTOR_BYTES>& keys) {
-  const int lane = threadIdx.x % 32;
+  const u32 lane = threadIdx.x % 32;
 #pragma unroll
   for (int piece = 0; piece < PIECES; piece += 2) {
     u32 k[4], q[4];
@@ -84,6 +108,27 @@ DEVICE void multiply_keys(Logits (&dots)[SCALES], Queries& queries, Tile<VECTOR_
   }
 }
 
+DEVICE void make_logits(Logits& logits, const Logits (&dots)[SCALES], const Buffers& buffers, const Queries& queries,
+                        u32 present, float softcap) {
+  const u32 lane = threadIdx.x % 32;
+#pragma unroll
+  for (int i = 0; i < 8; i++) {
+    float logit = 0;
+#pragma unroll
+    for (int group = 0; group < SCALES; group++) {
+      const float2 scale = scale_pair(buffers.scales[0][group], i / 4);
+      logit = fmaf(dots[group][i / 4][i % 4], i % 2 ? scale.y : scale.x, logit);
+    }
+    logit *= queries.factors[lane / 4 + i / 2 % 2 * 8];
+    if constexpr (SOFTCAP) logit = softcap * LOG2_E * tanhf(logit);
+    logits[i / 4][i % 4] = present >> lane % 4 * 2 & 1 << (i / 4 * 8 + i % 2) ? logit : minus_infinity();
+  }
+}
+
+// The peak moves only when a logit exceeds it by this many powers of two, which saves most rescaling of the sums.
+constexpr int PEAK_SLACK = 5;
+constexpr int HALVES = GROUP > 8 ? 2 : 1;  // of the sixteen heads
+
 struct Softmax {
   float sums[DIM / 8][4] = {};
   float peaks[2] = {NO_PEAK, NO_PEAK}, totals[2] = {0, 0};  // in units of log2; a total is spread over four lanes
@@ -91,43 +136,59 @@ struct Softmax {
   float unit = GROUPS ? 0x1p-100f : 1;
 
   // Publishes this lane's scales, the values' in the new unit. Returns what the sums must be multiplied by.
-  DEVICE float share_scales(Buffers& buffers, const float (&scales)[SCALES]) {
+  DEVICE float share_scales(Buffers& buffers, const u32 (&bits)[SCALES], bool present) {
     if constexpr (GROUPS == 0) return 1;
     const bool is_value = threadIdx.x % 32 >= TILE;
-    float largest = 0;
-    for (const float scale : scales) largest = fmaxf(largest, is_value ? fabsf(scale) : 0);
-    const u32 exponent = __reduce_max_sync(ALL_LANES, __float_as_uint(largest) >> 23);
+    float scales[SCALES], largest = 0;
+#pragma unroll
+    for (int group = 0; group < GROUPS; group++) {
+      scales[group] = !present ? 0 : HALF_SCALES ? unpack_f16(bits[group]).x : __uint_as_float(bits[group]);
+      largest = fmaxf(largest, fabsf(scales[group]));
+    }
+    constexpr u32 HEADROOM = 14 - PEAK_SLACK;
+    const u32 exponent = __reduce_max_sync(ALL_LANES, is_value ? __float_as_uint(largest) >> 23 : 0);
     const float before = unit;
-    unit = fmaxf(unit, __uint_as_float(max(exponent, 15u) - 14 << 23));
+    unit = fmaxf(unit, __uint_as_float((max(exponent, HEADROOM) - HEADROOM) << 23));
     const float inverse = __uint_as_float((254 << 23) - __float_as_uint(unit));
 #pragma unroll
     for (int group = 0; group < GROUPS; group++)
-      buffers.scales[is_value][group][threadIdx.x % TILE] = is_value ? scales[group] * inverse : scales[group];
+      buffers.scales[is_value][group][threadIdx.x % TILE] = scales[group] * (is_value ? inverse : 1);
     __syncwarp();
     return before * inverse;
   }
 
-  // Turns logits into probabilities in place, and brings the sums to the new peak.
+  // Turns logits into probabilities in place, after bringing the sums to a new peak or unit if there is one.
   DEVICE void update(Logits& logits, float unit_change) {
-    float decays[2];
+    float tops[HALVES];
+    bool moves = unit_change != 1;
 #pragma unroll
-    for (int row = 0; row < 2; row++) {
-      float peak = peaks[row], total = 0;
-      for (auto& half : logits) peak = fmaxf(peak, fmaxf(half[2 * row], half[2 * row + 1]));
-      peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, 1));
-      peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, 2));
-#pragma unroll
-      for (int i = 0; i < 4; i++) total += logits[i / 2][2 * row + i % 2] = fast_exp2(logits[i / 2][2 * row + i % 2] - peak);
-      const float decay = fast_exp2(peaks[row] - peak);
-      peaks[row] = peak, totals[row] = fmaf(totals[row], decay, total), decays[row] = decay * unit_change;
+    for (int row = 0; row < HALVES; row++) {
+      tops[row] = fmaxf(fmaxf(logits[0][2 * row], logits[0][2 * row + 1]), fmaxf(logits[1][2 * row], logits[1][2 * row + 1]));
+      moves |= tops[row] - peaks[row] > PEAK_SLACK;
     }
-    if (!__any_sync(ALL_LANES, decays[0] != 1 || decays[1] != 1)) return;
+    if (__any_sync(ALL_LANES, moves)) {
 #pragma unroll
-    for (auto& sum : sums) sum[0] *= decays[0], sum[1] *= decays[0], sum[2] *= decays[1], sum[3] *= decays[1];
+      for (int row = 0; row < HALVES; row++) {
+        float peak = fmaxf(peaks[row], tops[row]);
+        peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, 1));
+        peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, 2));
+        const float decay = fast_exp2(peaks[row] - peak), change = decay * unit_change;
+        peaks[row] = peak, totals[row] *= decay;
+#pragma unroll
+        for (auto& sum : sums) sum[2 * row] *= change, sum[2 * row + 1] *= change;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+      float& logit = logits[i / 4][i % 4];
+      const int row = i / 2 % 2;
+      logit = row < HALVES ? fast_exp2(logit - peaks[row]) : 0;
+      totals[row] += logit;
+    }
   }
 
   DEVICE void add_values(const Logits& weights, Buffers& buffers, Tile<VECTOR_BYTES>& values) {
-    const int lane = threadIdx.x % 32;
+    const u32 lane = threadIdx.x % 32;
     u32 p[4];
 #pragma unroll
     for (int piece = 0; piece < PIECES; piece += 2) {

@@ -14,7 +14,7 @@ from keysift.device.backend import gpu
 from keysift.device.layout import ceil_div, ceil_pow2
 from keysift.device.lookup import pieces
 from keysift.device.triton_args import FUSED, hide, padded_width, product_dtype, rows_arg, store_arg, triton_dtype
-from keysift.device.triton_formats import FLOAT_MAX, INF
+from keysift.device.triton_formats import FLOAT_MAX, INF, dot
 from keysift.device.triton_paging import FAR, load_operand, load_values, locate, reveal, visible_range
 
 __all__ = ["attend", "merge"]
@@ -102,13 +102,13 @@ def _add_tile(
     page, slot, present = locate(rows, k, sequence, position, wanted, 1)
     if not logits_arg.HAS_V:
         values = load_values(k, page, slot, kv_head, present, q.dtype)
-        logits = tl.dot(q, tl.trans(values))
+        logits = dot(q, tl.trans(values), None)
     else:
         keys, factor = load_operand(k, page, slot, kv_head, present, q.dtype)
-        logits = tl.dot(q, tl.trans(keys)) * factor[None, :]
+        logits = dot(q, tl.trans(keys), None) * factor[None, :]
         values = load_values(v, page, slot, kv_head, present, q.dtype)
     if logits_arg.HAS_ROPE:
-        logits = tl.dot(q_rope, tl.trans(load_values(rope, page, slot, kv_head, present, q.dtype)), logits)
+        logits = dot(q_rope, tl.trans(load_values(rope, page, slot, kv_head, present, q.dtype)), logits)
     logits *= logits_arg.scale
     if logits_arg.softcap is not None:
         logits = logits_arg.softcap * _tanh(logits / logits_arg.softcap)
@@ -128,11 +128,11 @@ def _add_tile(
 
     new_peak = tl.maximum(peak, tl.max(logits, 1))
     weights, decay = tl.exp(logits - new_peak[:, None]), tl.exp(peak - new_peak)
-    sums = tl.dot(weights.to(q.dtype), values, sums * decay[:, None])
+    sums = dot(weights.to(q.dtype), values, sums * decay[:, None])
     return sums, new_peak, total * decay + tl.sum(weights, 1)
 
 
-@triton.jit(do_not_specialize=["splits", "span"])
+@triton.jit(do_not_specialize=["splits"])
 def _attend(
     logits_arg: tl.tuple,
     k: tl.tuple,
@@ -141,7 +141,6 @@ def _attend(
     rows: tl.tuple,
     result: tl.tuple,
     splits: tl.tensor,
-    span: tl.tensor,
     DTYPE: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -179,9 +178,9 @@ def _attend(
         first, stop = low // KEYS * KEYS, high
         if logits_arg.indices is not None:
             first, stop = tl.zeros_like(low), tl.where(high > 0, reveal(logits_arg.hidden_width).to(tl.int32), 0)
-        share = tl.where(span > 0, span, tl.cdiv(tl.cdiv(stop - first, KEYS), splits) * KEYS)
-        begin = tl.where(span > 0, 0, first) + split * share
-        first, stop = tl.maximum(begin, first), tl.minimum(begin + share, stop)
+        share = tl.cdiv(tl.cdiv(stop - first, KEYS), splits) * KEYS
+        first += split * share
+        stop = tl.minimum(first + share, stop)
 
         sums, peak = tl.zeros((QUERIES, VALUE_WIDTH), tl.float32), tl.full((QUERIES,), -FLOAT_MAX, tl.float32)
         state = (sums, peak, tl.zeros((QUERIES,), tl.float32))
@@ -238,12 +237,12 @@ def attend(job: Attention) -> None:
         job.rows.limit if job.indices is None else job.indices.shape[2],
         tiles.keys,
         heads * (dim + 1) * 4,
-        plan.invariant_span(sparse) if job.batch_invariant else 0,
+        plan.invariant_splits(sparse) if job.batch_invariant else 0,
     )
     for part in pieces(count, splits.rows):
         piece = job if splits.rows == count else job.cut(part)
         size, result = piece.rows.size, piece.result
-        if splits.merged:
+        if splits.count > 1:
             outs = job.q.new_empty((splits.count, size, heads, dim), dtype=torch.float32)
             lses = outs.new_empty(outs.shape[:3])
             result = Result(outs.flatten(0, 1), lses)
@@ -253,7 +252,6 @@ def attend(job: Attention) -> None:
             rows_arg(piece.rows),
             result_arg(result),
             splits.count,
-            splits.span,
             triton_dtype(dtype),
             value_width,
             *tiles[:4],
@@ -261,5 +259,5 @@ def attend(job: Attention) -> None:
             num_stages=tiles.stages,
             **FUSED,
         )
-        if splits.merged:
+        if splits.count > 1:
             merge(outs, lses, piece.result)

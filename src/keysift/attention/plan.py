@@ -1,5 +1,6 @@
 """How attention is cut into tiles and splits, as pure functions of shapes and device facts."""
 
+import functools
 from typing import NamedTuple
 
 from keysift.device.backend import Gpu
@@ -9,9 +10,9 @@ from keysift.device.layout import ceil_div, ceil_pow2, floor_pow2
 PARTIAL_BYTES = 256 << 20
 
 
-def invariant_span(sparse: bool) -> int:
-    """The size of a split under batch_invariant, whatever the batch is."""
-    return 512 if sparse else 4096
+def invariant_splits(sparse: bool) -> int:
+    """The number of splits under batch_invariant, whatever the batch is."""
+    return 4 if sparse else 16
 
 
 class Tiles(NamedTuple):
@@ -39,40 +40,53 @@ def plan_tiles(
     return Tiles(rows, heads, queries, keys, 8 if queries * value_width > 8192 else 4, stages)
 
 
-class DecodePlan(NamedTuple):
-    stages: int
-    blocks: int  # on one multiprocessor
-    shared_bytes: int
-
-
-def plan_decode(gpu: Gpu, dim: int, itemsize: int, ring: int = 16384, most: int = 2) -> DecodePlan:
-    """For decode.cu, each of whose four warps has a ring of tiles, which later holds its partial result."""
-    tile_bytes = 2 * 16 * dim * itemsize
-    stages = max(ring // tile_bytes, 1)
-    shared_bytes = 4 * (max(stages * tile_bytes + 2560, 64 * dim + 1280)) + 32 * dim + 128
-    return DecodePlan(stages, min(gpu.shared_bytes // (shared_bytes + 1024), most), shared_bytes)
-
-
 class Splits(NamedTuple):
     count: int
-    span: int  # keys in each split; 0 when each row's own length is shared out evenly
     rows: int  # the most rows in one launch
-
-    @property
-    def merged(self) -> bool:
-        """Whether results go through the merge. Fixed spans always do, so that their number changes no bits."""
-        return self.count > 1 or self.span > 0
 
 
 def plan_splits(
-    slots: int, rows: int, programs: int, length: int, least_span: int, row_bytes: int, fixed_span: int = 0
+    slots: int, rows: int, programs: int, length: int, least_span: int, row_bytes: int, fixed: int = 0
 ) -> Splits:
     """Splits over keys only as far as `programs`, over rows and heads, leave the GPU's `slots` unfilled.
 
     `row_bytes` is the size of one row's partial result.
     """
-    if fixed_span:
-        count = max(ceil_div(length, fixed_span), 1)
-        return Splits(count, fixed_span, min(max(PARTIAL_BYTES // (count * row_bytes), 1), rows))
-    count = min(slots // programs, length // least_span, PARTIAL_BYTES // (rows * row_bytes))
-    return Splits(max(count, 1), 0, rows)
+    if fixed:
+        return Splits(fixed, min(max(PARTIAL_BYTES // (fixed * row_bytes), 1), rows))
+    count = min(slots // programs, ceil_div(length, least_span), PARTIAL_BYTES // (rows * row_bytes))
+    return Splits(max(count, 1), rows)
+
+
+class DecodePlan(NamedTuple):
+    """For decode.cu."""
+
+    warps: int
+    stages: int
+    blocks: int  # on one multiprocessor
+    shared_bytes: int
+    splits: int
+    cluster: int  # splits that merge inside the kernel
+    rows: int  # the most in one launch
+
+
+@functools.lru_cache(4096)
+def plan_decode(
+    gpu: Gpu, rows: int, kv_heads: int, group: int, dim: int, itemsize: int, length: int, fixed_splits: int,
+    ring: int = 16384, warps: int = 4, cluster: int = 0, splits: int = 0,
+) -> DecodePlan:
+    most = 8 // warps
+    tile_bytes = 2 * 16 * dim * itemsize
+    stages = max(ring // tile_bytes, 1)
+    programs, row_bytes = rows * kv_heads * ceil_div(group, 16), kv_heads * group * (dim + 1) * 4
+    count, most_rows = plan_splits(most * gpu.multiprocessors, rows, programs, length, 16 * warps, row_bytes, fixed_splits or splits)
+    if not cluster:
+        cluster = 1
+        if not fixed_splits and count >= 16 and count * programs <= 96:
+            count, cluster = count // 8 * 8, 8
+    if cluster == count:
+        most_rows = rows
+    # Each of four warps has a ring of tiles, which later holds its partial result; then the queries and the inbox.
+    shared_bytes = warps * max(stages * tile_bytes + 2560, 64 * dim + 1280) + 32 * dim + 512
+    shared_bytes += 64 * dim + 128 * cluster if cluster > 1 else 0
+    return DecodePlan(warps, stages, most, shared_bytes, count, cluster, min(most_rows, 65535))

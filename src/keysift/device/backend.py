@@ -79,4 +79,8 @@ def dispatch(family: str, function: str, device: torch.device, *args: Any) -> No
         except BuildError as error:
             _unbuildable.add((family, function))
             warnings.warn(f"keysift is using its portable {family} kernels: {error}", stacklevel=2)
-    getattr(_module(family, general), function)(*args)
+    if general == "eager":
+        with torch.autocast(device.type, enabled=False):
+            getattr(_module(family, general), function)(*args)
+    else:
+        getattr(_module(family, general), function)(*args)

@@ -5,6 +5,7 @@ import triton.language as tl
 
 INF = tl.constexpr(float("inf"))
 FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -28,6 +29,19 @@ def _nearest_integer(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _round_off(bits: tl.tensor, DROPPED: tl.constexpr) -> tl.tensor:
     return (bits + ((1 << (DROPPED - 1)) - 1) + ((bits >> DROPPED) & 1)) >> DROPPED
+
+
+@triton.jit
+def _nearest_tf32(x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """`tl.dot`, but float32 operands are rounded: tensor cores would truncate them, and that bias adds up."""
+    if a.dtype == tl.float32 and not _INTERPRETED:
+        a, b = _nearest_tf32(a), _nearest_tf32(b)
+    return tl.dot(a, b, sums)
 
 
 @triton.jit

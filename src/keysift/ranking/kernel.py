@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from keysift.device.backend import gpu
+from keysift.device.triton_args import FUSED
 from keysift.ranking.job import ABSENT_BITS, Ranking
 
 _BINS = tl.constexpr(256)
@@ -166,5 +167,5 @@ def rank(job: Ranking) -> None:
             job.lengths, job.starts, job.offsets, job.page_table, job.sequences, histograms,
             *map(_row_stride, (job.scores, job.indices, job.values, job.page_table)), *table_shape,
             width, job.indices.shape[1], job.page_size, int(job.skip_absent and size == 4), slices, phase,
-            BITS=8 * size, INFINITY=_INFINITY_BITS[job.scores.dtype], TILE=2048, num_warps=8,
+            BITS=8 * size, INFINITY=_INFINITY_BITS[job.scores.dtype], TILE=2048, num_warps=8, **FUSED,
         )  # fmt: skip

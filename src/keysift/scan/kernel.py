@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from keysift.device.layout import ceil_div
+from keysift.device.triton_args import FUSED
 from keysift.scan.tree import tree_nodes
 
 _TILE = 8192
@@ -111,5 +112,5 @@ def cumsum(x: Tensor, exclusive: bool, out: Tensor) -> None:
         x, out = x.view(torch.int16), out.view(torch.int16)
     _cumsum[(ceil_div(rows, tile_rows) * tiles,)](
         x, out, scratch, x.stride(0), out.stride(0), rows, length, tiles, row_words,
-        EXCLUSIVE=exclusive, BFLOAT=bfloat, ROWS=tile_rows, COLUMNS=columns, num_warps=_WARPS,
+        EXCLUSIVE=exclusive, BFLOAT=bfloat, ROWS=tile_rows, COLUMNS=columns, num_warps=_WARPS, **FUSED,
     )  # fmt: skip

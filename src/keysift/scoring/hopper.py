@@ -7,19 +7,18 @@ import torch
 
 from keysift.arguments import FP8
 from keysift.device.backend import gpu
-from keysift.device.layout import is_aligned
+from keysift.device.layout import ceil_div, is_aligned
 from keysift.device.nvrtc import Kernel, kernel
-from keysift.device.paging import rows_struct, strided_struct
+from keysift.device.struct_args import is_addressable, rows_form, rows_struct, strided_struct
 from keysift.device.tensor_map import tensor_map
 from keysift.scoring.job import Scoring
 from keysift.scoring.plan import STAGE_KEYS, HopperPlan, hopper_plan
 
 _OPERANDS = {FP8: "Operand::e4m3", torch.bfloat16: "Operand::bf16", torch.float16: "Operand::f16"}
 _WEIGHTS = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
-_THREADS = 384
 _LEAST_BOX = 16
 _NO_MAP = (0,) * 16
-TUNE = {"RELU_BY_ADDING": 1, "TURNS": 128}
+TUNE = {}
 
 
 def _is_covered(job: Scoring) -> bool:
@@ -29,6 +28,7 @@ def _is_covered(job: Scoring) -> bool:
         and q.dtype in _OPERANDS
         and keys.dim * q.element_size() in (128, 256)
         and (keys.scale is None or (keys.groups == 1 and keys.scale.dtype == torch.float32))
+        and is_addressable(job.query.rows, keys)
         and is_aligned(q)
         and is_aligned(keys.data)
     )
@@ -39,7 +39,7 @@ def _box_keys(job: Scoring) -> int:
     data = job.keys.data
     box = math.gcd(STAGE_KEYS, job.keys.page_size, 0 if job.blocks is None else job.block_size)
     heads_inside_tokens = data.stride(-3) >= (job.keys.heads - 1) * data.stride(-2) + job.keys.dim
-    return box if box >= _LEAST_BOX and heads_inside_tokens and data.stride(0) and 0 < data.shape[0] < 1 << 31 else 0
+    return box if box >= _LEAST_BOX and heads_inside_tokens and data.stride(0) else 0
 
 
 def _key_map(job: Scoring, box: int) -> tuple[int, ...]:
@@ -56,6 +56,7 @@ def _build(job: Scoring, tiles: HopperPlan, box: int) -> Kernel:
     return kernel(
         "scoring/scores.cu",
         q.device,
+        **rows_form(job.query.rows),
         OPERAND=_OPERANDS[q.dtype],
         ELEMENT_BYTES=q.element_size(),
         KEY_BYTES=job.keys.dim * q.element_size(),
@@ -70,8 +71,10 @@ def _build(job: Scoring, tiles: HopperPlan, box: int) -> Kernel:
         HEADS=tiles.heads,
         STAGES=tiles.stages,
         SHARED_BYTES=tiles.shared_bytes,
-        RELU_BY_ADDING=TUNE["RELU_BY_ADDING"],
-        TURNS=tiles.rows * tiles.heads >= TUNE["TURNS"],
+        SETS=tiles.sets,
+        TEAMS=tiles.teams,
+        GROUPS=job.keys.heads,
+        READ_ONCE=job.query.rows.query_length <= tiles.tile_rows and TUNE.get("once", True),
     )
 
 
@@ -83,10 +86,10 @@ def _inputs(job: Scoring, tiles: HopperPlan, box: int) -> dict[str, Any]:
     return {
         "map": _key_map(job, box),
         "rows": rows_struct(query.rows, keys),
+        "window": (job.first_column, job.out.shape[2], query.keep_first, query.keep_last, *blocks),
+        "schedule": (tiles.tiles, tiles.splits, ceil_div(1 << 32, tiles.splits)),
         "keys": (*strided_struct(keys.data), *strided_struct(keys.scale), keys.data.stride(-2)),
         "queries": (q.data_ptr(), q.stride(0) * size, q.stride(1) * size, *weights, q.shape[1] // keys.heads),
-        "window": (job.first_column, job.out.shape[2], query.keep_first, query.keep_last, *blocks),
-        "schedule": (tiles.tiles, keys.heads, tiles.splits),
     }
 
 
@@ -96,11 +99,11 @@ def score(job: Scoring) -> bool:
     q, (count, groups, width) = job.query.q, job.out.shape
     query_length = job.query.rows.query_length if job.blocks is None else 1
     key_bytes = job.keys.dim * q.element_size()
-    tiles = hopper_plan(gpu(q.device), count, groups, q.shape[1] // groups, width, key_bytes, query_length)
+    tiles = hopper_plan(gpu(q.device), count, groups, q.shape[1] // groups, ceil_div(width, STAGE_KEYS), key_bytes, query_length, **{k: v for k, v in TUNE.items() if k not in ('once', 'promo')})
     box = _box_keys(job)
     _build(job, tiles, box).launch(
         (tiles.blocks,),
-        _THREADS,
+        128 * (tiles.sets * tiles.teams + 1),
         tiles.shared_bytes,
         1,
         True,

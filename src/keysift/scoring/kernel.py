@@ -18,7 +18,7 @@ from keysift.device.triton_args import (
     store_arg,
     triton_dtype,
 )
-from keysift.device.triton_formats import INF, widen
+from keysift.device.triton_formats import INF, dot, widen
 from keysift.device.triton_paging import FAR, load_operand, locate, reveal, visible_range
 from keysift.ranking.job import ABSENT_BITS
 from keysift.scoring.job import Columns, Scoring
@@ -155,7 +155,7 @@ def _score(
                 wanted = (entry >= tl.max(start)) & (entry < tl.max(end))
             page, slot, present = locate(rows, keys, current, entry, wanted, ENTRY_SIZE)
             key, factor = load_operand(keys, page, slot, group, present, DTYPE)
-            dots = tl.dot(key, q)
+            dots = dot(key, q, None)
             if queries.RELU:
                 dots = tl.maximum(dots, 0.0, propagate_nan=tl.PropagateNan.ALL)
             if queries.weights is not None:

@@ -44,7 +44,11 @@ _ITEM_STAGES = 3
 
 
 class HopperPlan(NamedTuple):
-    rows: int  # per tile, padded
+    """For scores.cu."""
+
+    sets: int  # warpgroups with different queries
+    teams: int  # warpgroups with different keys
+    rows: int  # in one set, padded
     tile_rows: int
     heads: int  # padded
     stages: int
@@ -54,23 +58,36 @@ class HopperPlan(NamedTuple):
     blocks: int
 
 
-@functools.lru_cache(4096)
-def _even_splits(multiprocessors: int, tiles: int, stages: int, least: int) -> int:
+def _even_splits(multiprocessors: int, tiles: int, stages: int) -> int:
     """The number of splits for which the busiest block has least to do."""
     most = max(min(stages, ceil_div(16 * multiprocessors, tiles)), 1)
-    choices = range(min(least, most), most + 1)
-    return min(choices, key=lambda n: ceil_div(tiles * n, multiprocessors) * (ceil_div(stages, n) + _ITEM_STAGES))
+    return min(
+        range(1, most + 1), key=lambda n: ceil_div(tiles * n, multiprocessors) * (ceil_div(stages, n) + _ITEM_STAGES)
+    )
 
 
+@functools.lru_cache(4096)
 def hopper_plan(
-    gpu: Gpu, count: int, groups: int, heads: int, width: int, key_bytes: int, query_length: int
+    gpu: Gpu, count: int, groups: int, heads: int, length: int, key_bytes: int, query_length: int,
+    wide: int = 256, small_teams: int = 4, splits: int = 0, stages: int = 0,
 ) -> HopperPlan:
+    """`length` is the most stages that a row has."""
     heads = max(ceil_pow2(heads), 4)
-    tile_rows = min(ceil_pow2(query_length), 256 // heads)
-    rows = max(tile_rows, 8 // heads)
-    stages = 1024 // key_bytes
-    shared_bytes = (rows * heads + stages * STAGE_KEYS) * key_bytes + stages * STAGE_KEYS * 8 + 4096
+    if query_length * heads > wide:
+        # The sums over heads compete with the products for registers. Three warpgroups hide more of that than two.
+        sets, teams, rows = 3, 1, 128 // heads
+        tile_rows = sets * rows
+    else:
+        tile_rows = min(ceil_pow2(query_length), 256 // heads)
+        rows = max(tile_rows, 8 // heads)
+        sets, teams = 1, small_teams if rows * heads <= 64 else 2
+    stages = stages or 1024 // key_bytes
+    tile_bytes = ceil_div(rows * heads * (key_bytes + 4), 1024) * 1024
+    ring_bytes = stages * STAGE_KEYS * (key_bytes + 8)
+    shared_bytes = sets * tile_bytes + ring_bytes + 4096
+    if shared_bytes > gpu.shared_bytes:
+        return hopper_plan(gpu, count, groups, heads, length, key_bytes, query_length, 1 << 40)
     tiles = ceil_div(count, tile_rows)
-    splits = _even_splits(gpu.multiprocessors, tiles * groups, ceil_div(width, STAGE_KEYS), 1)
+    splits = splits or _even_splits(gpu.multiprocessors, tiles * groups, length)
     blocks = min(tiles * groups * splits, gpu.multiprocessors)
-    return HopperPlan(rows, tile_rows, heads, stages, shared_bytes, tiles, splits, blocks)
+    return HopperPlan(sets, teams, rows, tile_rows, heads, stages, shared_bytes, tiles, splits, blocks)

@@ -8,10 +8,11 @@
 #include "device/wgmma.cuh"
 #include "scoring/stages.cuh"
 
-constexpr int CONSUMERS = CONSUMER_WARPS * 32;
+constexpr int CONSUMERS = SETS * TEAMS * WARPGROUP;
 constexpr int N = ROWS * HEADS;
 constexpr int LANES_PER_ROW = ROWS < 4 ? 4 / ROWS : 1;
 constexpr int ROWS_PER_THREAD = ceil_div(ROWS, 4);
+constexpr int KEYS_PER_THREAD = LANES_PER_ROW == 1 ? 2 : 1;  // that it writes; neighbours in a row take one each
 constexpr int QUARTER = HEADS / 4, QUARTERS_PER_THREAD = 4 / LANES_PER_ROW;
 
 enum Weights { NO_WEIGHTS, F32_WEIGHTS, F16_WEIGHTS, BF16_WEIGHTS };
@@ -26,14 +27,19 @@ struct Queries {
 // The row, in its tile, that a thread's `index`-th score is for.
 DEVICE int own_row(int lane, int index) { return 4 * index + lane % 4 / LANES_PER_ROW; }
 
-struct QueryTile {
+// The first key, of 64, that this thread writes scores for.
+DEVICE int own_key() { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + (KEYS_PER_THREAD == 1 ? threadIdx.x % 2 * 8 : 0); }
+
+using Scores = float[ROWS_PER_THREAD][KEYS_PER_THREAD];
+
+struct alignas(1024) QueryTile {
   u8 q[PANELS][N * TILE_ROW_BYTES];
   float weights[N];
 
-  // All consumers call it. Follow with a wait for the copies, fence_async_proxy() and a barrier.
+  // All consumers of the tile call it. Follow with a wait for the copies, fence_async_proxy() and a barrier.
   DEVICE void load(const Queries& queries, i64 first_row, int rows, int group) {
     constexpr int PIECES = KEY_BYTES / 16;
-    for (int at = threadIdx.x; at < N * PIECES; at += CONSUMERS) {
+    for (int at = threadIdx.x % (CONSUMERS / SETS); at < N * PIECES; at += CONSUMERS / SETS) {
       const int column = at / PIECES, piece = at % PIECES, lane = column / 2 % 4, held = column / 8 * 2 + column % 2;
       const int row = own_row(lane, held / HEADS), member = held % HEADS + lane % LANES_PER_ROW * (N / 4);
       const bool real = row < rows && member < queries.heads;
@@ -53,8 +59,8 @@ struct QueryTile {
   }
 };
 
-// x + |x| is twice the ReLU, keeps NaN and runs at twice the rate of a maximum. Only e4m3 rules out x = -inf.
-constexpr bool DOUBLED = RELU && OPERAND == Operand::e4m3 && RELU_BY_ADDING;
+// x + |x| is twice the ReLU, keeps NaN and overlaps the products better than a maximum. Only e4m3 rules out x = -inf.
+constexpr bool DOUBLED = RELU && OPERAND == Operand::e4m3;
 
 DEVICE float activate(float x) { return !RELU ? x : DOUBLED ? __fadd_rn(x, fabsf(x)) : max_keeping_nan(x, 0.f); }
 
@@ -78,13 +84,28 @@ struct Products {
     wgmma_commit();
   }
 
-  DEVICE void finish() {
-    wgmma_wait<0>();
-    pin(dots);
-  }
-
   // Each quarter of the heads is summed in order and the quarters pairwise, whichever threads hold them. So a score's
   // bits do not depend on the tile's shape.
+  DEVICE void finish(Scores& scores, const float* scales) {
+    float factors[KEYS_PER_THREAD];
+#pragma unroll
+    for (int key = 0; key < KEYS_PER_THREAD; key++) factors[key] = SCALED ? scales[8 * key] : 1.f;
+    wgmma_wait<0>();
+    pin(dots);
+#pragma unroll
+    for (int i = 0; i < ROWS_PER_THREAD; i++) {
+      float sums[2] = {sum(i, 0), sum(i, 1)};
+      if constexpr (LANES_PER_ROW > 1) {
+        const bool odd = threadIdx.x % 2;
+        sums[0] = __fadd_rn(odd ? sums[1] : sums[0], __shfl_xor_sync(ALL_LANES, odd ? sums[0] : sums[1], 1));
+      }
+      if constexpr (LANES_PER_ROW == 4) sums[0] = __fadd_rn(sums[0], __shfl_xor_sync(ALL_LANES, sums[0], 2));
+#pragma unroll
+      for (int key = 0; key < KEYS_PER_THREAD; key++) scores[i][key] = sums[key] * (factors[key] * (DOUBLED ? 0.5f : 1.f));
+    }
+  }
+
+  // Over the heads that this thread holds.
   DEVICE float sum(int index, int key) const {
     float quarters[QUARTERS_PER_THREAD];
 #pragma unroll
@@ -97,11 +118,9 @@ struct Products {
         else quarters[part] = head ? fmaf(x, weights[held], quarters[part]) : __fmul_rn(x, weights[held]);
       }
     }
-    float total = quarters[0];
-    if constexpr (LANES_PER_ROW == 4) total = __fadd_rn(total, __shfl_xor_sync(ALL_LANES, total, 1));
-    else total = __fadd_rn(total, quarters[1]);
-    if constexpr (LANES_PER_ROW == 1) return __fadd_rn(total, __fadd_rn(quarters[2], quarters[3]));
-    else return __fadd_rn(total, __shfl_xor_sync(ALL_LANES, total, LANES_PER_ROW / 2));
+    if constexpr (LANES_PER_ROW == 4) return quarters[0];
+    else if constexpr (LANES_PER_ROW == 2) return __fadd_rn(quarters[0], quarters[1]);
+    else return __fadd_rn(__fadd_rn(quarters[0], quarters[1]), __fadd_rn(quarters[2], quarters[3]));
   }
 };
 

@@ -1,9 +1,10 @@
 // The ring of key tiles in shared memory, and the producer warps that fill it.
 #pragma once
+#include "device/cache_hints.cuh"
 #include "device/tiles.cuh"
 #include "scoring/work.cuh"
 
-constexpr int PRODUCER_WARPS = 4, CONSUMER_WARPS = 8;
+constexpr int PRODUCER_WARPS = 4;
 constexpr int PANELS = KEY_BYTES / TILE_ROW_BYTES;
 constexpr int ENTRY_SIZE = COLUMNS == LISTED_TOKENS ? 1 : BLOCK_SIZE;
 constexpr int KEYS_PER_LANE = STAGE_KEYS / 32;
@@ -23,7 +24,7 @@ struct Ring {
 
   DEVICE void init(int slot) {
     ready[slot].init(32 + 1);  // each lane's small copies, and the box copies
-    empty[slot].init(CONSUMER_WARPS);
+    empty[slot].init(4 * SETS * (TEAMS == 1 ? 1 : 2));
   }
 };
 
@@ -55,7 +56,8 @@ struct Producer {
   DEVICE int entry_of(const int* list, int column) const {
     if constexpr (COLUMNS != LISTED_TOKENS) return column;
     const u32 place = u32(column) / BLOCK_SIZE;
-    return (place < window.block_count ? list[place] : -1) * BLOCK_SIZE + int(u32(column) % BLOCK_SIZE);
+    const int block = list[min(place, u32(window.block_count) - 1)];
+    return (place < u32(window.block_count) ? block : -1) * BLOCK_SIZE + int(u32(column) % BLOCK_SIZE);
   }
 
   DEVICE void gather(int slot, int first_key, const u8* mine) const {
@@ -65,29 +67,35 @@ struct Producer {
     for (int step = 0; step < 32; step += 32 / PIECES) {
       const int key = step + lane / PIECES;
       const u8* from = reinterpret_cast<const u8*>(__shfl_sync(ALL_LANES, reinterpret_cast<u64>(mine), key));
-      if (from) copy_async(&ring.keys[slot][piece / 8][swizzled(first_key + key, piece % 8)], from + piece * 16);
+      copy_async(&ring.keys[slot][piece / 8][swizzled(first_key + key, piece % 8)], from + piece * 16);
     }
   }
 
-  // A whole warp loads one stage. A key that is not loaded leaves stale bytes, which reach only its own scores.
+  // A whole warp loads one stage. A key that is not there holds arbitrary bytes, which reach only its own scores.
   DEVICE void load(u32 stage, const int* list, int sequence, int group, const Reach& reach, int column) const {
     const int lane = threadIdx.x % 32, slot = stage % STAGES;
     int entries[KEYS_PER_LANE];
-    Place places[KEYS_PER_LANE], box{-1, 0};
+    Place places[KEYS_PER_LANE];
+    int y = 0, z = 0;
     bool plain = true, has_box = false;
 #pragma unroll
     for (int i = 0; i < KEYS_PER_LANE; i++) entries[i] = entry_of(list, column + 32 * i + lane);
     if constexpr (BOX > 0) {
       const int entry = entry_of(list, column + lane * BOX % STAGE_KEYS);
       has_box = lane < STAGE_KEYS / BOX && entry + BOX > reach.start && entry < reach.end;
-      if (has_box) box = rows.address<ENTRY_SIZE>(sequence, entry);
-      // A packed box may hang over either end of the store, where it reads zeros.
-      has_box = has_box && box.page < rows.store_size && box.page > (rows.page_size ? -1 : -BOX);
+      if constexpr (PAGE_SIZE > 0) {
+        const Place box = rows.locate<ENTRY_SIZE>(sequence, entry, has_box);
+        has_box = box.present(), y = box.slot, z = box.page;
+      } else {
+        // The box may hang over either end of the store, where it reads zeros.
+        const i64 token = rows.first_entry<ENTRY_SIZE>(sequence) + entry;
+        has_box = has_box && token > -BOX && token < rows.store_size, y = int(token);
+      }
     }
 #pragma unroll
     for (int i = 0; i < KEYS_PER_LANE; i++) {
       const bool wanted = entries[i] >= reach.start && entries[i] < reach.end;
-      places[i] = wanted ? rows.locate<ENTRY_SIZE>(sequence, entries[i]) : Place{-1, 0};
+      places[i] = rows.locate<ENTRY_SIZE>(sequence, entries[i], wanted);
     }
 
     ring.empty[slot].wait(stage / STAGES % 2 ^ 1);
@@ -97,7 +105,7 @@ struct Producer {
       plain = plain && present && entries[i] >= reach.plain_start && entries[i] < reach.plain_end;
       ring.entries[slot][32 * i + lane] = present ? entries[i] : -1;
       if (SCALED && present) copy_async<4>(&ring.scales[slot][32 * i + lane], keys.scales.at(places[i], group));
-      if constexpr (BOX == 0) gather(slot, 32 * i, present ? keys.data.at(places[i], group) : nullptr);
+      if constexpr (BOX == 0) gather(slot, 32 * i, keys.data.at(places[i], group));
     }
     ring.ready[slot].arrive_after_copies();
     plain = __all_sync(ALL_LANES, plain);
@@ -109,11 +117,12 @@ struct Producer {
     }
     __syncwarp();
     if (!has_box) return;
-    const int y = rows.page_size ? box.slot : int(box.page), z = rows.page_size ? int(box.page) : 0;
 #pragma unroll
     for (int panel = 0; panel < PANELS; panel++) {
       const int x = group * int(keys.box_head_stride) + panel * (TILE_ROW_BYTES / ELEMENT_BYTES);
-      copy_box(&ring.keys[slot][panel][lane * BOX * TILE_ROW_BYTES], map, x, y, z, ring.ready[slot]);
+      u8* to = &ring.keys[slot][panel][lane * BOX * TILE_ROW_BYTES];
+      if constexpr (READ_ONCE) copy_box_once(to, map, x, y, z, ring.ready[slot]);
+      else copy_box(to, map, x, y, z, ring.ready[slot]);
     }
   }
 
@@ -123,12 +132,12 @@ struct Producer {
     u32 stage = 0;
     for (int round = 0; schedule.number(round) < schedule.items(); round++) {
       const Item item = schedule.item(schedule.number(round));
-      const int* list = window.blocks + (item.first_row * schedule.groups + item.group) * window.block_count;
+      const int* list = window.blocks + (i64(item.first_row) * GROUPS + item.group) * window.block_count;
       Span spans[ROWS_PER_LANE];
 #pragma unroll
       for (int i = 0; i < ROWS_PER_LANE; i++)
-        spans[i] = span_of(rows, window, 32 * i + lane < TILE_ROWS ? item.first_row + 32 * i + lane : rows.count);
-      for (Pass pass{FAR}; (pass = next_pass(spans, pass.sequence, item.split, schedule.splits)).sequence >= 0;) {
+        spans[i] = span_of(rows, window, item.first_row, 32 * i + lane);
+      for (Pass pass{FAR}; (pass = next_pass(spans, pass.sequence, item.split, schedule)).sequence >= 0;) {
         const Reach reach(spans, pass.sequence);
         const int stages = (pass.stop - pass.begin) / STAGE_KEYS;
         for (int at = (warp - stage) % PRODUCER_WARPS; at < stages; at += PRODUCER_WARPS)
@@ -136,10 +145,6 @@ struct Producer {
         stage += stages;
       }
     }
-    wait_for_own_copies();
-  }
-
-  DEVICE static void wait_for_own_copies() {
     commit_copies();
     wait_copies<0>();
   }

@@ -1,6 +1,6 @@
 // How the Hopper scoring kernel's work is dealt out. The producer and the consumers each derive the same schedule.
 #pragma once
-#include "device/paging.cuh"
+#include "device/rows.cuh"
 #include "device/warp.cuh"
 
 // As `Columns` in job.py.
@@ -22,9 +22,11 @@ struct Span {
   int start, end, head_end, tail_start;
 };
 
-DEVICE Span span_of(const Rows& rows, const Window& window, i64 row) {
-  const Range range = row < rows.count ? rows.range(row) : Range{0, 0, 0};
-  int start = range.start, end = range.end;
+DEVICE Span span_of(const Rows& rows, const Window& window, int first_row, int index) {
+  const int last = int(rows.count) - 1;
+  const Range range = rows.range(min(first_row + min(index, TILE_ROWS - 1), last));
+  const bool exists = index < TILE_ROWS && first_row + index <= last;
+  int start = exists ? range.start : 0, end = exists ? range.end : 0;
   int head_end = start + int(window.keep_first), tail_start = end - int(window.keep_last);
   if constexpr (COLUMNS == TOUCHED_BLOCKS) {
     head_end = ceil_div(max(head_end, start + 1), BLOCK_SIZE), tail_start = min(tail_start, end - 1) / BLOCK_SIZE;
@@ -45,9 +47,10 @@ struct Item {
 };
 
 struct Schedule {
-  i64 tiles, groups, splits;
+  i64 tiles, splits;
+  i64 split_share;  // 2^32 / splits, rounded up
 
-  DEVICE int items() const { return int(tiles * groups * splits); }
+  DEVICE int items() const { return int(tiles) * GROUPS * int(splits); }
 
   // Blocks take items back and forth, which evens out causal rows. Neighbours differ in their rows, and so share keys.
   DEVICE int number(int round) const {
@@ -56,7 +59,7 @@ struct Schedule {
 
   DEVICE Item item(u32 number) const {
     const u32 rest = number / u32(tiles);
-    return {int(number % u32(tiles)) * TILE_ROWS, int(rest % u32(groups)), int(rest / u32(groups))};
+    return {int(number % u32(tiles)) * TILE_ROWS, int(rest % GROUPS), int(rest / GROUPS)};
   }
 };
 
@@ -66,10 +69,10 @@ struct Pass {
   int begin, stop;
 };
 
-constexpr int ROWS_PER_LANE = ceil_div(ROWS, 32);
+constexpr int ROWS_PER_LANE = ceil_div(SETS * ROWS, 32);
 
 // The pass for the highest sequence under `below`. A whole warp calls it, lane l with the spans of rows l + 32 i.
-DEVICE Pass next_pass(const Span (&spans)[ROWS_PER_LANE], int below, int split, int splits) {
+DEVICE Pass next_pass(const Span (&spans)[ROWS_PER_LANE], int below, int split, const Schedule& schedule) {
   int sequence = -1, low = FAR, high = 0;
   for (const Span& span : spans) sequence = max(sequence, span.sequence < below ? span.sequence : -1);
   sequence = __reduce_max_sync(ALL_LANES, sequence);
@@ -78,6 +81,6 @@ DEVICE Pass next_pass(const Span (&spans)[ROWS_PER_LANE], int below, int split, 
     if (span.sequence == sequence) low = min(low, span.low), high = max(high, span.high);
   const u32 first = __reduce_min_sync(ALL_LANES, low) / STAGE_KEYS;
   const u32 stages = ceil_div(__reduce_max_sync(ALL_LANES, high), STAGE_KEYS) - first;
-  const auto edge = [&](u32 at) { return int(first + stages / splits * at + stages % splits * at / splits); };
+  const auto edge = [&](u32 at) { return int(first + (stages * min(u64(at * schedule.split_share), u64(1) << 32) >> 32)); };
   return {sequence, edge(split) * STAGE_KEYS, edge(split + 1) * STAGE_KEYS};
 }

@@ -1,0 +1,89 @@
+"""MLA on Hopper: latents of 512 values that are both keys and values, and 64 rope dimensions."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from keysift.arguments import FP8
+from keysift.attention.job import Attention
+from keysift.attention.softmax import build_options, scaling_struct
+from keysift.attention.splits import destination, floats_struct
+from keysift.device.backend import Gpu, gpu
+from keysift.device.layout import ceil_div, ceil_pow2, is_aligned
+from keysift.device.nvrtc import ints, kernel
+from keysift.device.paging import rows_struct, strided_struct
+
+_TILE = 64
+_WIDE = 64
+_VECTOR_BYTES = 2 * (512 + 64)
+TUNING = {"wide": {"HOLD": 0, "EARLY": 2, "FENCE": 1, "TRACE": 0, "ABLATE": 0, "DEQ": 0, "AHEAD": 0}, "narrow": {"STAGES": 1, "ABLATE": 0, "DEQ": 0}}
+
+
+class Plan(NamedTuple):
+    heads: int  # in one block: 64 for mla_wide.cu, and 8, 16 or 32 for mla_narrow.cu
+    parts: int  # into which each row's tokens are split
+    cluster: int = 1
+
+
+@functools.lru_cache(1024)
+def plan(device: Gpu, rows: int, heads: int, width: int, batch_invariant: bool) -> Plan:
+    """`width` is the most tokens that a row attends to."""
+    block = min(max(ceil_pow2(heads), 8), _WIDE)
+    if batch_invariant:
+        return Plan(block, 1)
+    tiles = max(ceil_div(width, _TILE), 1)
+    while block > 16 and rows * ceil_div(heads, block // 2) * tiles <= device.multiprocessors:
+        block //= 2
+    slots = device.multiprocessors * (1 if block == _WIDE else 2)
+    parts = max(min(slots // (rows * ceil_div(heads, block)), tiles), 1)
+    return Plan(block, ceil_div(tiles, ceil_div(tiles, parts)))
+
+
+def _takes(job: Attention) -> bool:
+    q, k, rope = job.q, job.k, job.rope
+    if job.v is not None or rope is None or job.mask is not None:
+        return False
+    if job.indices is not None and not job.indices.shape[2]:  # it has no address, and would read as missing
+        return False
+    if (k.heads, k.dim, rope.dim, rope.groups, rope.data.dtype) != (1, 512, 64, 0, q.dtype):
+        return False
+    if k.scale is None:
+        readable = k.data.dtype == q.dtype
+    else:
+        described = (k.data.dtype, k.scale.dtype, k.groups, k.scale.stride(-1))
+        readable = described == (FP8, torch.float32, 4, 1) and is_aligned(k.scale)
+    fits = 0 < k.data.shape[0] * ceil_pow2(k.page_size) < 1 << 31  # a place is one int
+    return readable and fits and is_aligned(k.data) and is_aligned(rope.data)
+
+
+def attend(job: Attention) -> bool:
+    if not _takes(job) or (options := build_options(job)) is None:
+        return False
+    assert job.rope is not None
+    q, k, indices = job.q, job.k, job.indices
+    count, heads, _ = q.shape
+    width = job.rows.limit if indices is None else indices.shape[2]
+    block, parts, cluster = plan(gpu(q.device), count, heads, width, job.batch_invariant)
+    options["QUANTISED"] = k.scale is not None
+    if block == _WIDE:
+        built, threads, shared_bytes = kernel("attention/mla_wide.cu", q.device, CLUSTER=cluster, **options, **TUNING["wide"]), 384, 227 << 10
+    else:
+        built = kernel("attention/mla_narrow.cu", q.device, HEADS=block, **options, **TUNING["narrow"])
+        threads, shared_bytes = 128, (TUNING["narrow"]["STAGES"] * _TILE + block) * _VECTOR_BYTES + 1024
+    latents = (
+        *rows_struct(job.rows, k),
+        *ints(indices),
+        0 if indices is None else indices.stride(0),
+        width,
+        parts,
+        *strided_struct(k.data),
+        *strided_struct(k.scale),
+        *strided_struct(job.rope.data),
+        (ceil_pow2(k.page_size) - 1).bit_length(),
+    )
+    grid = (count * parts * ceil_div(heads, block),)
+    with destination(job.result, parts // cluster) as result:
+        fields = {"latents": latents, "q": floats_struct(q), "scaling": scaling_struct(job), "result": result}
+        built.launch(grid, threads, shared_bytes, cluster, True, **fields)
+    return True

@@ -1,0 +1,181 @@
+// MLA for HEADS heads of one row, with HEADS 8, 16 or 32. Tokens, and then dimensions, are wgmma's 64 rows and heads are
+// its columns, so nothing is padded. A block is one warpgroup, and two take turns on a multiprocessor to load and to
+// multiply. See docs/kernels/mla.md.
+#include "attention/latents.cuh"
+
+constexpr int WARPS = WARPGROUP / 32;
+constexpr int HEAD_SLAB_BYTES = HEADS * TILE_ROW_BYTES;
+constexpr int OWN = HEADS / 4;  // the heads of which a thread has a share
+
+struct Args {
+  Latents latents;
+  Floats q;
+  Scaling scaling;
+  Result result;
+};
+
+struct Shared {
+  union {
+    Stage stages[STAGES];                // a tile's weights replace its rope slab
+    float sums[HEADS][LATENT_DIM + 4];  // padded against bank conflicts
+  };
+  u8 queries[SLABS][HEAD_SLAB_BYTES];
+  float by_warp[HEADS][WARPS], factors[HEADS];
+  int scratch[WARPS];
+};
+
+// Which of the thread's heads an accumulator belongs to, and that head's number in the block.
+DEVICE constexpr int own_of(int i) { return i / 4 * 2 + i % 2; }
+DEVICE int head_of(int own) { return own / 2 * 8 + threadIdx.x % 4 * 2 + own % 2; }
+DEVICE int first_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
+
+// Reduces each of the thread's values over the block's threads that share its head.
+template <class Combine>
+DEVICE void reduce_by_head(float (&values)[OWN], Shared& shared, Combine combine) {
+#pragma unroll
+  for (int own = 0; own < OWN; own++) {
+#pragma unroll
+    for (int step = 4; step < 32; step *= 2) values[own] = combine(values[own], __shfl_xor_sync(ALL_LANES, values[own], step));
+    if (threadIdx.x % 32 < 4) shared.by_warp[head_of(own)][threadIdx.x / 32] = values[own];
+  }
+  __syncthreads();
+#pragma unroll
+  for (int own = 0; own < OWN; own++) {
+    const float4 x = *reinterpret_cast<float4*>(shared.by_warp[head_of(own)]);
+    values[own] = combine(combine(x.x, x.y), combine(x.z, x.w));
+  }
+}
+
+struct Sums {
+  float values[ROPE_SLAB][HEADS / 2] = {};
+  float peak[OWN], total[OWN] = {};
+
+  // `present` has a bit for each of this warp's tokens.
+  DEVICE void add(Shared& shared, Stage& stage, u32 present, const Scaling& scaling) {
+    const Descriptor keys = describe(stage), queries = describe(shared.queries);
+    float dots[HEADS / 2];
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < 4 * SLABS; step++)
+      wgmma<TYPE>(dots, keys + (step / 4 * SLAB_BYTES + step % 4 * 32),
+                  queries + (step / 4 * HEAD_SLAB_BYTES + step % 4 * 32), step);
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin(dots);
+
+    apply_softcap(dots, scaling.inner);
+    float tops[OWN];
+#pragma unroll
+    for (int i = 0; i < HEADS / 2; i++) {
+      const bool seen = present >> (threadIdx.x % 32 / 4 + 8 * row_of(i)) & 1;
+      dots[i] = seen ? __fmul_rn(dots[i], scaling.outer) : minus_infinity();
+      tops[own_of(i)] = row_of(i) ? fmaxf(tops[own_of(i)], dots[i]) : dots[i];
+    }
+    reduce_by_head(tops, shared, [](float a, float b) { return fmaxf(a, b); });
+    raise_peaks(tops);
+#pragma unroll
+    for (int i = 0; i < HEADS / 2; i++) {
+      const float weight = fast_exp2(dots[i] - peak[own_of(i)]);
+      const int token = first_row() + 8 * row_of(i);
+      total[own_of(i)] += weight;
+      reinterpret_cast<u16*>(stage[ROPE_SLAB] + swizzled(head_of(own_of(i)), token / 8))[token % 8] = pack_operand(weight, 0);
+    }
+    fence_async_proxy();
+    __syncthreads();
+
+    const Descriptor weights = describe(stage[ROPE_SLAB]);
+#pragma unroll
+    for (auto& slab : values) pin(slab);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < TILE / 16; step++)
+#pragma unroll
+      for (int slab = 0; slab < ROPE_SLAB; slab++)
+        wgmma<TYPE, false, true>(values[slab], keys + (slab * SLAB_BYTES + 16 * TILE_ROW_BYTES * step), weights + 32 * step);
+    wgmma_commit();
+    wgmma_wait<0>();
+#pragma unroll
+    for (auto& slab : values) pin(slab);
+  }
+
+  DEVICE void raise_peaks(const float (&tops)[OWN]) {
+    bool passed = false;
+#pragma unroll
+    for (int own = 0; own < OWN; own++) passed |= tops[own] > peak[own] + Softmax::SLACK;
+    if (!__any_sync(ALL_LANES, passed)) return;
+    float decays[OWN];
+#pragma unroll
+    for (int own = 0; own < OWN; own++) {
+      const float raised = tops[own] > peak[own] + Softmax::SLACK ? tops[own] : peak[own];
+      decays[own] = fast_exp2(peak[own] - raised);
+      peak[own] = raised;
+      total[own] *= decays[own];
+    }
+#pragma unroll
+    for (auto& slab : values)
+#pragma unroll
+      for (int i = 0; i < HEADS / 2; i++) slab[i] *= decays[own_of(i)];
+  }
+
+  // The sums go through shared memory, which puts a head's dimensions side by side.
+  DEVICE void write(Shared& shared, const Result& result, i64 row, int first_head) {
+    reduce_by_head(total, shared, [](float a, float b) { return a + b; });
+#pragma unroll
+    for (int own = 0; own < OWN; own++) {
+      const int head = first_head + head_of(own);
+      if (threadIdx.x / 4 != own || head >= result.heads) continue;
+      shared.factors[head_of(own)] = result.factor(head, peak[own], total[own]);
+      result.store_lse(row, head, peak[own], total[own]);
+    }
+#pragma unroll
+    for (int slab = 0; slab < ROPE_SLAB; slab++)
+#pragma unroll
+      for (int i = 0; i < HEADS / 2; i++)
+        shared.sums[head_of(own_of(i))][64 * slab + first_row() + 8 * row_of(i)] = values[slab][i];
+    __syncthreads();
+    const int heads = min(HEADS, int(result.heads) - first_head);
+#pragma unroll 4
+    for (int head = 0; head < heads; head++) {
+      const float4 sum = reinterpret_cast<float4*>(shared.sums[head])[threadIdx.x];
+      result.store(row, first_head + head, 4 * threadIdx.x, sum, shared.factors[head]);
+    }
+  }
+};
+
+extern "C" __global__ __launch_bounds__(WARPGROUP, 2) void mla_narrow(const __grid_constant__ Args args) {
+  Shared& shared = shared_memory<Shared>();
+  const Latents& latents = args.latents;
+  const u32 head_blocks = ceil_div(u32(args.result.heads), u32(HEADS)), parts = latents.parts;
+  const u32 row = blockIdx.x / head_blocks / parts, part = blockIdx.x / head_blocks % parts;
+  const int first_head = blockIdx.x % head_blocks * HEADS;
+  wait_for_earlier_kernel();
+  let_next_kernel_start();
+  copy_queries<HEADS>(args.q, row, first_head, args.result.heads, [&](int i) { return shared.queries[i]; });
+  const Share share = latents.share(row, part, shared.scratch);
+  const int tiles = __shfl_sync(ALL_LANES, ceil_div(u32(share.count), u32(TILE)), 0);
+
+  Sums sums;
+#pragma unroll
+  for (float& peak : sums.peak) peak = NO_PEAK;
+  Gather<WARPS> gather;
+#pragma unroll 1
+  for (int tile = -2; tile < 0; tile++) gather.look_up(latents, row, share, tile);
+  u32 present = 0;
+  for (int next = 0; next < tiles + STAGES - 1; next++) {
+    const int place = gather.look_up(latents, row, share, next);
+    if (next < tiles) gather.copy(latents, shared.stages[next % STAGES], place);
+    commit_copies();
+    present = present >> 16 | gather.present(place) << 16 * (STAGES - 1);
+    if (next < STAGES - 1) continue;
+    Stage& stage = shared.stages[(next + 1) % STAGES];
+    wait_copies<STAGES - 1>();
+    if (QUANTISED) gather.dequantise(stage);
+    fence_async_proxy();
+    __syncthreads();
+    sums.add(shared, stage, present, args.scaling);
+    __syncthreads();  // every warp has read every token
+  }
+  commit_copies();
+  wait_copies<0>();  // an empty row's queries are still on their way
+  sums.write(shared, args.result, part * latents.rows.count + row, first_head);
+}

@@ -1,0 +1,274 @@
+// MLA for 64 heads of one row. One warpgroup holds the queries in registers, and turns each tile of tokens into weights.
+// Two more each sum half of the dimensions, and gather the tiles. See docs/kernels/mla.md.
+#include "attention/latents.cuh"
+#include "device/fragments.cuh"
+
+constexpr int HEADS = 64, STAGES = 3;
+constexpr int THREADS = 3 * WARPGROUP, SUMMING_WARPS = 8;
+constexpr int QUERY_STAGE = STAGES - 1;  // the queries pass through it before its first tile
+
+// The steps of 16 dimensions whose queries stay in registers. There is room for all of the latent's but one.
+constexpr int HELD_STEPS = LATENT_DIM / 16 - 1;
+
+struct Args {
+  Latents latents;
+  Floats q;
+  Scaling scaling;
+  Result result;
+};
+
+struct Shared {
+  Stage stages[STAGES];  // a tile's weights replace its rope slab
+  u8 query_rope[SLAB_BYTES];
+  u8 query_last_step[2][HEADS][16];
+  float2 decays[STAGES][HEADS / 2];
+  alignas(8) u8 present[STAGES][SUMMING_WARPS];
+  Barrier loaded[STAGES], weighed[STAGES], released[STAGES];
+  Share share;
+  int scratch[THREADS / 32];
+
+  DEVICE Softmax* softmaxes() { return reinterpret_cast<Softmax*>(query_rope); }  // once the last tile is scored
+};
+static_assert(sizeof(Shared) <= 227 << 10);
+
+struct Work {
+  u32 row, part, first_head;
+  int tiles;
+
+  // The first of this thread's two heads; the other is 8 further on.
+  DEVICE int head() const { return first_head + threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 4; }
+  DEVICE i64 result_row(const Args& args) const { return (CLUSTER > 1 ? 0 : part) * args.latents.rows.count + row; }
+};
+
+enum Named { SCORERS = 1, TOTALS_READY };
+
+DEVICE void hide_absent(float (&dots)[TILE / 2], const u8* bytes) {
+  const u64 present = *reinterpret_cast<const u64*>(bytes);
+  if (present == ~0ull) return;
+  const u64 mine = present >> threadIdx.x % 4 * 2;
+#pragma unroll
+  for (int i = 0; i < TILE / 2; i++)
+    if (!(mine >> column_of(i) & 1)) dots[i] = minus_infinity();
+}
+
+DEVICE void score(const Args& args, Shared& shared, const Work& work) {
+  // Where this lane points ldmatrix and stmatrix for the first 16 columns. Later steps flip the bits of 32 * step.
+  const int matrix_row = swizzled(threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 16, threadIdx.x % 32 / 16);
+  const int pair = threadIdx.x % WARPGROUP / 4;
+  u32 queries[LATENT_DIM / 4];
+  wait_copies<0>();
+  sync_named(SCORERS, WARPGROUP);
+#pragma unroll
+  for (int step = 0; step <= HELD_STEPS; step++)
+    load_matrices(queries + 4 * step, shared.stages[QUERY_STAGE][step / 4] + (matrix_row ^ step % 4 * 32));
+  store_matrices(shared.query_last_step[threadIdx.x % 32 / 16][matrix_row / TILE_ROW_BYTES], queries + 4 * HELD_STEPS);
+  fence_async_proxy();
+  sync_named(SCORERS, WARPGROUP);
+  if (threadIdx.x % 16 == 0) shared.released[QUERY_STAGE].arrive();
+
+  if (AHEAD && threadIdx.x % 32 == 0 && work.row + AHEAD < args.latents.rows.count) {
+    prefetch_to_l2(static_cast<u16*>(args.q.data) + args.q.offset(work.row + AHEAD, work.head()), 16 * 1152);
+    prefetch_to_l2(static_cast<const u8*>(args.latents.indices.data) + (work.row + AHEAD) * 8192 + threadIdx.x / 32 % 4 * 2048, 2048);
+  }
+  STAMP(2);
+  Softmax softmax;
+  for (int tile = 0; tile < work.tiles; tile++) {
+    const int stage = tile % STAGES, last = (tile + STAGES - 1) % STAGES;
+#if HOLD
+    bool held = tile && threadIdx.x % 32 == 0;
+    if (held && !shared.loaded[stage].has_passed(tile / STAGES % 2)) shared.weighed[last].arrive(), held = false;
+    __syncwarp();
+#endif
+    shared.loaded[stage].wait(tile / STAGES % 2);
+    STAMP(8 + 8 * tile);
+    if (FENCE) fence_async_proxy();
+    const Descriptor keys = describe(shared.stages[stage]), query_rope = describe(shared.query_rope);
+    float dots[TILE / 2];
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < 4; step++)
+      wgmma<TYPE>(dots, query_rope + 32 * step, keys + (ROPE_SLAB * SLAB_BYTES + 32 * step), step);
+    wgmma<TYPE>(dots, describe_halves(shared.query_last_step, HEADS), keys + (7 * SLAB_BYTES + 96));
+#pragma unroll
+    for (int step = 0; step < HELD_STEPS; step++) {
+      wgmma<TYPE>(dots, queries + 4 * step, keys + (step / 4 * SLAB_BYTES + step % 4 * 32));
+#if HOLD
+      if (step + 1 == HOLD && held) shared.weighed[last].arrive();
+#endif
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin(dots);
+    STAMP(8 + 8 * tile + 1);
+
+    apply_softcap(dots, args.scaling.inner);
+    hide_absent(dots, shared.present[stage]);
+    const float2 decay = softmax.weigh(dots, args.scaling.outer);
+    if (threadIdx.x % 4 == 0) shared.decays[stage][pair] = decay;
+    sync_named(SCORERS, WARPGROUP);  // all four warps have read the rope slab
+#pragma unroll
+    for (int step = 0; step < TILE / 16; step++) {
+      u32 weights[4];
+#pragma unroll
+      for (int i = 0; i < 4; i++) weights[i] = pack_operand(dots[8 * step + 2 * i], dots[8 * step + 2 * i + 1]);
+      store_matrices(shared.stages[stage][ROPE_SLAB] + (matrix_row ^ step * 32), weights);
+    }
+    fence_async_proxy();
+    if (!HOLD || tile + 1 == work.tiles) shared.weighed[stage].arrive_as_warp();
+    else __syncwarp();
+    STAMP(8 + 8 * tile + 2);
+  }
+
+  softmax.gather();
+  if (threadIdx.x % 4 == 0) shared.softmaxes()[pair] = softmax;
+  arrive_named(TOTALS_READY, THREADS);
+  if (CLUSTER > 1) cluster_sync(), cluster_sync();
+}
+
+// The blocks of a cluster have attended to parts of one row. Each warp's sums go to one of them, which adds them in
+// order. This gives whether the warp is the one that has them now.
+DEVICE bool merge_cluster(Shared& shared, float (&sums)[LATENT_DIM / 4], Softmax& softmax) {
+  using Inbox = float4[SUMMING_WARPS / CLUSTER][CLUSTER][LATENT_DIM / 16][32];
+  const int pair = threadIdx.x % WARPGROUP / 4, warp = threadIdx.x / 32, lane = threadIdx.x % 32, rank = cluster_rank();
+  cluster_sync();  // every block has its totals, and is done with its stages
+  Softmax whole, parts[CLUSTER];
+#pragma unroll
+  for (int part = 0; part < CLUSTER; part++) parts[part] = *in_block(shared.softmaxes() + pair, part);
+#pragma unroll
+  for (int r = 0; r < 2; r++) {
+#pragma unroll
+    for (int part = 0; part < CLUSTER; part++) whole.peak[r] = fmaxf(whole.peak[r], parts[part].peak[r]);
+#pragma unroll
+    for (int part = 0; part < CLUSTER; part++) whole.total[r] += parts[part].total[r] * fast_exp2(parts[part].peak[r] - whole.peak[r]);
+  }
+  const float first = fast_exp2(softmax.peak[0] - whole.peak[0]), second = fast_exp2(softmax.peak[1] - whole.peak[1]);
+  softmax = whole;
+  Inbox& inbox = *in_block(reinterpret_cast<Inbox*>(shared.stages), warp % CLUSTER);
+#pragma unroll
+  for (int i = 0; i < LATENT_DIM / 4; i += 4)
+    inbox[warp / CLUSTER][rank][i / 4][lane] = {sums[i] * first, sums[i + 1] * first, sums[i + 2] * second, sums[i + 3] * second};
+  cluster_sync();
+  if (warp % CLUSTER != rank) return false;
+#pragma unroll
+  for (int i = 0; i < LATENT_DIM / 4; i++) sums[i] = 0;
+#pragma unroll 1
+  for (const auto& part : reinterpret_cast<Inbox&>(shared.stages)[warp / CLUSTER])
+#pragma unroll
+    for (int i = 0; i < LATENT_DIM / 4; i += 4) {
+      const float4 x = part[i / 4][lane];
+      sums[i] += x.x, sums[i + 1] += x.y, sums[i + 2] += x.z, sums[i + 3] += x.w;
+    }
+  return true;
+}
+
+template <int R>
+DEVICE void write(const Args& args, const Work& work, int half, float (&sums)[LATENT_DIM / 4], const Softmax& softmax) {
+  const int head = work.head() + 8 * R;
+  const bool exists = head < args.result.heads;
+  const float factor = exists ? args.result.factor(head, softmax.peak[R], softmax.total[R]) : 0;
+  if (!TRACE && exists && half == 0 && threadIdx.x % 4 == 0) args.result.store_lse(work.result_row(args), head, softmax.peak[R], softmax.total[R]);
+  store_sums<R>(args.result, sums, work.result_row(args), head, half * LATENT_DIM / 2, factor, exists);
+}
+
+DEVICE void sum(const Args& args, Shared& shared, const Work& work, int half) {
+  const int pair = threadIdx.x % WARPGROUP / 4;
+  Gather<SUMMING_WARPS> gather;
+  const auto publish = [&](int stage, int place) {
+    const u32 present = gather.present(place);
+    if (threadIdx.x % 32 == 0) shared.present[stage][threadIdx.x / 32] = present;
+    if (!QUANTISED) shared.loaded[stage].arrive_after_copies(), shared.loaded[stage].arrive_as_warp();
+  };
+  const auto request = [&](int tile) {
+    const int stage = tile % STAGES;
+    if (tile < work.tiles) {
+      const int place = gather.look_up(args.latents, work.row, shared.share, tile);
+      if (tile < 0) return;
+      if (tile >= QUERY_STAGE) shared.released[stage].wait((tile - QUERY_STAGE) / STAGES % 2);
+      gather.copy(args.latents, shared.stages[stage], place);
+      publish(stage, place);
+    }
+    if (QUANTISED) commit_copies();
+  };
+  const auto dequantise = [&](int tile) {
+    if (!QUANTISED || tile >= work.tiles) return;
+    wait_copies<1>();
+    STAMP(8 + 8 * tile + 5);
+    gather.dequantise(shared.stages[tile % STAGES]);
+    if (!FENCE) fence_async_proxy();
+    shared.loaded[tile % STAGES].arrive_as_warp();
+  };
+#pragma unroll 1
+  for (int tile = -2; tile < 2; tile++) request(tile);
+  STAMP(2);
+  dequantise(0);
+
+  float sums[LATENT_DIM / 4] = {};
+  for (int tile = 0; tile < work.tiles; tile++) {
+    const int stage = tile % STAGES;
+    if (half < EARLY) request(tile + 2);
+    STAMP(8 + 8 * tile + 0);
+    if (EARLY) dequantise(tile + 1);
+    STAMP(8 + 8 * tile + 1);
+    shared.weighed[stage].wait(tile / STAGES % 2);
+    STAMP(8 + 8 * tile + 2);
+    rescale(sums, shared.decays[stage][pair]);
+    const Descriptor weights = describe(shared.stages[stage][ROPE_SLAB]);
+    const Descriptor values = describe(shared.stages[stage][4 * half], SLAB_BYTES);
+    pin(sums);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < TILE / 16; step++)
+      wgmma<TYPE, true>(sums, weights + 32 * step, values + 16 * TILE_ROW_BYTES * step);
+    wgmma_commit();
+    STAMP(8 + 8 * tile + 3);
+    if (half >= EARLY) request(tile + 2);
+    if (!EARLY) dequantise(tile + 1);
+    STAMP(8 + 8 * tile + 4);
+    wgmma_wait<0>();
+    pin(sums);
+    STAMP(8 + 8 * tile + 6);
+    shared.released[stage].arrive_as_warp();
+  }
+
+  sync_named(TOTALS_READY, THREADS);
+  STAMP(3);
+  Softmax softmax = shared.softmaxes()[pair];
+  if (CLUSTER > 1 && !merge_cluster(shared, sums, softmax)) return;
+  STAMP(5);
+  write<0>(args, work, half, sums, softmax);
+  write<1>(args, work, half, sums, softmax);
+  STAMP(4);
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_constant__ Args args) {
+  Shared& shared = shared_memory<Shared>();
+  const u32 head_blocks = ceil_div(u32(args.result.heads), u32(HEADS)), parts = args.latents.parts;
+  Work work{blockIdx.x / head_blocks / parts, blockIdx.x % parts, blockIdx.x / parts % head_blocks * HEADS};
+  const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
+  STAMP(0);
+  if (threadIdx.x < STAGES) {
+    shared.loaded[threadIdx.x].init(SUMMING_WARPS * (QUANTISED ? 1 : 33));
+    shared.weighed[threadIdx.x].init(WARPGROUP / 32);
+    shared.released[threadIdx.x].init(SUMMING_WARPS);
+  }
+  wait_for_earlier_kernel();
+  let_next_kernel_start();
+  if (role == 2) {
+    copy_queries<HEADS>(args.q, work.row, work.first_head, args.result.heads,
+                        [&](int i) { return i == ROPE_SLAB ? shared.query_rope : shared.stages[QUERY_STAGE][i]; });
+    commit_copies();
+  }
+  const Share share = args.latents.share(work.row, work.part, shared.scratch);
+  if (threadIdx.x == 0) shared.share = share;  // the summing warps have no registers to keep it in
+  work.tiles = __shfl_sync(ALL_LANES, ceil_div(u32(share.count), u32(TILE)), 0);
+  __syncthreads();
+  STAMP(1);
+
+  if (role == 2) {
+    grow_registers<184>();
+    score(args, shared, work);
+  } else {
+    shrink_registers<160>();
+    sum(args, shared, work, role);
+  }
+}

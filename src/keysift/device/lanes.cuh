@@ -1,0 +1,17 @@
+// A thread's place in its block, and sums along a warp.
+#pragma once
+#include "device/warp.cuh"
+
+DEVICE int lane_id() { return threadIdx.x % 32; }
+DEVICE int warp_id() { return threadIdx.x / 32; }
+
+// The sum of `x` over this lane and those before it, always added in the same order.
+template <class T>
+DEVICE T sum_through_lane(T x) {
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const T earlier = __shfl_up_sync(ALL_LANES, x, step);
+    if (lane_id() >= step) x += earlier;
+  }
+  return x;
+}

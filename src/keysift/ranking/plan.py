@@ -1,0 +1,69 @@
+"""Which of the Hopper top-k kernels ranks a call, and in what shape."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from keysift.device.layout import ceil_div, ceil_pow2
+
+# A long row's list of candidates has room for this many, and a full one must shrink to at most half.
+CAPACITY = 8192
+_LONGEST_SHORT_ROW = 32768
+_LARGEST_CLUSTER = 16
+
+
+class Plan(NamedTuple):
+    long: bool
+    threads: int
+    items: int  # scores that a thread holds
+    resident: int  # blocks that must fit on one multiprocessor
+    cluster: int = 1
+    lookahead: int = 0  # how many scores ahead of its loads a block prefetches
+
+    @property
+    def digit_bits(self) -> int:
+        return min((8 * self.threads).bit_length() - 1, 11)
+
+    @property
+    def shared_bytes(self) -> int:
+        selector = (4 << self.digit_bits) + 288
+        return selector + (9 * CAPACITY + 96 if self.long else 2 * self.threads * self.items)
+
+
+@functools.lru_cache(256)
+def sample_depth(k: int) -> int:
+    """The bar is the so-manyth best of a group of 32 sampling threads, each of which gives its best sample.
+
+    It aims at a list of about twice `k`, or at the middle between `k` and the capacity if that is less.
+    """
+    listed = min(1.9 * k, math.sqrt(k * CAPACITY))
+    # The chance that one of the 512 threads, which together read one score in 32, has a sample above the bar.
+    chance = -math.expm1(-listed / (512 * 32))
+    return max(round(1 / 3 + chance * (32 + 1 / 3)), 4)
+
+
+def _plan_short(width: int, few_rows: bool) -> Plan:
+    slots = max(ceil_pow2(width), 256)
+    threads = max(min(slots // 8, 512), slots // 32) if few_rows else max(slots // 32, 32)
+    return Plan(False, threads, slots // threads, 1 if few_rows else 1024 // threads)
+
+
+def _cluster_size(rows: int, width: int, multiprocessors: int) -> int:
+    """As many blocks to a row as can all run at once, if the row is long enough to repay their exchange."""
+    if width <= _LONGEST_SHORT_ROW:
+        return 1
+    # A cluster lies within one group of multiprocessors, so large ones leave some of each group unused.
+    sizes = range(min(width // CAPACITY, _LARGEST_CLUSTER), 0, -1)
+    return next(size for size in sizes if rows * size <= multiprocessors - (6 * size if size > 2 else 0))
+
+
+@functools.lru_cache(256)
+def plan_ranking(rows: int, width: int, k: int, multiprocessors: int) -> Plan | None:
+    """`width` counts from the aligned address before a row's start. None leaves the call to the portable kernel."""
+    few_rows = rows <= multiprocessors
+    if width <= 2 * CAPACITY or k > CAPACITY // 2:
+        return _plan_short(width, few_rows) if width <= _LONGEST_SHORT_ROW else None
+    if not few_rows:
+        return Plan(True, 512, 32, 2)
+    cluster = _cluster_size(rows, width, multiprocessors)
+    return Plan(True, 1024, min(max(ceil_pow2(ceil_div(width, cluster)) // 1024, 8), 32), 1, cluster)

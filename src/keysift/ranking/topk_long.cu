@@ -1,0 +1,62 @@
+// Top-k of long rows. One pass lists, in order, the scores that clear a guessed bar, and the list is ranked exactly.
+//
+// A full list is cut down to its best k, which raises the bar. A list that ends short of k is made again with no bar.
+#include "ranking/sieve.cuh"
+
+struct Args {
+  Job job;
+  i64 depth;  // of the bar in the sample
+  i64 share;  // of a row that a block takes, in units of 2^-32, rounded up
+  i64 prefetch;
+};
+
+// For when the list overflowed or came short. It is kept out of line, and so out of the way of the usual path.
+__device__ __noinline__ void recover(const Job& job, i64 index, int at, int size, Bar bar) {
+  Shared& shared = shared_memory<Shared>();
+  const Row row(job, index);
+  Sieve sieve{shared, row, {shared.selector.totals}, at, row.end, bar, size};
+  __syncthreads();
+  do {
+    if (sieve.at >= row.end) sieve.bar = {}, sieve.size = sieve.at = 0;
+    sieve.finish_alone();
+  } while (sieve.is_short());
+  sieve.write_best({});
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const __grid_constant__ Args args) {
+  Shared& shared = shared_memory<Shared>();
+  let_next_kernel_start();
+  shared.selector.reset();
+  wait_for_earlier_kernel();
+
+  const int rank = CLUSTERED ? cluster_rank() : 0;
+  const Row row(args.job, CLUSTERED ? blockIdx.y : blockIdx.x);
+  const bool sampled = row.end > CAPACITY, split = CLUSTERED && sampled;
+  const bool draws = sampled && threadIdx.x < Sampler::SAMPLERS;
+  Sampler::Batch samples;
+  if (draws) samples.load(row, 0);
+  if (rank && !split) return;
+  const int share = split ? __umulhi(row.end - 1, u32(args.share)) + 128 & ~127 : row.end;
+  Sieve sieve{shared, row, {shared.selector.totals}, rank * share, min(rank * share + share, row.end)};
+
+  // The first tile is on its way while the bar is chosen.
+  Tile<ITEMS> tile;
+  row.load(tile, sieve.at, sieve.stop);
+  if (split) sieve.announce();
+  const Sampler::Sample best = draws ? Sampler::draw(samples, row) : Sampler::Sample{};
+  if (args.prefetch) sieve.prefetch<ITEMS>(sieve.at + tile.SLOTS);
+  if (sampled) sieve.bar = shared.sampler.choose(best, args.depth);
+  while (sieve.sift(tile) && sieve.at < sieve.stop) {
+    row.load(tile, sieve.at, sieve.stop);
+    if (args.prefetch > 1) sieve.prefetch<ITEMS>(sieve.at + tile.SLOTS);
+  }
+
+  const bool joined = split && sieve.join();
+  sieve.at = joined ? row.end : min(sieve.at, sieve.stop);
+  if (rank) return;
+  if (sieve.at < row.end || sieve.is_short()) {
+    if (joined) shared.slots_landed.wait(0);
+    return recover(args.job, row.row, sieve.at, sieve.size, sieve.bar);
+  }
+  sieve.write_best(sampled ? shared.sampler.window() : Window{}, joined);
+}

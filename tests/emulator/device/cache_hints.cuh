@@ -1,0 +1,9 @@
+// The host's version of keysift/device/cache_hints.cuh.
+#pragma once
+#include "device/async.cuh"
+
+DEVICE void prefetch_line(const void*) {}
+DEVICE void prefetch_map(const TensorMap&) {}
+DEVICE void copy_box_once(void* to, const TensorMap& map, int x, int y, int z, Barrier& landed) {
+  copy_box(to, map, x, y, z, landed);
+}

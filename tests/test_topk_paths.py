@@ -1,0 +1,89 @@
+"""Each path inside the top-k kernels, forced one at a time. core/test_topk.py holds the contract."""
+
+import itertools
+
+import pytest
+import torch
+
+import keysift
+import oracles
+from core.test_topk import expected_topk, hostile_rows
+from keysift.ranking import hopper
+from keysift.ranking.job import ABSENT_BITS, Ranking, rank
+from keysift.ranking.plan import CAPACITY, Plan, plan_ranking, sample_depth
+from oracles import assert_equal
+from poison import Guarded
+
+pytest_plugins = ["tuned"]
+
+ALONE = Plan(long=True, threads=512, items=32, resident=2, lookahead=1)
+CLUSTER = Plan(long=True, threads=1024, items=8, resident=1, cluster=2)
+GUESSES = {"planned": sample_depth, "too high": lambda k: 1, "too low": lambda k: 31}
+
+
+def assert_plan_is_exact(plan, scores, k, lengths=None, starts=None):
+    indices, values = (Guarded((len(scores), k), dtype, scores.device, 3) for dtype in (torch.int32, torch.float32))
+    hopper.launch(Ranking(scores, indices.tensor, values.tensor, lengths, starts), plan)
+    assert_equal((indices.tensor, values.tensor), expected_topk(scores, k, lengths, starts))
+    indices.assert_intact()
+    values.assert_intact()
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("guess", GUESSES)
+@pytest.mark.parametrize("plan", [ALONE, CLUSTER], ids=["alone", "cluster"])
+def test_a_long_row_is_exact_whatever_the_guess(tuned_device, monkeypatch, plan, guess):
+    monkeypatch.setattr(hopper, "sample_depth", GUESSES[guess])
+    assert_plan_is_exact(plan, hostile_rows(35_001, torch.float32, tuned_device), 2048)
+
+
+@pytest.mark.parametrize("k", [1, CAPACITY // 2])
+def test_the_smallest_and_largest_k_of_a_long_row(tuned_device, k):
+    assert_plan_is_exact(ALONE, hostile_rows(20_001, torch.bfloat16, tuned_device), k)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("plan", [ALONE, CLUSTER], ids=["alone", "cluster"])
+def test_lengths_at_the_edges_of_lists_and_tiles(tuned_device, plan):
+    lengths = torch.tensor([0, 1, 99, 100, 101, CAPACITY - 1, CAPACITY, CAPACITY + 1, 16_384, 16_385], device=tuned_device)
+    starts = torch.arange(len(lengths), device=tuned_device) % 3 * 2
+    assert_plan_is_exact(plan, torch.randn(len(lengths), 16_400, device=tuned_device), 100, lengths, starts)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("first", range(4))
+def test_rows_that_start_or_end_inside_a_vector(tuned_device, first):
+    scores = torch.randn(first + 2 * 101, device=tuned_device)[first:].view(2, 101)
+    scores[:, :3] = scores[:, -3:] = 9
+    assert_equal(keysift.topk(scores, 8), expected_topk(scores, 8)[0])
+
+
+@pytest.mark.parametrize("width", [300, 20_001])
+def test_absent_columns_lose_even_to_nan_and_padding(device, width):
+    scores, k = torch.randn(3, width, device=device), 100
+    scores[:, ::3] = torch.nan
+    present = torch.rand_like(scores) < torch.tensor([[0.5], [120 / width], [50 / width]], device=device)
+    scores.view(torch.int32).masked_fill_(~present, ABSENT_BITS)
+    indices = torch.empty(3, k, dtype=torch.int32, device=device)
+    rank(Ranking(scores, indices, skip_absent=True))
+    assert_equal(indices, oracles.best(scores, k, present)[0])
+
+
+def test_a_row_that_several_programs_share_with_a_large_k(device):
+    scores = (torch.randn(1, 66_000, device=device) * 8).round()
+    assert_equal(keysift.topk(scores, 5000), expected_topk(scores, 5000)[0])
+
+
+def test_every_plan_fits_its_rows_and_the_gpu():
+    widths = [0, 1, 256, 257, 1024, 4097, 8192, 8193, 16_385, 32_768, 32_769, 131_072, 1 << 30]
+    for rows, width, k in itertools.product([1, 9, 32, 33, 132, 133, 1 << 20], widths, [1, 2048, 4096, 4097]):
+        plan = plan_ranking(rows, width, k, 132)
+        assert (plan is None) == (k > 4096 and width > 32_768)
+        if plan is None:
+            continue
+        assert k <= CAPACITY // 2 if plan.long else plan.threads * plan.items >= width
+        assert plan.items in (4, 8, 16, 32)
+        assert plan.threads * plan.resident <= 2048
+        assert (plan.shared_bytes + 1024) * plan.resident <= 228 << 10
+        assert plan.cluster <= 16
+        assert plan.cluster == 1 or plan.cluster * rows <= 132 * plan.resident
