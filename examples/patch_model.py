@@ -20,6 +20,7 @@ config = DeepseekV32Config(
     q_lora_rank=64,
     kv_lora_rank=128,
     index_topk=64,
+    initializer_range=0.1,
 )
 model = DeepseekV32ForCausalLM(config).to(device).eval()
 prompt = torch.randint(2, 1000, (1, 250), device=device)

@@ -19,7 +19,7 @@ from tiny_models import (
 )
 from transformers import DynamicCache
 
-from keysift.hf import decoder, gqa, patch, unpatch
+from keysift.hf import cache_bytes, decoder, gqa, patch, unpatch
 
 every_family = pytest.mark.parametrize("name", INDEXED + LLAMA_LIKE)
 each_kind = pytest.mark.parametrize("name", [*INDEXED, "mistral"])
@@ -195,3 +195,18 @@ def test_the_bare_decoder_takes_positional_arguments_and_gives_tuples():
     hidden, cache = patch(model)(ids, mask, return_dict=False)
     assert_close(hidden, stock)
     assert cache.get_seq_length() == 20
+
+
+@pytest.mark.parametrize("patches_first", [False, True])
+def test_layers_that_accelerate_moves_keep_its_hooks(patches_first, tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    model, (ids, _) = tiny_model("deepseek"), prompts(40)
+    stock = model(ids).logits
+    places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    accelerate.dispatch_model(
+        patch(model) if patches_first else model, {**places, "model.layers.1": "disk"}, offload_dir=tmp_path
+    )
+    output = (model if patches_first else patch(model))(ids)
+    assert cache_bytes(output.past_key_values)
+    assert_close(output.logits, stock)
+    assert torch.equal(unpatch(model)(ids).logits, stock)

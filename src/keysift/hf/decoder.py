@@ -1,6 +1,6 @@
 """The forward of a patched decoder: it checks the call, then runs the stock forward in steps, with no mask."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -16,22 +16,19 @@ from keysift.hf.step import Step
 # A long input runs in steps of this many rows, which bounds every activation.
 STEP_ROWS = 8192
 
-# The arguments that have an entry for each column, and the axis of those.
-_COLUMN_AXES = {"input_ids": 1, "inputs_embeds": 1, "ple_input_ids": 1, "position_ids": -1}
-
 
 def _expect_supported(decoder: Any, call: dict[str, Any], has_cache: bool) -> None:
     config, mask, positions = decoder.config, call.get("attention_mask"), call.get("position_ids")
     # With no mask and no cache, transformers takes a jump in the positions for the start of another sequence.
-    may_be_packed = positions is not None and mask is None and not has_cache
+    may_be_packed = mask is None and not has_cache
+    is_packed = may_be_packed and positions is not None and positions.ndim == 2 and (positions.diff() != 1).any()
     unsupported = {
         "output_attentions": call.get("output_attentions", config.output_attentions),
         "attention that is not causal": call.get("is_causal", getattr(config, "is_causal", None)) is False,
         "training; call model.eval()": decoder.training
         and (config.attention_dropout or decoder.gradient_checkpointing),
         "an attention_mask that is not [batch, tokens]": mask is not None and getattr(mask, "ndim", None) != 2,
-        "packed sequences or continuous batching": call.get("cu_seq_lens_q") is not None
-        or (may_be_packed and positions.ndim == 2 and bool((positions.diff() != 1).any())),
+        "packed sequences or continuous batching": is_packed or call.get("cu_seq_lens_q") is not None,
     }
     for what, is_asked in unsupported.items():
         if is_asked:
@@ -59,38 +56,25 @@ def _step_columns(config: Any, batch: int, columns: int) -> int:
     return columns if "dynamic" in rope_type or rope_type == "longrope" else max(STEP_ROWS // batch, 1)
 
 
-def _run_steps(
-    stock: Callable[..., Any],
-    decoder: Any,
-    family: Family,
-    options: Options,
-    cache: Any,
-    real: Tensor,
-    call: dict[str, Any],
-) -> list[Any]:
-    history, cache_name = adopt(cache, decoder.config, options), versions.argument_names(decoder)[1]
-    past, rows = history.columns, history.reserve(real)
-    new = real[:, past:]
-    ends = rows.ends.new_zeros(new.shape).masked_scatter_(new, rows.ends)
-    width, outputs = _step_columns(decoder.config, *new.shape), []
-    for first in range(0, new.shape[1], width):
-        count = min(width, new.shape[1] - first)
-        part = {
-            name: value.narrow(_COLUMN_AXES[name], first, count)
-            if name in _COLUMN_AXES and value is not None
-            else value
-            for name, value in call.items()
-        }
-        part["attention_mask"] = family.no_mask(new[:, first : first + count], call.get("attention_mask"))
-        seen = real[:, : past + first + count]
-        history.step = Step(
-            history.pages, options, rows.page_table, seen, ends[:, first : first + count], new.shape[1] == 1
-        )
-        outputs.append(stock(**{**part, cache_name: cache, "use_cache": True, "return_dict": True}))
-        versions.forget_positions(cache)
+def _steps(history: History, options: Options, config: Any, real: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Sets up each step in turn, and gives its columns of the input and which of those tokens are real."""
+    past, (page_table, ends) = history.columns, history.reserve(real)
+    batch, columns = ends.shape
+    width = _step_columns(config, batch, columns)
+    for first in range(0, columns, width):
+        part, seen = slice(first, first + width), real[:, : past + first + width]
+        history.step = Step(history.pages, options, page_table, seen, ends[:, part], is_decode=columns == 1)
+        yield part, seen[:, past + first :]
         history.real = seen
     history.step = None
-    return outputs
+
+
+def _cut(call: dict[str, Any], part: slice) -> dict[str, Any]:
+    cut = dict(call)
+    for name in ("input_ids", "inputs_embeds", "ple_input_ids", "position_ids"):
+        if call.get(name) is not None:
+            cut[name] = call[name][..., part] if name == "position_ids" else call[name][:, part]
+    return cut
 
 
 def _joined(parts: list[Any], batch: int) -> Any:
@@ -112,18 +96,23 @@ def _refuse_backward(gradient: Tensor) -> NoReturn:
 def decoder_forward(
     decoder: Any, family: Family, options: Options, stock: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    call = dict(zip(versions.argument_names(decoder)[0], args, strict=False), **kwargs)
+    names, cache_name = versions.argument_names(type(decoder))
+    call = dict(zip(names, args, strict=False), **kwargs)
     given = versions.pop_cache(call)
     use_cache = decoder.config.use_cache if call.get("use_cache") is None else call["use_cache"]
     returns_cache = use_cache or given is not None
     cache = DynamicCache(config=decoder.config) if given is None else given
-    history: History = adopt(cache, decoder.config, options)
+    history = adopt(cache, decoder.config, options)
     _expect_supported(decoder, call, returns_cache)
     real = _real_tokens(call, history.columns)
     history.expect_continuation(real, options)
 
+    outputs, fixed = [], {cache_name: cache, "use_cache": True, "return_dict": True}
     with torch.no_grad():
-        outputs = _run_steps(stock, decoder, family, options, cache, real, call)
+        for part, real_in_step in _steps(history, options, decoder.config, real):
+            mask = family.no_mask(real_in_step, call.get("attention_mask"))
+            outputs.append(stock(**{**_cut(call, part), **fixed, "attention_mask": mask}))
+            versions.forget_positions(cache)
     fields = {name: _joined([output[name] for output in outputs], len(real)) for name in outputs[0]}
     if not returns_cache:
         versions.pop_cache(fields)

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 
-from keysift import PagedCache, Rows
+from keysift import PagedCache
 from keysift.hf.options import Options
 from keysift.hf.step import Step
 
@@ -44,16 +44,19 @@ class History:
                 "model needs the whole mask on every call once there is padding, and cannot hide or reveal past tokens"
             )
 
-    def reserve(self, real: Tensor) -> Rows:
-        """Makes room for the real tokens in the new columns of `real`, and returns their rows."""
+    def reserve(self, real: Tensor) -> tuple[Tensor, Tensor]:
+        """Makes room for the new columns of `real`. Returns the page table and their ends, which are 0 at padding."""
         if not self.columns:
             self._replace_sequences([self.pages.add() for _ in real])
-        counts = real[:, self.columns :].sum(1).tolist()
+        new = real[:, self.columns :]
+        counts = new.sum(1).tolist()
         missing = self.pages.pages_needed(self.sequences, counts) - self.pages.free_pages
         if missing > 0:
             # Growing copies every store, so leave room for the tokens to come.
             self.pages.grow(missing + len(real) + (self.pages.num_pages + missing) // 16)
-        return self.pages.extend(self.sequences, counts)
+        rows = self.pages.extend(self.sequences, counts)
+        assert rows.page_table is not None
+        return rows.page_table, rows.ends.new_zeros(new.shape).masked_scatter_(new, rows.ends)
 
     def keep_columns(self, columns: int) -> None:
         self.real = self.real[:, :columns]

@@ -1,5 +1,7 @@
 """One pass of a few columns through the layers, and what their attention modules share."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -84,22 +86,17 @@ class Step:
         window: int | None = None,
     ) -> Tensor | None:
         """Each row's positions, or None for all. It follows the `append` of `new_keys` to `keys`, and pools them."""
-        options, rows, pooled = self.options, self.rows(q.device, window), None
+        options, selector = self.options, keysift.select
         if options.block_topk is not None:
             pooled = self.store((layer, "pooled"), new_keys, block_size=options.block_size)
             keysift.pool_keys(keys, self.rows(q.device), block_size=options.block_size, out=pooled)
+            selector = functools.partial(
+                keysift.hisa_select, block_size=options.block_size, block_topk=options.block_topk, pooled=pooled
+            )
         if not self.selects(window):
             return None
-        scoring: dict = {
-            "weights": weights,
-            "relu": relu,
-            "keep_first": options.keep_first,
-            "keep_last": options.keep_last,
-        }
-        if options.block_topk is None:
-            return keysift.select(q, keys, rows, options.k, **scoring)
-        blocks = {"block_size": options.block_size, "block_topk": options.block_topk, "pooled": pooled}
-        return keysift.hisa_select(q, keys, rows, options.k, **blocks, **scoring)
+        rows, first, last = self.rows(q.device, window), options.keep_first, options.keep_last
+        return selector(q, keys, rows, options.k, weights=weights, relu=relu, keep_first=first, keep_last=last)
 
     def attend(
         self,

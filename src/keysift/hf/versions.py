@@ -1,11 +1,12 @@
 """All that differs between the releases of transformers."""
 
+import functools
 import importlib.util
 import inspect
 from collections import defaultdict
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 _OLDEST = (5, 17)
 _FIRST_UNSUPPORTED = (6, 0)
@@ -24,9 +25,10 @@ def expect_transformers() -> None:
         raise ImportError(f"transformers is {version}; keysift.hf needs 5.17 or a later 5.x")
 
 
-def argument_names(decoder: nn.Module) -> tuple[list[str], str]:
-    """The parameters of the decoder's stock `forward` in order, and the one that takes the cache."""
-    names = list(inspect.signature(type(decoder).forward).parameters)[1:]
+@functools.cache
+def argument_names(decoder: Any) -> tuple[list[str], str]:
+    """The parameters of a decoder class's `forward` in order, and the one that takes the cache."""
+    names = list(inspect.signature(decoder.forward).parameters)[1:]
     return names, next(name for name in names if name in _CACHE_NAMES)
 
 
