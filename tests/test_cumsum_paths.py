@@ -12,7 +12,7 @@ from poison import Guarded, assert_same_bits
 
 pytest_plugins = ["tuned"]
 
-SMALL_TILES = Plan(threads=256, items=4, lookahead=3)
+SMALL_TILES = Plan(threads=256, items=4, resident=4, lookahead=3)
 
 
 @pytest.mark.ragged
@@ -42,4 +42,5 @@ def test_every_plan_holds_whole_vectors_and_has_a_warp_for_each_level(element_by
         plan = plan_scan(1, length, element_bytes)
         assert plan.items * element_bytes % 16 == 0
         assert plan.threads <= 1024
-        assert plan.tile >= length or plan.threads >= 7 * 32
+        assert plan.cluster <= 16
+        assert plan.tile * plan.cluster >= length or plan.threads >= 7 * 32

@@ -10,15 +10,12 @@ import keysift
 import oracles
 from core.cases import Attender, choose
 from keysift.attention import hopper, mla
-from keysift.attention.mla import Plan, plan
-from keysift.device.backend import Gpu
+from keysift.attention.mla import Plan
 from oracles import assert_attention_close
 from poison import Guarded, assert_same_bits, poison_allocations
 from scenes import BF16, F16, PACKED, Scene, decode, normal
 
 pytest_plugins = ["tuned"]
-
-H100 = Gpu(90, 132, 227 << 10)
 
 
 class Path(NamedTuple):
@@ -61,10 +58,10 @@ def assert_right(scene, inputs, indices=None, out_dtype=None, **options):
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("parts", [1, 3])
+@pytest.mark.parametrize("parts", [1, 3, 4])
 @every_path
 def test_ragged_rows_with_invalid_indices(tuned_device, force, path, parts):
-    force(path.block, parts)
+    force(path.block, parts, 2 if (path.block, parts) == (64, 4) else 1)
     spans = [(0, 0, 700), (1, 3, 90), (0, 0, 0), (1000, 0, 9), (0, 650, 651)]
     scene = Scene(tuned_device, spans, path.case.page_size, absent=0.15, wild=True)
     indices, named_tokens = choose(scene, 1, 461)
@@ -117,15 +114,3 @@ def test_a_batch_invariant_row_ignores_its_neighbours_and_its_padding(tuned_devi
     rows = keysift.Rows(scene.rows.ends[:1], page_table=scene.rows.page_table, offsets=scene.rows.offsets)
     padded = torch.nn.functional.pad(indices[2:], (0, 999), value=-1)
     assert_same_bits(keysift.sparse_attention(q[2:], kv, rows, padded, batch_invariant=True), together[2:])
-
-
-def test_plans_split_only_to_fill_the_gpu():
-    for rows, heads, width in itertools.product((1, 5, 32, 133, 4096), (1, 8, 16, 24, 64, 128), (1, 2048, 1 << 20)):
-        block, parts = plan(H100, rows, heads, width, False)
-        assert block in (8, 16, 32, 64)
-        assert block < 2 * max(heads, 8)
-        assert 1 <= parts <= -(-width // 64)
-        assert parts == 1 or rows * parts <= 8 * H100.multiprocessors
-        assert plan(H100, rows, heads, width, True) == plan(H100, 1, heads, 64, True)
-    assert plan(H100, 4096, 128, 2048, False) == Plan(64, 1)
-    assert plan(H100, 1, 64, 2048, False).parts > 8

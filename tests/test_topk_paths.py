@@ -16,7 +16,7 @@ from poison import Guarded
 
 pytest_plugins = ["tuned"]
 
-ALONE = Plan(long=True, threads=512, items=32, resident=2, lookahead=1)
+ALONE = Plan(long=True, threads=512, items=32, resident=2)
 CLUSTER = Plan(long=True, threads=1024, items=8, resident=1, cluster=2)
 GUESSES = {"planned": sample_depth, "too high": lambda k: 1, "too low": lambda k: 31}
 
@@ -45,7 +45,9 @@ def test_the_smallest_and_largest_k_of_a_long_row(tuned_device, k):
 @pytest.mark.ragged
 @pytest.mark.parametrize("plan", [ALONE, CLUSTER], ids=["alone", "cluster"])
 def test_lengths_at_the_edges_of_lists_and_tiles(tuned_device, plan):
-    lengths = torch.tensor([0, 1, 99, 100, 101, CAPACITY - 1, CAPACITY, CAPACITY + 1, 16_384, 16_385], device=tuned_device)
+    lengths = torch.tensor(
+        [0, 1, 99, 100, 101, CAPACITY - 1, CAPACITY, CAPACITY + 1, 16_384, 16_385], device=tuned_device
+    )
     starts = torch.arange(len(lengths), device=tuned_device) % 3 * 2
     assert_plan_is_exact(plan, torch.randn(len(lengths), 16_400, device=tuned_device), 100, lengths, starts)
 

@@ -12,7 +12,6 @@ struct Args {
   Result result;
   const u8* gate_ahead;  // a gate that the merge will read
   i64 gate_row_bytes, gate_head_bytes, gate_bytes;
-  i64* stamps;
 };
 
 struct Shared {
@@ -21,28 +20,24 @@ struct Shared {
   Inbox inbox;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
-#ifdef STAMPS
-#define STAMP(i) if (threadIdx.x == 0) args.stamps[((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) * 16 + i] = clock64()
-#else
-#define STAMP(i)
-#endif
 
-// The grid is splits x tiles of heads x rows.
+// The grid is splits x tiles of heads x rows. Many rows of a sequence go a head at a time, which then stays in L2.
 extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __grid_constant__ Args args) {
   constexpr u32 HEAD_TILES = ceil_div(GROUP, HEADS);
   Shared& shared = shared_memory<Shared>();
-  const int warp = __shfl_sync(ALL_LANES, int(threadIdx.x / 32), 0), row = blockIdx.z;
-  const int kv_head = blockIdx.y / HEAD_TILES, member = blockIdx.y % HEAD_TILES * HEADS;
+  const int warp = __shfl_sync(ALL_LANES, int(threadIdx.x / 32), 0), row = HEAD_MAJOR ? blockIdx.y : blockIdx.z;
+  const u32 head_tile = HEAD_MAJOR ? blockIdx.z : blockIdx.y;
+  const int kv_head = head_tile / HEAD_TILES, member = head_tile % HEAD_TILES * HEADS;
   const int first_head = kv_head * GROUP + member, heads = min(GROUP - member, HEADS);
   Buffers& buffers = shared.warps[warp].buffers;
-  if constexpr (CLUSTER > 1) cluster_arrive_relaxed();
-  STAMP(0);
+  if constexpr (CLUSTER > 1) shared.inbox.open(heads);
   wait_for_earlier_kernel();
   let_next_kernel_start();
 
   // Tiles are dealt to the warps of all splits in turn, which balances any length and any padding.
   const Position* list = args.indices + row * args.index_row_stride + kv_head * args.index_head_stride;
-  Stream stream{buffers, args.keys, args.values, list, kv_head, (blockIdx.x * WARPS + warp) * TILE, gridDim.x * WARPS * TILE, u32(args.width)};
+  const u32 first = (blockIdx.x * WARPS + warp) * TILE, step = gridDim.x * WARPS * TILE;
+  Stream stream{buffers, args.keys, args.values, list, kv_head, first, step, u32(args.width)};
   const Range range = args.rows.range(row);
   if constexpr (!SPARSE) stream.first += range.start / TILE * TILE, stream.stop = range.end;
   Position positions[BATCH / 2];
@@ -50,16 +45,15 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
   const int own_head = first_head + min(int(threadIdx.x / QUERY_LANES), heads - 1);
   const RawQueries raw(args.q, row, own_head);
   stream.look_up(positions, args.rows, range, 0);
-  STAMP(1);
+  u32 scales[SCALES];
+  stream.load_scales(stream.place(0, threadIdx.x % TILE), scales);
 #pragma unroll 1
   for (int tile = 0; tile < STAGES; tile++) stream.copy(tile, tile, false), stream.copy(tile, tile, true);
   if (const int at = threadIdx.x % QUERY_LANES * 128; at < args.gate_bytes && blockIdx.x == 0)
     prefetch_line(args.gate_ahead + row * args.gate_row_bytes + own_head * args.gate_head_bytes + at);
-  STAMP(2);
   const float softcap = args.softcap;
   shared.queries.fill(raw, SOFTCAP ? float(args.scale) / softcap : float(args.scale) * LOG2_E);
   __syncthreads();
-  STAMP(3);
 
   Softmax softmax;
   for (u32 tile = 0, stage = 0; stream.has(tile); tile++, stage = stage + 1 == STAGES ? 0 : stage + 1) {
@@ -70,17 +64,16 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
     }
     const Place place = stream.place(tile, threadIdx.x % TILE);
     const u32 present = __ballot_sync(ALL_LANES, place.present());
-    u32 scales[SCALES];
-    stream.load_scales(place, scales);
     Logits dots[SCALES] = {}, logits;
     wait_copies<2 * STAGES - 1>();
     __syncwarp();
-    if (tile == 0) STAMP(4);
     if (present) multiply_keys(dots, shared.queries, buffers.tiles[stage][0]);
     __syncwarp();
     stream.copy(ahead, stage, false);
+    const float unit_change = softmax.share_scales(buffers, scales, place.present());
+    // Every warp asking again for the one line of a per-tensor scale would queue up in L2.
+    if (!FIXED_SCALES && stream.has(tile + 1)) stream.load_scales(stream.place(tile + 1, threadIdx.x % TILE), scales);
     if (present) {
-      const float unit_change = softmax.share_scales(buffers, scales, place.present());
       make_logits(logits, dots, buffers, shared.queries, present, softcap);
       softmax.update(logits, unit_change);
     }
@@ -89,13 +82,9 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
     if (present) softmax.add_values(logits, buffers, buffers.tiles[stage][1]);
     __syncwarp();
     stream.copy(ahead, stage, true);
-    if (tile == 0) STAMP(5);
   }
 
-  STAMP(6);
   publish(shared.warps[warp].partial, softmax);
   __syncthreads();
-  STAMP(7);
   combine(shared.warps, shared.inbox, {args.result, blockIdx.x / CLUSTER * args.rows.count + row, first_head, heads});
-  STAMP(8);
 }

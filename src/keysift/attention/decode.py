@@ -16,9 +16,6 @@ from keysift.store import Tokens
 # As in decode_stream.cuh and decode_math.cuh.
 _STORED = {torch.float16: 0, torch.bfloat16: 0, torch.int8: 1, FP8: 2}
 _HEADS = 16
-EXTRA = {}
-STAMPS = [None]
-TUNE = {}
 
 
 def _format(store: Tokens) -> tuple[object, ...]:
@@ -27,7 +24,7 @@ def _format(store: Tokens) -> tuple[object, ...]:
 
 def _is_readable(store: Tokens) -> bool:
     size, scale = store.data.element_size(), store.scale
-    if size == 4 or store.dim > 256 or store.dim * size % 128:
+    if size == 4 or store.dim not in (64, 128, 256) or store.dim * size % 128:
         return False
     scales_fit = scale is None or (
         size == 1 and (store.groups == 1 or (store.groups in (2, 4) and scale.stride(-1) == 1))
@@ -60,13 +57,14 @@ def attend(job: Attention) -> bool:
     (count, heads, dim), device = job.q.shape, job.q.device
     group, length = heads // k.heads, job.rows.limit if indices is None else indices.shape[2]
     fixed_splits = invariant_splits(indices is not None) if job.batch_invariant else 0
-    plan = plan_decode(gpu(device), count, k.heads, group, dim, k.data.element_size(), length, fixed_splits, **TUNE)
+    plan = plan_decode(gpu(device), count, k.heads, group, dim, k.data.element_size(), length, fixed_splits)
     parts, out, gate = plan.splits // plan.cluster, job.result.out, job.result.gate
     decode = kernel(
         "attention/decode.cu",
         device,
         **rows_form(job.rows),
-        **EXTRA,
+        HEAD_MAJOR=plan.head_major,
+        WIDE_SCALES=0,
         DIM=dim,
         GROUP=group,
         STORED=_STORED[k.data.dtype],
@@ -76,7 +74,7 @@ def attend(job: Attention) -> bool:
         GATE_FORMAT=-1 if gate is None or parts > 1 else _FORMATS[gate.dtype],
         GROUPS=k.groups,
         HALF_SCALES=k.scale is not None and k.scale.dtype == torch.float16,
-        FIXED_SCALES=k.has_fixed_scale or v.has_fixed_scale,
+        FIXED_SCALES=k.has_fixed_scale and v.has_fixed_scale,
         WARPS=plan.warps,
         INDEX_BYTES=0 if indices is None else indices.element_size(),
         SOFTCAP=job.softcap is not None,
@@ -91,7 +89,7 @@ def attend(job: Attention) -> bool:
         size = 0 if gate is None else gate.element_size()
         with destination(piece.result, parts) as result:
             decode.launch(
-                (plan.splits, k.heads * ceil_div(group, _HEADS), piece.rows.size),
+                (plan.splits, *(k.heads * ceil_div(group, _HEADS), piece.rows.size)[:: -1 if plan.head_major else 1]),
                 32 * plan.warps,
                 plan.shared_bytes,
                 plan.cluster,
@@ -111,6 +109,5 @@ def attend(job: Attention) -> bool:
                 gate_row_bytes=0 if gate is None else gate.stride(0) * size,
                 gate_head_bytes=0 if gate is None else gate.stride(1) * size,
                 gate_bytes=dim * size,
-                stamps=STAMPS[0],
             )
     return True

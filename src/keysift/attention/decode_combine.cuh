@@ -1,6 +1,7 @@
 // Combines the softmaxes of a block's warps and then, if a cluster shares the row, those of its blocks.
 #pragma once
 #include "attention/decode_math.cuh"
+#include "device/remote.cuh"
 
 struct Partial {
   float sums[HEADS][DIM + (STORED == STORED_16_BIT ? 8 : 16)];  // the padding spreads the heads over the banks
@@ -16,7 +17,17 @@ union alignas(128) WarpMemory {
 constexpr int SLICE = DIM / CLUSTER / 4;
 struct Inbox {
   float4 sums[CLUSTER][CLUSTER > 1 ? HEADS : 1][CLUSTER > 1 ? SLICE : 1];
-  float2 softmaxes[CLUSTER][HEADS];  // peak and total
+  float4 softmaxes[CLUSTER][HEADS];  // peak and total, and padding
+  Barrier landed;
+
+  DEVICE void open(int heads) {
+    if (threadIdx.x == 0) {
+      landed.init(1);
+      landed.arrive_expecting(CLUSTER * heads * (SLICE + 1) * sizeof(float4));
+      publish_barriers();
+    }
+    cluster_arrive_relaxed();
+  }
 };
 
 struct Target {
@@ -79,9 +90,9 @@ struct Blend {
 
 constexpr int LANES_PER_HEAD = clamp(WARPS * (GROUP <= 4 ? 8 : GROUP <= 8 ? 4 : 2), 1, DIM / 4);
 
-// Writes this thread's share of VECTORS groups of four dimensions. The gate's loads all go out before the first store.
-template <int VECTORS, int COUNT, class Get>
-DEVICE void finish(const Target& target, const Blend<COUNT>& blend, int first_vector, Get values) {
+// Writes this thread's share of VECTORS groups of four dimensions. The gate's loads go out before it waits to blend.
+template <int VECTORS, class MakeBlend, class Get>
+DEVICE void finish(const Target& target, MakeBlend make_blend, int first_vector, Get values) {
   constexpr int STEPS = ceil_div(VECTORS, LANES_PER_HEAD);
   const int head = target.first_head + threadIdx.x / LANES_PER_HEAD, lane = threadIdx.x % LANES_PER_HEAD;
   if (lane >= VECTORS) return;
@@ -94,6 +105,7 @@ DEVICE void finish(const Target& target, const Blend<COUNT>& blend, int first_ve
 #pragma unroll
     for (int i = 0; i < STEPS; i++) gates[i] = load4(result.gate, gate + 4 * LANES_PER_HEAD * i);
   }
+  const auto blend = make_blend();
   const float factor = result.factor(head, blend.peak, blend.total);
 #pragma unroll
   for (int i = 0; i < STEPS; i++) {
@@ -106,32 +118,35 @@ DEVICE void finish(const Target& target, const Blend<COUNT>& blend, int first_ve
   if (first_vector + lane == 0) result.store_lse(target.row, head, blend.peak, blend.total);
 }
 
-// Every block of a cluster must have arrived at its barrier once before.
+// A cluster's blocks must have opened their inboxes.
 DEVICE void combine(const WarpMemory (&warps)[WARPS], Inbox& inbox, const Target& target) {
   const int head = threadIdx.x / LANES_PER_HEAD, lane = threadIdx.x % LANES_PER_HEAD;
   if constexpr (CLUSTER > 1) cluster_wait();
-  if (head < target.heads) {
-    Blend<WARPS> blend([&](int warp) { return float2{warps[warp].partial.peaks[head], warps[warp].partial.totals[head]}; });
+  if (head >= target.heads) return;
+  const auto blend_warps = [&] {
+    Blend<WARPS> blend([&](int i) { return float2{warps[i].partial.peaks[head], warps[i].partial.totals[head]}; });
 #pragma unroll
-    for (int warp = 0; warp < WARPS; warp++) blend.weights[warp] *= warps[warp].partial.unit;
-    const auto values = [&](int warp, int vector) { return reinterpret_cast<const float4*>(warps[warp].partial.sums[head])[vector]; };
-    if constexpr (CLUSTER == 1) {
-      finish<DIM / 4>(target, blend, 0, values);
-    } else {
+    for (int i = 0; i < WARPS; i++) blend.weights[i] *= warps[i].partial.unit;
+    return blend;
+  };
+  const auto of_warp = [&](int warp, int vector) {
+    return reinterpret_cast<const float4*>(warps[warp].partial.sums[head])[vector];
+  };
+  if constexpr (CLUSTER == 1) return finish<DIM / 4>(target, blend_warps, 0, of_warp);
+
+  const int own = cluster_rank();
+  const Blend<WARPS> blend = blend_warps();
+  for (int rank = lane; rank < CLUSTER; rank += LANES_PER_HEAD)
+    send(rank, &inbox.softmaxes[own][head], float4{blend.peak, blend.total}, inbox.landed);
 #pragma unroll
-      for (int i = 0; i < DIM / 4 / LANES_PER_HEAD; i++) {
-        const int vector = lane + LANES_PER_HEAD * i;
-        *in_block(&inbox.sums[cluster_rank()][head][vector % SLICE], vector / SLICE) =
-            blend.sum([&](int warp) { return values(warp, vector); });
-      }
-      for (int rank = lane; rank < CLUSTER; rank += LANES_PER_HEAD)
-        *in_block(&inbox.softmaxes[cluster_rank()][head], rank) = {blend.peak, blend.total};
-    }
+  for (int i = 0; i < DIM / 4 / LANES_PER_HEAD; i++) {
+    const int vector = lane + LANES_PER_HEAD * i;
+    const float4 sum = blend.sum([&](int warp) { return of_warp(warp, vector); });
+    send(vector / SLICE, &inbox.sums[own][head][vector % SLICE], sum, inbox.landed);
   }
-  if constexpr (CLUSTER > 1) {
-    cluster_sync();
-    if (head >= target.heads) return;
-    const Blend<CLUSTER> blend([&](int rank) { return inbox.softmaxes[rank][head]; });
-    finish<SLICE>(target, blend, cluster_rank() * SLICE, [&](int rank, int vector) { return inbox.sums[rank][head][vector]; });
-  }
+  const auto blend_blocks = [&] {
+    inbox.landed.wait(0);
+    return Blend<CLUSTER>([&](int rank) { return inbox.softmaxes[rank][head]; });
+  };
+  finish<SLICE>(target, blend_blocks, own * SLICE, [&](int rank, int vector) { return inbox.sums[rank][head][vector]; });
 }

@@ -13,8 +13,7 @@ DEVICE u32 pack(float x, float y) { return OPERAND == Operand::f16 ? pack_f16(x,
 // Bytes 0 and 2, and then bytes 1 and 3, as pairs of float16.
 DEVICE uint2 widen(u32 codes) {
   if constexpr (STORED == STORED_INT8) return {even_int8_to_f16(codes), even_int8_to_f16(codes >> 8)};
-  const u32 sorted = __byte_perm(codes, 0, 0x3120);
-  return {e4m3_pair_to_f16(u16(sorted)), e4m3_pair_to_f16(u16(sorted >> 16))};
+  return e4m3_to_f16(__byte_perm(codes, 0, 0x3120));
 }
 
 DEVICE float4 load4(const Floats& from, i64 at) {

@@ -9,7 +9,7 @@
 enum Stored { STORED_16_BIT, STORED_INT8, STORED_E4M3 };
 
 constexpr int TILE = 16;  // tokens
-constexpr int BATCH = 8;  // tiles
+constexpr int BATCH = 10;  // tiles
 constexpr int VECTOR_BYTES = STORED == STORED_16_BIT ? 2 * DIM : DIM;
 constexpr int PIECES = VECTOR_BYTES / 16;
 constexpr int SCALES = GROUPS ? GROUPS : 1;
@@ -85,8 +85,6 @@ struct Stream {
         for (int panel = 0; panel < PIECES / 8; panel++)
           copy_async(to + panel * TILE * TILE_ROW_BYTES, from + panel * TILE_ROW_BYTES, at.present());
       }
-      // Every warp asking for the one line of a per-tensor scale would queue up in L2.
-      if (GROUPS && !FIXED_SCALES && !is_value) prefetch_line(scales_of(place(tile, lane % TILE)));
     }
     commit_copies();
   }
@@ -95,7 +93,11 @@ struct Stream {
   DEVICE void load_scales(Place at, u32 (&bits)[SCALES]) const {
 #pragma unroll
     for (int group = 0; group < GROUPS; group++)
+#if WIDE_SCALES
+      asm volatile("ld.global.L2::64B.u16 %0, [%1];" : "=r"(bits[group]) : "l"(scales_of(at) + 2 * group));
+#else
       bits[group] = HALF_SCALES ? reinterpret_cast<const u16*>(scales_of(at))[group]
                                 : reinterpret_cast<const u32*>(scales_of(at))[group];
+#endif
   }
 };

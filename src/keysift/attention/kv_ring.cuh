@@ -55,11 +55,11 @@ struct Loader {
 
   DEVICE Loader(const Rows& rows, const Run& run, int tile) {
     const int position = tile * TILE + first_token() + threadIdx.x % TOKENS;
-    place = position >= run.start && position < run.end ? rows.locate(run.sequence, position) : Place{-1};
+    place = rows.locate(run.sequence, position, position >= run.start && position < run.end);
   }
 
   DEVICE void copy(Ring& ring, Tile& tile, u32 turn, const Strided& store, int head) const {
-    const u64 mine = u64(store.at(place.present() ? place : Place{}, head));
+    const u64 mine = u64(store.at(place, head));
     const u32 present = __ballot_sync(ALL_LANES, place.present()) >> threadIdx.x % 32 / 8;
     ring.released[turn % STAGES].wait(turn / STAGES % 2 ^ 1);
 #pragma unroll

@@ -11,13 +11,13 @@ from keysift.attention.softmax import build_options, scaling_struct
 from keysift.attention.splits import destination, floats_struct
 from keysift.device.backend import Gpu, gpu
 from keysift.device.layout import ceil_div, ceil_pow2, is_aligned
-from keysift.device.nvrtc import ints, kernel
-from keysift.device.paging import rows_struct, strided_struct
+from keysift.device.nvrtc import kernel
+from keysift.device.struct_args import address, is_addressable, rows_form, rows_struct, strided_struct
 
 _TILE = 64
 _WIDE = 64
 _VECTOR_BYTES = 2 * (512 + 64)
-TUNING = {"wide": {"HOLD": 0, "EARLY": 2, "FENCE": 1, "TRACE": 0, "ABLATE": 0, "DEQ": 0, "AHEAD": 0}, "narrow": {"STAGES": 1, "ABLATE": 0, "DEQ": 0}}
+TUNING = {"wide": dict(HOLD=26, TRACE=0, PREFETCH=0), "narrow": dict(STAGES=1, PREFETCH=0)}
 
 
 class Plan(NamedTuple):
@@ -37,7 +37,8 @@ def plan(device: Gpu, rows: int, heads: int, width: int, batch_invariant: bool) 
         block //= 2
     slots = device.multiprocessors * (1 if block == _WIDE else 2)
     parts = max(min(slots // (rows * ceil_div(heads, block)), tiles), 1)
-    return Plan(block, ceil_div(tiles, ceil_div(tiles, parts)))
+    parts = ceil_div(tiles, ceil_div(tiles, parts))
+    return Plan(block, parts, 2 if block == _WIDE and parts % 2 == 0 else 1)
 
 
 def _takes(job: Attention) -> bool:
@@ -53,8 +54,7 @@ def _takes(job: Attention) -> bool:
     else:
         described = (k.data.dtype, k.scale.dtype, k.groups, k.scale.stride(-1))
         readable = described == (FP8, torch.float32, 4, 1) and is_aligned(k.scale)
-    fits = 0 < k.data.shape[0] * ceil_pow2(k.page_size) < 1 << 31  # a place is one int
-    return readable and fits and is_aligned(k.data) and is_aligned(rope.data)
+    return readable and is_addressable(job.rows, k, rope) and is_aligned(k.data) and is_aligned(rope.data)
 
 
 def attend(job: Attention) -> bool:
@@ -65,22 +65,29 @@ def attend(job: Attention) -> bool:
     count, heads, _ = q.shape
     width = job.rows.limit if indices is None else indices.shape[2]
     block, parts, cluster = plan(gpu(q.device), count, heads, width, job.batch_invariant)
-    options["QUANTISED"] = k.scale is not None
+    options |= rows_form(job.rows) | {
+        "INDEX_BYTES": 0 if indices is None else indices.element_size(),
+        "QUANTISED": k.scale is not None,
+    }
     if block == _WIDE:
-        built, threads, shared_bytes = kernel("attention/mla_wide.cu", q.device, CLUSTER=cluster, **options, **TUNING["wide"]), 384, 227 << 10
+        built, threads, shared_bytes = (
+            kernel("attention/mla_wide.cu", q.device, CLUSTER=cluster, **options, **TUNING["wide"]),
+            384,
+            227 << 10,
+        )
     else:
         built = kernel("attention/mla_narrow.cu", q.device, HEADS=block, **options, **TUNING["narrow"])
         threads, shared_bytes = 128, (TUNING["narrow"]["STAGES"] * _TILE + block) * _VECTOR_BYTES + 1024
     latents = (
         *rows_struct(job.rows, k),
-        *ints(indices),
+        address(indices),
         0 if indices is None else indices.stride(0),
         width,
         parts,
+        ceil_div(ceil_div(width, _TILE), parts) * _TILE,
         *strided_struct(k.data),
         *strided_struct(k.scale),
         *strided_struct(job.rope.data),
-        (ceil_pow2(k.page_size) - 1).bit_length(),
     )
     grid = (count * parts * ceil_div(heads, block),)
     with destination(job.result, parts // cluster) as result:

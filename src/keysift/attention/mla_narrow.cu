@@ -131,7 +131,7 @@ struct Sums {
     for (int slab = 0; slab < ROPE_SLAB; slab++)
 #pragma unroll
       for (int i = 0; i < HEADS / 2; i++)
-        shared.sums[head_of(own_of(i))][64 * slab + first_row() + 8 * row_of(i)] = values[slab][i];
+        shared.sums[head_of(own_of(i))][8 * true_piece(8 * slab + first_row() / 8 + row_of(i)) + first_row() % 8] = values[slab][i];
     __syncthreads();
     const int heads = min(HEADS, int(result.heads) - first_head);
 #pragma unroll 4
@@ -150,8 +150,9 @@ extern "C" __global__ __launch_bounds__(WARPGROUP, 2) void mla_narrow(const __gr
   const int first_head = blockIdx.x % head_blocks * HEADS;
   wait_for_earlier_kernel();
   let_next_kernel_start();
-  copy_queries<HEADS>(args.q, row, first_head, args.result.heads, [&](int i) { return shared.queries[i]; });
-  const Share share = latents.share(row, part, shared.scratch);
+  const Share share = latents.share(row, part, shared.scratch, [&] {
+    copy_queries<HEADS>(args.q, row, first_head, args.result.heads, shared.queries[0], shared.queries[ROPE_SLAB]);
+  });
   const int tiles = __shfl_sync(ALL_LANES, ceil_div(u32(share.count), u32(TILE)), 0);
 
   Sums sums;
@@ -162,13 +163,15 @@ extern "C" __global__ __launch_bounds__(WARPGROUP, 2) void mla_narrow(const __gr
   for (int tile = -2; tile < 0; tile++) gather.look_up(latents, row, share, tile);
   u32 present = 0;
   for (int next = 0; next < tiles + STAGES - 1; next++) {
-    const int place = gather.look_up(latents, row, share, next);
+    const Place place = gather.look_up(latents, row, share, next);
     if (next < tiles) gather.copy(latents, shared.stages[next % STAGES], place);
     commit_copies();
     present = present >> 16 | gather.present(place) << 16 * (STAGES - 1);
     if (next < STAGES - 1) continue;
     Stage& stage = shared.stages[(next + 1) % STAGES];
+    if (PREFETCH == 1) gather.prefetch(latents);
     wait_copies<STAGES - 1>();
+    if (PREFETCH == 2) gather.prefetch(latents);
     if (QUANTISED) gather.dequantise(stage);
     fence_async_proxy();
     __syncthreads();

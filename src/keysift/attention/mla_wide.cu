@@ -37,8 +37,13 @@ struct Work {
 
   // The first of this thread's two heads; the other is 8 further on.
   DEVICE int head() const { return first_head + threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 4; }
-  DEVICE i64 result_row(const Args& args) const { return (CLUSTER > 1 ? 0 : part) * args.latents.rows.count + row; }
+  DEVICE i64 result_row(const Args& args) const { return part / CLUSTER * args.latents.rows.count + row; }
 };
+
+DEVICE Work work_of(const Args& args, u32 block) {
+  const u32 head_blocks = ceil_div(u32(args.result.heads), u32(HEADS)), parts = args.latents.parts;
+  return {block / head_blocks / parts, block % parts, block / parts % head_blocks * HEADS};
+}
 
 enum Named { SCORERS = 1, TOTALS_READY };
 
@@ -66,10 +71,6 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
   sync_named(SCORERS, WARPGROUP);
   if (threadIdx.x % 16 == 0) shared.released[QUERY_STAGE].arrive();
 
-  if (AHEAD && threadIdx.x % 32 == 0 && work.row + AHEAD < args.latents.rows.count) {
-    prefetch_to_l2(static_cast<u16*>(args.q.data) + args.q.offset(work.row + AHEAD, work.head()), 16 * 1152);
-    prefetch_to_l2(static_cast<const u8*>(args.latents.indices.data) + (work.row + AHEAD) * 8192 + threadIdx.x / 32 % 4 * 2048, 2048);
-  }
   STAMP(2);
   Softmax softmax;
   for (int tile = 0; tile < work.tiles; tile++) {
@@ -81,7 +82,7 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
 #endif
     shared.loaded[stage].wait(tile / STAGES % 2);
     STAMP(8 + 8 * tile);
-    if (FENCE) fence_async_proxy();
+    fence_async_proxy();
     const Descriptor keys = describe(shared.stages[stage]), query_rope = describe(shared.query_rope);
     float dots[TILE / 2];
     wgmma_fence();
@@ -173,7 +174,7 @@ DEVICE void write(const Args& args, const Work& work, int half, float (&sums)[LA
 DEVICE void sum(const Args& args, Shared& shared, const Work& work, int half) {
   const int pair = threadIdx.x % WARPGROUP / 4;
   Gather<SUMMING_WARPS> gather;
-  const auto publish = [&](int stage, int place) {
+  const auto publish = [&](int stage, Place place) {
     const u32 present = gather.present(place);
     if (threadIdx.x % 32 == 0) shared.present[stage][threadIdx.x / 32] = present;
     if (!QUANTISED) shared.loaded[stage].arrive_after_copies(), shared.loaded[stage].arrive_as_warp();
@@ -181,7 +182,7 @@ DEVICE void sum(const Args& args, Shared& shared, const Work& work, int half) {
   const auto request = [&](int tile) {
     const int stage = tile % STAGES;
     if (tile < work.tiles) {
-      const int place = gather.look_up(args.latents, work.row, shared.share, tile);
+      const Place place = gather.look_up(args.latents, work.row, shared.share, tile);
       if (tile < 0) return;
       if (tile >= QUERY_STAGE) shared.released[stage].wait((tile - QUERY_STAGE) / STAGES % 2);
       gather.copy(args.latents, shared.stages[stage], place);
@@ -190,27 +191,24 @@ DEVICE void sum(const Args& args, Shared& shared, const Work& work, int half) {
     if (QUANTISED) commit_copies();
   };
   const auto dequantise = [&](int tile) {
-    if (!QUANTISED || tile >= work.tiles) return;
-    wait_copies<1>();
-    STAMP(8 + 8 * tile + 5);
+    if (tile >= work.tiles) return;
     gather.dequantise(shared.stages[tile % STAGES]);
-    if (!FENCE) fence_async_proxy();
     shared.loaded[tile % STAGES].arrive_as_warp();
   };
 #pragma unroll 1
-  for (int tile = -2; tile < 2; tile++) request(tile);
+  for (int tile = -2; tile < STAGES; tile++) {
+    request(tile);
+    if (QUANTISED && tile > 0) wait_copies<1>(), dequantise(tile - 1);
+  }
   STAMP(2);
-  dequantise(0);
 
   float sums[LATENT_DIM / 4] = {};
   for (int tile = 0; tile < work.tiles; tile++) {
     const int stage = tile % STAGES;
-    if (half < EARLY) request(tile + 2);
     STAMP(8 + 8 * tile + 0);
-    if (EARLY) dequantise(tile + 1);
-    STAMP(8 + 8 * tile + 1);
+    if (PREFETCH == 2) gather.prefetch(args.latents);
     shared.weighed[stage].wait(tile / STAGES % 2);
-    STAMP(8 + 8 * tile + 2);
+    STAMP(8 + 8 * tile + 1);
     rescale(sums, shared.decays[stage][pair]);
     const Descriptor weights = describe(shared.stages[stage][ROPE_SLAB]);
     const Descriptor values = describe(shared.stages[stage][4 * half], SLAB_BYTES);
@@ -220,14 +218,17 @@ DEVICE void sum(const Args& args, Shared& shared, const Work& work, int half) {
     for (int step = 0; step < TILE / 16; step++)
       wgmma<TYPE, true>(sums, weights + 32 * step, values + 16 * TILE_ROW_BYTES * step);
     wgmma_commit();
+    STAMP(8 + 8 * tile + 2);
+    if (PREFETCH == 1) gather.prefetch(args.latents);
+    if (QUANTISED) wait_copies<0>();
     STAMP(8 + 8 * tile + 3);
-    if (half >= EARLY) request(tile + 2);
-    if (!EARLY) dequantise(tile + 1);
+    if (QUANTISED) dequantise(tile + 2);
     STAMP(8 + 8 * tile + 4);
     wgmma_wait<0>();
     pin(sums);
-    STAMP(8 + 8 * tile + 6);
     shared.released[stage].arrive_as_warp();
+    STAMP(8 + 8 * tile + 5);
+    request(tile + STAGES);
   }
 
   sync_named(TOTALS_READY, THREADS);
@@ -235,15 +236,17 @@ DEVICE void sum(const Args& args, Shared& shared, const Work& work, int half) {
   Softmax softmax = shared.softmaxes()[pair];
   if (CLUSTER > 1 && !merge_cluster(shared, sums, softmax)) return;
   STAMP(5);
-  write<0>(args, work, half, sums, softmax);
-  write<1>(args, work, half, sums, softmax);
+  float ordered[LATENT_DIM / 4];
+#pragma unroll
+  for (int i = 0; i < LATENT_DIM / 4; i++) ordered[i] = sums[4 * held_piece(i / 4) + i % 4];
+  write<0>(args, work, half, ordered, softmax);
+  write<1>(args, work, half, ordered, softmax);
   STAMP(4);
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_constant__ Args args) {
   Shared& shared = shared_memory<Shared>();
-  const u32 head_blocks = ceil_div(u32(args.result.heads), u32(HEADS)), parts = args.latents.parts;
-  Work work{blockIdx.x / head_blocks / parts, blockIdx.x % parts, blockIdx.x / parts % head_blocks * HEADS};
+  Work work = work_of(args, blockIdx.x);
   const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
   STAMP(0);
   if (threadIdx.x < STAGES) {
@@ -253,12 +256,12 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_c
   }
   wait_for_earlier_kernel();
   let_next_kernel_start();
-  if (role == 2) {
-    copy_queries<HEADS>(args.q, work.row, work.first_head, args.result.heads,
-                        [&](int i) { return i == ROPE_SLAB ? shared.query_rope : shared.stages[QUERY_STAGE][i]; });
+  const Share share = args.latents.share(work.row, work.part, shared.scratch, [&] {
+    if (role != 2) return;
+    u8* latent_slabs = shared.stages[QUERY_STAGE][0];
+    copy_queries<HEADS>(args.q, work.row, work.first_head, args.result.heads, latent_slabs, shared.query_rope);
     commit_copies();
-  }
-  const Share share = args.latents.share(work.row, work.part, shared.scratch);
+  });
   if (threadIdx.x == 0) shared.share = share;  // the summing warps have no registers to keep it in
   work.tiles = __shfl_sync(ALL_LANES, ceil_div(u32(share.count), u32(TILE)), 0);
   __syncthreads();

@@ -68,25 +68,37 @@ class DecodePlan(NamedTuple):
     splits: int
     cluster: int  # splits that merge inside the kernel
     rows: int  # the most in one launch
+    head_major: bool  # all rows take one KV head before any takes the next, which halves what L2 must hold
+
+
+_DECODE_WARPS = 8  # on one multiprocessor
+_DECODE_TILE = 16
+
+
+def _share_out(multiprocessors: int, programs: int, length: int) -> tuple[int, int, int]:
+    """The warps of a block, the splits of a program, and those of a cluster, so that all blocks run at once."""
+    if programs > 4 * multiprocessors:
+        return 4, 1, 1
+    if programs > multiprocessors // 2:
+        return min(floor_pow2(_DECODE_WARPS * multiprocessors // programs), 8), 1, 1
+    # Large clusters do not fill the GPU, as each must lie within one group of multiprocessors.
+    splits = max(min(2 * multiprocessors // programs, ceil_div(length, 4 * _DECODE_TILE)), 1)
+    if splits >= 16 and splits * programs <= 96:
+        return 4, splits // 8 * 8, 8
+    return (8, 2, 2) if 4 <= splits < 8 else (4, splits, 1)
 
 
 @functools.lru_cache(4096)
 def plan_decode(
-    gpu: Gpu, rows: int, kv_heads: int, group: int, dim: int, itemsize: int, length: int, fixed_splits: int,
-    ring: int = 16384, warps: int = 4, cluster: int = 0, splits: int = 0,
+    gpu: Gpu, rows: int, kv_heads: int, group: int, dim: int, itemsize: int, length: int, fixed_splits: int
 ) -> DecodePlan:
-    most = 8 // warps
-    tile_bytes = 2 * 16 * dim * itemsize
-    stages = max(ring // tile_bytes, 1)
     programs, row_bytes = rows * kv_heads * ceil_div(group, 16), kv_heads * group * (dim + 1) * 4
-    count, most_rows = plan_splits(most * gpu.multiprocessors, rows, programs, length, 16 * warps, row_bytes, fixed_splits or splits)
-    if not cluster:
-        cluster = 1
-        if not fixed_splits and count >= 16 and count * programs <= 96:
-            count, cluster = count // 8 * 8, 8
-    if cluster == count:
-        most_rows = rows
-    # Each of four warps has a ring of tiles, which later holds its partial result; then the queries and the inbox.
-    shared_bytes = warps * max(stages * tile_bytes + 2560, 64 * dim + 1280) + 32 * dim + 512
-    shared_bytes += 64 * dim + 128 * cluster if cluster > 1 else 0
-    return DecodePlan(warps, stages, most, shared_bytes, count, cluster, min(most_rows, 65535))
+    warps, splits, cluster = (4, fixed_splits, 1) if fixed_splits else _share_out(gpu.multiprocessors, programs, length)
+    most_rows = min(rows if splits == cluster else max(PARTIAL_BYTES // (splits * row_bytes), 1), rows, 65535)
+    tile_bytes = 2 * _DECODE_TILE * dim * itemsize
+    stages = max(8192 // tile_bytes, 1)
+    # Each warp has a ring of tiles, which later holds its partial result. Then come the queries and the inbox.
+    shared_bytes = warps * max(stages * tile_bytes + 3072, 64 * dim + 1280) + 32 * dim + 640
+    shared_bytes += 64 * dim + 256 * cluster if cluster > 1 else 0
+    head_major = programs > 4 * gpu.multiprocessors
+    return DecodePlan(warps, stages, _DECODE_WARPS // warps, shared_bytes, splits, cluster, most_rows, head_major)

@@ -9,7 +9,7 @@ from keysift.attention.splits import destination, floats_struct
 from keysift.device.backend import Gpu, gpu
 from keysift.device.layout import ceil_div, is_aligned
 from keysift.device.nvrtc import kernel
-from keysift.device.paging import rows_struct, strided_struct
+from keysift.device.struct_args import is_addressable, rows_form, rows_struct, strided_struct
 
 _DIMS = (64, 128, 256)
 _QUERIES = 128  # in one block
@@ -43,8 +43,9 @@ def _takes(job: Attention) -> bool:
     group = q.shape[1] // k.heads
     if job.rows.one_per_sequence or group > _QUERIES or group * job.rows.query_length < _LEAST_QUERIES:
         return False
-    plain = k.scale is None and v.scale is None and k.data.dtype == v.data.dtype == q.dtype and k.data.shape[0] > 0
-    return plain and k.dim == v.dim and k.dim in _DIMS and is_aligned(k.data) and is_aligned(v.data)
+    plain = k.scale is None and v.scale is None and k.data.dtype == v.data.dtype == q.dtype
+    readable = is_addressable(job.rows, k, v) and is_aligned(k.data) and is_aligned(v.data)
+    return plain and readable and k.dim == v.dim and k.dim in _DIMS
 
 
 def attend(job: Attention) -> bool:
@@ -54,7 +55,7 @@ def attend(job: Attention) -> bool:
     group = q.shape[1] // k.heads
     sequences = 0 if rows.sequences is None else max(rows.sequence_count, 1)
     stretch, parts, spare, blocks = plan(gpu(q.device), rows.size, k.heads, group, sequences, rows.limit)
-    built = kernel("attention/prefill.cu", q.device, DIM=k.dim, **options)
+    built = kernel("attention/prefill.cu", q.device, DIM=k.dim, **rows_form(rows), **options)
     with destination(job.result, parts) as result:
         built.launch(
             (blocks,),

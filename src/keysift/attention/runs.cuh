@@ -1,7 +1,7 @@
 // How prefill.cu deals out rows. A run is the adjacent rows of one sequence inside one aligned stretch of `stretch`
 // rows. Only the device knows where sequences change, so every warp works out its block's runs for itself.
 #pragma once
-#include "device/paging.cuh"
+#include "device/rows.cuh"
 #include "device/warp.cuh"
 
 struct Run {
@@ -21,7 +21,7 @@ struct Runs {
   i64 stretch, kv_heads, parts;
   i64 spare;  // blocks, for each KV head and part, that take the runs which begin inside a stretch
 
-  DEVICE bool follows_on(i64 row) const { return !rows.sequences || rows.sequences[row] == rows.sequences[row - 1]; }
+  DEVICE bool follows_on(i64 row) const { return rows.sequences.load(row) == rows.sequences.load(row - 1); }
 
   template <int TOKENS>
   DEVICE Run measure(int first_row, int kv_head, int part) const {

@@ -7,12 +7,30 @@ DEVICE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-// As copy_box, for data that is read once: L2 drops it first, and keeps what the next kernel will read.
+// The policy for data that is read once: L2 drops it first, and keeps what other kernels will read.
+DEVICE u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// As copy_async of 4 bytes, for data that is read once.
+DEVICE void copy_word_once(void* to, const void* from) {
+  // The XOR changes nothing, as `from` is aligned. It keeps ptxas 13.0 from splitting a uniform register off the
+  // address, which together with a cache hint it encodes as an illegal instruction.
+  const u32 address = shared_address(to) ^ u32(u64(from)) % 4;
+  asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "l"(evict_first())
+               : "memory");
+}
+
+// Tells L2 that nothing will read the aligned line at `at` again, so that it need not be written back.
+DEVICE void discard_line(const void* at) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(at) : "memory"); }
+
+// As copy_box, for data that is read once.
 DEVICE void copy_box_once(void* to, const TensorMap& map, int x, int y, int z, Barrier& landed) {
   asm volatile(
-      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], policy;}" ::"r"(shared_address(to)),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&landed))
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&landed)), "l"(evict_first())
       : "memory");
 }

@@ -24,11 +24,13 @@ DEVICE float2 unpack_f16(u32 pair) {
   return values;
 }
 
-// Exact.
-DEVICE u32 e4m3_pair_to_f16(u16 codes) {
-  u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
-  return pair;
+// Four codes to two pairs, exactly.
+DEVICE uint2 e4m3_to_f16(u32 codes) {
+  uint2 pairs;
+  asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b;}"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(codes));
+  return pairs;
 }
 
 // One instruction, within 2 ulp. It gives exactly 1 at 0, and 0 for a result below 2^-126.

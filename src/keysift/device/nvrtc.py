@@ -35,7 +35,13 @@ def compile_source(source: str, defines: Defines) -> bytes:
 
     text = (PACKAGE / source).read_bytes()
     headers = {path.relative_to(PACKAGE).as_posix().encode(): path.read_bytes() for path in PACKAGE.rglob("*.cuh")}
-    options = [b"-arch=sm_90a", b"-std=c++20", b"-lineinfo", b"-default-device", *[f"-D{key}={value}".encode() for key, value in defines]]
+    options = [
+        b"-arch=sm_90a",
+        b"-std=c++20",
+        b"-lineinfo",
+        b"-default-device",
+        *[f"-D{key}={value}".encode() for key, value in defines],
+    ]
     identity = (text, sorted(headers.items()), options, _checked(nvrtc.nvrtcVersion()))
     cache = get_cache_manager(hashlib.sha256(repr(identity).encode()).hexdigest())
     if cached := cache.get_file("kernel.cubin"):

@@ -38,6 +38,8 @@ struct alignas(8) Place {
   DEVICE bool present() const { return page >= 0; }
 };
 
+constexpr u32 PAGE_DIVISOR = PAGE_SIZE ? PAGE_SIZE : 1;
+
 struct Rows {
   Integers<ENDS_BYTES> ends;
   Integers<STARTS_BYTES> starts;
@@ -54,6 +56,8 @@ struct Rows {
     return {live ? int(start) : 0, live ? int(end) : 0, live ? int(sequence) : 0};
   }
 
+  DEVICE auto table_row(int sequence) const { return locator.data + u64(u32(sequence)) * u32(table_stride); }
+
   // The entry of a packed store at which a sequence starts, if each entry stands for BLOCK tokens.
   template <int BLOCK = 1>
   DEVICE i64 first_entry(int sequence) const {
@@ -68,11 +72,10 @@ struct Rows {
       const i64 token = first_entry<BLOCK>(sequence) + entry;
       return {wanted && u64(token) < u64(store_size) ? int(token) : -1, 0};
     } else {
-      constexpr u32 SIZE = PAGE_SIZE ? PAGE_SIZE : 1;
       const u32 position = u32(entry) * BLOCK + (BLOCK - 1);
       wanted = wanted && (BLOCK == 1 || position < u32(limit));
-      const auto page = (locator.data + u64(u32(sequence)) * u32(table_stride))[wanted ? position / SIZE : 0];
-      return {wanted && page >= 0 && page < int(store_size) ? int(page) : -1, int(position % SIZE / BLOCK)};
+      const auto page = table_row(sequence)[wanted ? position / PAGE_DIVISOR : 0];
+      return {wanted && page >= 0 && page < int(store_size) ? int(page) : -1, int(position % PAGE_DIVISOR / BLOCK)};
     }
   }
 };

@@ -10,7 +10,7 @@ from keysift.ranking.job import ABSENT_BITS, Ranking
 from keysift.ranking.plan import CAPACITY, Plan, plan_ranking, sample_depth
 
 _FORMATS = {torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"}
-TUNE = {"LOAD": "__ldcs"}
+_L2_BYTES = 32 << 20  # scores that are more than this have been written back already
 
 
 def _matrix(x: Tensor | None) -> tuple[int, int]:
@@ -40,23 +40,22 @@ def _job_struct(job: Ranking) -> tuple[int, ...]:
 
 def launch(job: Ranking, plan: Plan) -> None:
     scores, rows = job.scores, job.scores.shape[0]
-    defines = {
+    defines: dict[str, int | str] = {
         "FORMAT": _FORMATS[scores.dtype],
         "SCORE_BYTES": scores.element_size(),
         "THREADS": plan.threads,
         "ITEMS": plan.items,
         "RESIDENT": plan.resident,
         "DIGIT_BITS": plan.digit_bits,
-        **TUNE,
     }
     grid = (plan.cluster, rows) if plan.cluster > 1 else (rows,)
     shape = (grid, plan.threads, plan.shared_bytes, plan.cluster, True)
     if plan.long:
-        kernel = nvrtc.kernel(
-            "ranking/topk_long.cu", scores.device, CAPACITY=CAPACITY, CLUSTERED=plan.cluster > 1, **defines
-        )
+        discard = job.spent and job.values is None and scores.nbytes <= _L2_BYTES
+        defines |= {"CAPACITY": CAPACITY, "CLUSTERED": plan.cluster > 1, "DISCARD": discard}
+        kernel = nvrtc.kernel("ranking/topk_long.cu", scores.device, **defines)
         depth, share = sample_depth(job.indices.shape[1]), ceil_div(1 << 32, plan.cluster)
-        kernel.launch(*shape, job=_job_struct(job), depth=depth, share=share, prefetch=plan.lookahead)
+        kernel.launch(*shape, job=_job_struct(job), depth=depth, share=share)
     else:
         nvrtc.kernel("ranking/topk_short.cu", scores.device, **defines).launch(*shape, job=_job_struct(job))
 

@@ -24,6 +24,8 @@ class Ranking(NamedTuple):
     sequences: Tensor | None = None
     # With float32 scores: columns that hold ABSENT_BITS are never selected, even if that leaves the result short.
     skip_absent: bool = False
+    # Nothing reads the scores afterwards, and their rows are whole lines of 128 bytes. They may be left undefined.
+    spent: bool = False
 
 
 def rank(job: Ranking) -> None:

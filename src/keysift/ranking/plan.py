@@ -18,7 +18,6 @@ class Plan(NamedTuple):
     items: int  # scores that a thread holds
     resident: int  # blocks that must fit on one multiprocessor
     cluster: int = 1
-    lookahead: int = 0  # how many scores ahead of its loads a block prefetches
 
     @property
     def digit_bits(self) -> int:

@@ -1,5 +1,6 @@
 // A row of scores: where its candidates lie, how they are read, and how its result is written.
 #pragma once
+#include "device/cache_hints.cuh"
 #include "device/numbers.cuh"
 #include "ranking/tile.cuh"
 
@@ -81,7 +82,7 @@ struct Row {
     for (int i = 0; i < tile.VECTORS; ++i) {
       Vector x = {};
       if (128 * i < left && (i || first >= safe_begin))
-        x = LOAD(reinterpret_cast<const Vector*>(base + first) + 32 * i);
+        x = __ldcs(reinterpret_cast<const Vector*>(base + first) + 32 * i);
       tile.set_vector(i, widen(x));
     }
     if (safe_begin == 0 && safe_end == end) return;
@@ -102,6 +103,13 @@ struct Row {
   template <int COUNT>
   DEVICE u32 candidates(int at, int stop) const {
     return Tile<COUNT>::before(stop - at) & ~Tile<COUNT>::before(begin - at);
+  }
+
+  // Keeps L2 from writing back the lines that hold candidates. This is one of several `blocks` that share them.
+  DEVICE void discard(int block, int blocks) const {
+    const u64 first = (u64(base) & ~127ull) + (block * THREADS + threadIdx.x) * 128;
+    for (u64 line = first; line < u64(base + end); line += blocks * THREADS * 128)
+      discard_line(reinterpret_cast<const void*>(line));
   }
 
   // Writes the result: the slots `slot_of(0)` to `slot_of(found - 1)`, and then padding.

@@ -7,7 +7,6 @@ struct Args {
   Job job;
   i64 depth;  // of the bar in the sample
   i64 share;  // of a row that a block takes, in units of 2^-32, rounded up
-  i64 prefetch;
 };
 
 // For when the list overflowed or came short. It is kept out of line, and so out of the way of the usual path.
@@ -44,15 +43,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
   row.load(tile, sieve.at, sieve.stop);
   if (split) sieve.announce();
   const Sampler::Sample best = draws ? Sampler::draw(samples, row) : Sampler::Sample{};
-  if (args.prefetch) sieve.prefetch<ITEMS>(sieve.at + tile.SLOTS);
   if (sampled) sieve.bar = shared.sampler.choose(best, args.depth);
-  while (sieve.sift(tile) && sieve.at < sieve.stop) {
-    row.load(tile, sieve.at, sieve.stop);
-    if (args.prefetch > 1) sieve.prefetch<ITEMS>(sieve.at + tile.SLOTS);
-  }
+  while (sieve.sift(tile) && sieve.at < sieve.stop) row.load(tile, sieve.at, sieve.stop);
 
   const bool joined = split && sieve.join();
   sieve.at = joined ? row.end : min(sieve.at, sieve.stop);
+  // With a joined list of k or more, no block reads the row again.
+  if (DISCARD && rank && joined && !sieve.is_short()) row.discard(rank - 1, cluster_size() - 1);
   if (rank) return;
   if (sieve.at < row.end || sieve.is_short()) {
     if (joined) shared.slots_landed.wait(0);

@@ -17,8 +17,8 @@ _TYPES = {
 }
 _FAN_IN = 32
 _TICKET_WORDS = 32  # the counter has its cache lines to itself
-_SHARED_BYTES = 320
-TUNE = {"LOAD": "__ldcs", "STORE": "__stcs"}
+_NODE_WORDS = 4  # as in tree.cuh
+_SHARED_BYTES = 512
 
 
 def _zeros(count: int, device: torch.device) -> Tensor:
@@ -30,27 +30,24 @@ def _zeros(count: int, device: torch.device) -> Tensor:
 def launch(x: Tensor, exclusive: bool, out: Tensor, plan: Plan) -> None:
     (rows, length), size = x.shape, x.element_size()
     tiles = ceil_div(length, plan.tile)
+    chained = tiles > plan.cluster
     kernel = nvrtc.kernel(
-        "scan/cumsum_ring.cu" if plan.stages else "scan/cumsum.cu",
+        "scan/cumsum.cu",
         x.device,
         THREADS=plan.threads,
         ITEMS=plan.items,
-        RESIDENT=plan.resident or min(1024 // plan.threads, 32),
-        MODE=plan.mode,
-        PAD=plan.pad,
-        SLEEP=plan.sleep,
-        STAGES=plan.stages,
-        CHAINED=tiles > 1,
+        RESIDENT=plan.resident,
+        CLUSTERED=plan.cluster > 1,
+        CHAINED=chained,
         **_TYPES[x.dtype],
-        **TUNE,
     )
-    row_words = tree_nodes(tiles, _FAN_IN) * ceil_div(size, 4) * plan.pad
-    scratch = _zeros(_TICKET_WORDS + rows * row_words, x.device) if tiles > 1 else None
+    row_words = tree_nodes(tiles, _FAN_IN) * _NODE_WORDS
+    scratch = _zeros(_TICKET_WORDS + rows * row_words, x.device) if chained else None
     kernel.launch(
-        (min(rows * tiles, 132 * plan.resident) if plan.mode & 1 and tiles > 1 else rows * tiles,),
-        plan.threads + 32 * plan.stages,
-        _SHARED_BYTES + plan.stages * (plan.tile * size + 48 + plan.threads // 4),
-        1,
+        (rows * tiles,),
+        plan.threads,
+        _SHARED_BYTES,
+        plan.cluster,
         True,
         x=x,
         out=out,

@@ -35,7 +35,7 @@ DEVICE void load(Sum (&items)[ITEMS], const Element* x, int left) {
   if (left > distance(ITEMS - 1) && u64(x) % 16 == 0) {
 #pragma unroll
     for (int i = 0; i < ITEMS; i += WIDTH) {
-      const Vector vector = __builtin_bit_cast(Vector, LOAD(reinterpret_cast<const uint4*>(x + distance(i))));
+      const Vector vector = __builtin_bit_cast(Vector, __ldcs(reinterpret_cast<const uint4*>(x + distance(i))));
 #pragma unroll
       for (int j = 0; j < WIDTH; ++j) items[i + j] = to_sum(vector.elements[j]);
     }
@@ -52,7 +52,7 @@ DEVICE void store(const Sum (&items)[ITEMS], Sum before, Element* out, int left)
       Vector vector;
 #pragma unroll
       for (int j = 0; j < WIDTH; ++j) vector.elements[j] = to_element(before + items[i + j]);
-      STORE(reinterpret_cast<uint4*>(out + distance(i)), __builtin_bit_cast(uint4, vector));
+      __stcs(reinterpret_cast<uint4*>(out + distance(i)), __builtin_bit_cast(uint4, vector));
     }
   } else {
 #pragma unroll

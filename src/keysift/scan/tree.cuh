@@ -5,7 +5,8 @@
 template <class Sum>
 struct Tree {
   // Each word carries 32 bits of a sum and its own ready flag, so no fence is needed.
-  static constexpr int WORDS = sizeof(Sum) / 4, FAN_IN = 32, PITCH = WORDS * PAD;
+  static constexpr int WORDS = sizeof(Sum) / 4, FAN_IN = 32;
+  static constexpr int PITCH = 4;  // a sector to each node, or its writer would queue behind those that poll its neighbours
   static constexpr u64 READY = 1ull << 32;
 
   struct Halves {
@@ -38,7 +39,6 @@ struct Tree {
         halves.words[i] = u32(word);
         ready &= word >= READY;
       }
-      if (SLEEP && !ready) __nanosleep(SLEEP);
     }
     return __shfl_sync(ALL_LANES, sum_through_lane(__builtin_bit_cast(Sum, halves)), 31);
   }

@@ -18,7 +18,6 @@ _OPERANDS = {FP8: "Operand::e4m3", torch.bfloat16: "Operand::bf16", torch.float1
 _WEIGHTS = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
 _LEAST_BOX = 16
 _NO_MAP = (0,) * 16
-TUNE = {}
 
 
 def _is_covered(job: Scoring) -> bool:
@@ -74,7 +73,7 @@ def _build(job: Scoring, tiles: HopperPlan, box: int) -> Kernel:
         SETS=tiles.sets,
         TEAMS=tiles.teams,
         GROUPS=job.keys.heads,
-        READ_ONCE=job.query.rows.query_length <= tiles.tile_rows and TUNE.get("once", True),
+        READ_ONCE=job.query.rows.query_length <= tiles.tile_rows,
     )
 
 
@@ -87,7 +86,7 @@ def _inputs(job: Scoring, tiles: HopperPlan, box: int) -> dict[str, Any]:
         "map": _key_map(job, box),
         "rows": rows_struct(query.rows, keys),
         "window": (job.first_column, job.out.shape[2], query.keep_first, query.keep_last, *blocks),
-        "schedule": (tiles.tiles, tiles.splits, ceil_div(1 << 32, tiles.splits)),
+        "schedule": (tiles.tiles, tiles.whole, tiles.splits, ceil_div(1 << 32, tiles.splits)),
         "keys": (*strided_struct(keys.data), *strided_struct(keys.scale), keys.data.stride(-2)),
         "queries": (q.data_ptr(), q.stride(0) * size, q.stride(1) * size, *weights, q.shape[1] // keys.heads),
     }
@@ -99,7 +98,8 @@ def score(job: Scoring) -> bool:
     q, (count, groups, width) = job.query.q, job.out.shape
     query_length = job.query.rows.query_length if job.blocks is None else 1
     key_bytes = job.keys.dim * q.element_size()
-    tiles = hopper_plan(gpu(q.device), count, groups, q.shape[1] // groups, ceil_div(width, STAGE_KEYS), key_bytes, query_length, **{k: v for k, v in TUNE.items() if k not in ('once', 'promo')})
+    heads, length = q.shape[1] // groups, ceil_div(width, STAGE_KEYS)
+    tiles = hopper_plan(gpu(q.device), count, groups, heads, length, key_bytes, query_length)
     box = _box_keys(job)
     _build(job, tiles, box).launch(
         (tiles.blocks,),

@@ -39,6 +39,8 @@ def plan(
 # As in work.cuh.
 STAGE_KEYS = 128
 
+_SET_QUERIES = 128
+
 # Starting on a tile of rows costs about as much as this many stages.
 _ITEM_STAGES = 3
 
@@ -54,40 +56,41 @@ class HopperPlan(NamedTuple):
     stages: int
     shared_bytes: int
     tiles: int
+    whole: int  # tiles, counted once for each key head, that are not split
     splits: int
     blocks: int
 
 
 def _even_splits(multiprocessors: int, tiles: int, stages: int) -> int:
-    """The number of splits for which the busiest block has least to do."""
+    """The largest number of splits for which the busiest block has least to do."""
     most = max(min(stages, ceil_div(16 * multiprocessors, tiles)), 1)
     return min(
-        range(1, most + 1), key=lambda n: ceil_div(tiles * n, multiprocessors) * (ceil_div(stages, n) + _ITEM_STAGES)
+        range(most, 0, -1), key=lambda n: ceil_div(tiles * n, multiprocessors) * (ceil_div(stages, n) + _ITEM_STAGES)
     )
 
 
 @functools.lru_cache(4096)
 def hopper_plan(
-    gpu: Gpu, count: int, groups: int, heads: int, length: int, key_bytes: int, query_length: int,
-    wide: int = 256, small_teams: int = 4, splits: int = 0, stages: int = 0,
+    gpu: Gpu, count: int, groups: int, heads: int, length: int, key_bytes: int, query_length: int
 ) -> HopperPlan:
     """`length` is the most stages that a row has."""
     heads = max(ceil_pow2(heads), 4)
-    if query_length * heads > wide:
-        # The sums over heads compete with the products for registers. Three warpgroups hide more of that than two.
-        sets, teams, rows = 3, 1, 128 // heads
-        tile_rows = sets * rows
-    else:
-        tile_rows = min(ceil_pow2(query_length), 256 // heads)
-        rows = max(tile_rows, 8 // heads)
-        sets, teams = 1, small_teams if rows * heads <= 64 else 2
-    stages = stages or 1024 // key_bytes
-    tile_bytes = ceil_div(rows * heads * (key_bytes + 4), 1024) * 1024
-    ring_bytes = stages * STAGE_KEYS * (key_bytes + 8)
-    shared_bytes = sets * tile_bytes + ring_bytes + 4096
-    if shared_bytes > gpu.shared_bytes:
-        return hopper_plan(gpu, count, groups, heads, length, key_bytes, query_length, 1 << 40)
-    tiles = ceil_div(count, tile_rows)
-    splits = splits or _even_splits(gpu.multiprocessors, tiles * groups, length)
-    blocks = min(tiles * groups * splits, gpu.multiprocessors)
-    return HopperPlan(sets, teams, rows, tile_rows, heads, stages, shared_bytes, tiles, splits, blocks)
+    tile_rows = min(ceil_pow2(query_length), _SET_QUERIES // heads)
+    rows = max(tile_rows, 8 // heads)
+    # A third set hides more of the sums over heads, but there is no room for it beside keys of 256 bytes.
+    sets = min(ceil_div(query_length, tile_rows), 3 if key_bytes == 128 else 2)
+    teams = 1 if sets > 1 else 4 if rows * heads <= 64 else 2
+    # More loads in flight only slow a long stream from memory down.
+    stages = (
+        8
+        if key_bytes == 128 and (sets > 1 or length * count * groups <= 8 * gpu.multiprocessors or length <= 128)
+        else 4
+    )
+    set_bytes = ceil_div(rows * heads * (key_bytes + 4), 1024) * 1024
+    shared_bytes = sets * set_bytes + stages * STAGE_KEYS * (key_bytes + 8) + 4096
+    tiles = ceil_div(count, sets * tile_rows)
+    # The tiles of a prefill are alike, and only those of the last round need splitting. Decode rows may differ widely.
+    rest = tiles * groups % gpu.multiprocessors if query_length > sets * tile_rows else tiles * groups
+    whole, splits = tiles * groups - rest, _even_splits(gpu.multiprocessors, rest, length) if rest else 1
+    blocks = min(whole + rest * splits, gpu.multiprocessors)
+    return HopperPlan(sets, teams, rows, sets * tile_rows, heads, stages, shared_bytes, tiles, whole, splits, blocks)

@@ -30,6 +30,7 @@ DEVICE int own_row(int lane, int index) { return 4 * index + lane % 4 / LANES_PE
 // The first key, of 64, that this thread writes scores for.
 DEVICE int own_key() { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + (KEYS_PER_THREAD == 1 ? threadIdx.x % 2 * 8 : 0); }
 
+using Sums = float[ROWS_PER_THREAD][2];  // over the heads that a thread holds, for both its keys
 using Scores = float[ROWS_PER_THREAD][KEYS_PER_THREAD];
 
 struct alignas(1024) QueryTile {
@@ -65,6 +66,7 @@ constexpr bool DOUBLED = RELU && OPERAND == Operand::e4m3;
 DEVICE float activate(float x) { return !RELU ? x : DOUBLED ? __fadd_rn(x, fabsf(x)) : max_keeping_nan(x, 0.f); }
 
 struct Products {
+  Descriptor ring, q;
   float dots[N / 2];
   float weights[N / 4];
 
@@ -73,8 +75,8 @@ struct Products {
     for (int i = 0; i < N / 4; i++) weights[i] = WEIGHTS == NO_WEIGHTS ? 1.f : tile.weights[threadIdx.x % 4 * (N / 4) + i];
   }
 
-  DEVICE void start(const Ring& ring, int slot, int first_key, const QueryTile& tile) {
-    const Descriptor keys = describe(&ring.keys[slot][0][first_key * TILE_ROW_BYTES]), q = describe(tile.q);
+  DEVICE void start(u32 slot, int first_key) {
+    const Descriptor keys = ring + (slot * STAGE_KEYS * KEY_BYTES + first_key * TILE_ROW_BYTES);
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < KEY_BYTES / 32; step++) {
@@ -84,28 +86,15 @@ struct Products {
     wgmma_commit();
   }
 
-  // Each quarter of the heads is summed in order and the quarters pairwise, whichever threads hold them. So a score's
-  // bits do not depend on the tile's shape.
-  DEVICE void finish(Scores& scores, const float* scales) {
-    float factors[KEYS_PER_THREAD];
-#pragma unroll
-    for (int key = 0; key < KEYS_PER_THREAD; key++) factors[key] = SCALED ? scales[8 * key] : 1.f;
+  DEVICE void add_heads(Sums& sums) {
     wgmma_wait<0>();
     pin(dots);
 #pragma unroll
-    for (int i = 0; i < ROWS_PER_THREAD; i++) {
-      float sums[2] = {sum(i, 0), sum(i, 1)};
-      if constexpr (LANES_PER_ROW > 1) {
-        const bool odd = threadIdx.x % 2;
-        sums[0] = __fadd_rn(odd ? sums[1] : sums[0], __shfl_xor_sync(ALL_LANES, odd ? sums[0] : sums[1], 1));
-      }
-      if constexpr (LANES_PER_ROW == 4) sums[0] = __fadd_rn(sums[0], __shfl_xor_sync(ALL_LANES, sums[0], 2));
-#pragma unroll
-      for (int key = 0; key < KEYS_PER_THREAD; key++) scores[i][key] = sums[key] * (factors[key] * (DOUBLED ? 0.5f : 1.f));
-    }
+    for (int i = 0; i < ROWS_PER_THREAD; i++) sums[i][0] = sum(i, 0), sums[i][1] = sum(i, 1);
   }
 
-  // Over the heads that this thread holds.
+  // Each quarter of the heads is summed in order and the quarters pairwise, whichever threads hold them. So a score's
+  // bits do not depend on the tile's shape.
   DEVICE float sum(int index, int key) const {
     float quarters[QUARTERS_PER_THREAD];
 #pragma unroll
@@ -123,6 +112,22 @@ struct Products {
     else return __fadd_rn(__fadd_rn(quarters[0], quarters[1]), __fadd_rn(quarters[2], quarters[3]));
   }
 };
+
+// Adds up the sums of a row's lanes, and scales them.
+DEVICE void finish(Scores& scores, const Sums& sums, const float* scales) {
+#pragma unroll
+  for (int i = 0; i < ROWS_PER_THREAD; i++) {
+    float own[2] = {sums[i][0], sums[i][1]};
+    if constexpr (LANES_PER_ROW > 1) {
+      const bool odd = threadIdx.x % 2;
+      own[0] = __fadd_rn(odd ? own[1] : own[0], __shfl_xor_sync(ALL_LANES, odd ? own[0] : own[1], 1));
+    }
+    if constexpr (LANES_PER_ROW == 4) own[0] = __fadd_rn(own[0], __shfl_xor_sync(ALL_LANES, own[0], 2));
+#pragma unroll
+    for (int key = 0; key < KEYS_PER_THREAD; key++)
+      scores[i][key] = own[key] * ((SCALED ? scales[8 * key] : 1.f) * (DOUBLED ? 0.5f : 1.f));
+  }
+}
 
 // A score at the edge of a range, among forced columns or of a key that is not there.
 DEVICE float edge_score(float score, const Span& span, int column, int entry, bool marks_absent) {

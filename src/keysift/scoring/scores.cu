@@ -21,33 +21,30 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-enum NamedBarrier { TILE = 1, TURN };
-
-// Two warpgroups of the widest tiles take turns on the tensor cores, so that one's sums overlap the other's products.
-constexpr bool TURNS = N > 128;
+constexpr int TILE_BARRIER = 1;
 
 DEVICE void begin_item(const Args& args, Shared& shared, const Item& item, int set) {
   const int rows = min(TILE_ROWS, int(args.rows.count) - item.first_row), row = threadIdx.x;
-  const Span span = span_of(args.rows, args.window, item.first_row, row);
-  sync_named(TILE, CONSUMERS);
+  sync_named(TILE_BARRIER, CONSUMERS);
   shared.tiles[set].load(args.queries, item.first_row + set * ROWS, rows - set * ROWS, item.group);
   commit_copies();
+  const Span span = span_of(args.rows, args.window, item.first_row, row);
   if (row < ROWS_PER_LANE * 32) shared.spans[row] = span;
-  if (args.ranges && item.split == 0 && row < rows) {
+  if (args.ranges && item.begin == 0 && row < rows) {
     int* range = args.ranges + i64(item.first_row + row) * GROUPS + item.group;
     const i64 stride = args.rows.count * GROUPS;
     range[0] = span.low - int(args.window.first), range[stride] = span.high - span.low, range[2 * stride] = span.low;
   }
   wait_copies<0>();
   fence_async_proxy();
-  sync_named(TILE, CONSUMERS);
+  sync_named(TILE_BARRIER, CONSUMERS);
 }
 
-DEVICE Pass next_pass(const Shared& shared, int below, int split, const Schedule& schedule) {
+DEVICE Pass next_pass(const Shared& shared, int below, const Item& item) {
   Span spans[ROWS_PER_LANE];
 #pragma unroll
   for (int i = 0; i < ROWS_PER_LANE; i++) spans[i] = shared.spans[32 * i + threadIdx.x % 32];
-  return next_pass(spans, below, split, schedule);
+  return next_pass(spans, below, item);
 }
 
 // Where one thread's scores go during a pass.
@@ -58,13 +55,13 @@ struct Writer {
   u32 rows;           // a bit for each of its rows that it writes
   bool marks_absent;
 
-  DEVICE void write_plain(const Scores& scores, int column) const {
+  DEVICE void write_plain(const Scores& scores, int column, bool plain) const {
     float* at = out + column;
 #pragma unroll
     for (int i = 0; i < ROWS_PER_THREAD; i++, at += 4 * row_stride)
 #pragma unroll
       for (int key = 0; key < KEYS_PER_THREAD; key++)
-        if (rows >> i & 1) at[8 * key] = scores[i][key];
+        if (plain && rows >> i & 1) at[8 * key] = scores[i][key];
   }
 
   DEVICE void write_edge(const Scores& scores, int column, const int* entries) const {
@@ -81,69 +78,93 @@ struct Writer {
   }
 };
 
-DEVICE void score_stage(Shared& shared, Products& products, const Writer& writer, u32 stage, int column, int set, int team) {
-  Ring& ring = shared.ring;
-  const int slot = stage % STAGES;
-  ring.ready[slot].wait(stage / STAGES % 2);
-  if constexpr (BOX == 0) fence_async_proxy();
-#pragma unroll
-  for (int half = 0; half < (TEAMS == 1 ? 2 : 1); half++) {
-    const int first = 64 * (half + team % 2);
-    if (TURNS) sync_named(TURN + team, CONSUMERS);
-    products.start(ring, slot, first, shared.tiles[set]);
-    if (TURNS) arrive_named(TURN + 1 - team, CONSUMERS);
+// With several sets the tensor cores are the limit. A half's scores are then finished and written while the next
+// half's products run, so that only the sums over heads lie between one product and the next.
+constexpr bool OVERLAPS = SETS > 1;
+constexpr int HALVES = TEAMS == 1 ? 2 : 1, STAGE_STEP = ceil_div(TEAMS, 2);
+
+// Stages count on from pass to pass, and this one's first is `first_stage`.
+DEVICE void score_pass(Ring& ring, Products& products, const Writer& writer, Pass pass, u32 first_stage, int team) {
+  const u32 begin = first_stage + (team / 2 - first_stage) % STAGE_STEP, stop = first_stage + pass.stages();
+  const auto first_key = [=](int half) { return 64 * (half + team % 2); };
+  Sums sums;
+  const auto write = [&](u32 stage, int half) {
+    const int slot = stage % STAGES, key = first_key(half) + own_key();
+    const int column = pass.begin + (stage - first_stage) * STAGE_KEYS + first_key(half);
     const bool plain = ring.plain[slot];
     Scores scores;
-    products.finish(scores, &ring.scales[slot][first + own_key()]);
-    if (plain) writer.write_plain(scores, column + first);
-    else writer.write_edge(scores, column + first, &ring.entries[slot][first + own_key()]);
+    finish(scores, sums, &ring.scales[slot][key]);
+    writer.write_plain(scores, column, plain);
+    if (!plain) [[unlikely]] writer.write_edge(scores, column, &ring.entries[slot][key]);
+    if (half == HALVES - 1) ring.empty[slot].arrive_as_warp();
+  };
+
+  const auto wait = [&](u32 stage) { ring.ready[stage % STAGES].wait(stage / STAGES % 2); };
+  if (OVERLAPS && begin < stop) wait(begin);
+  for (u32 stage = begin; stage < stop; stage += STAGE_STEP) {
+    if (!OVERLAPS) wait(stage);
+    if constexpr (BOX == 0) fence_async_proxy();
+#pragma unroll
+    for (int half = 0; half < HALVES; half++) {
+      products.start(stage % STAGES, first_key(half));
+      if (OVERLAPS && half && stage + 1 < stop) wait(stage + 1);
+      if (OVERLAPS && (half || stage > begin)) write(stage - 1 + half, 1 - half);
+      products.add_heads(sums);
+      if (!OVERLAPS) write(stage, half);
+    }
   }
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) ring.empty[slot].arrive();
+  if (OVERLAPS && begin < stop) write(stop - 1, 1);
 }
 
-DEVICE void consume(const Args& args, Shared& shared) {
-  const int lane = threadIdx.x % 32, warpgroup = __shfl_sync(ALL_LANES, int(threadIdx.x) / WARPGROUP, 0);
+DEVICE void consume(const Args& args, Shared& shared, int warpgroup) {
+  const int lane = threadIdx.x % 32;
   const int set = SETS > 1 ? warpgroup : 0, team = SETS > 1 ? 0 : warpgroup, row = set * ROWS + own_row(lane, 0);
-  Products products;
+  Products products{describe(shared.ring.keys), describe(shared.tiles[set].q)};
   u32 stage = 0;
-  if (TURNS && team == 1) arrive_named(TURN, CONSUMERS);
 
   for (int round = 0; args.schedule.number(round) < args.schedule.items(); round++) {
     const Item item = args.schedule.item(args.schedule.number(round));
     begin_item(args, shared, item, set);
     products.take_weights(shared.tiles[set]);
     float* out = args.out + (item.first_row + row) * args.row_stride + item.group * args.group_stride;
-    Writer writer{out + (own_key() - args.window.first), args.row_stride, shared.spans + row, 0, args.ranges != nullptr};
-    for (Pass pass{FAR}; (pass = next_pass(shared, pass.sequence, item.split, args.schedule)).sequence >= 0;) {
+    out += own_key() - args.window.first;
+    Writer writer{out, args.row_stride, shared.spans + row, 0, args.ranges != nullptr};
+    for (Pass pass{FAR}; (pass = next_pass(shared, pass.sequence, item)).sequence >= 0; stage += pass.stages()) {
       writer.rows = 0;
 #pragma unroll
       for (int i = 0; i < ROWS_PER_THREAD; i++)
         writer.rows |= u32(writer.spans[4 * i].sequence == pass.sequence && lane % LANES_PER_ROW < 2) << i;
-      const int stages = (pass.stop - pass.begin) / STAGE_KEYS;
-      constexpr int STEP = ceil_div(TEAMS, 2);
-      for (int at = (team / 2 - stage) % STEP; at < stages; at += STEP)
-        score_stage(shared, products, writer, stage + at, pass.begin + at * STAGE_KEYS, set, team);
-      stage += stages;
+      score_pass(shared.ring, products, writer, pass, stage, team);
+      __syncwarp();  // shows the compiler that the loops are uniform
     }
   }
-  if (TURNS && team == 0) sync_named(TURN, CONSUMERS);
+}
+
+// A short call is bound by the chain of loads from ends to page table to keys. This starts the first two together.
+// Without the ends a block cannot know its own pages, but those that split a sequence fetch all of them between them.
+DEVICE void prefetch_lookups(const Rows& rows, const Item& item) {
+  const u32 thread = threadIdx.x % WARPGROUP;
+  if (thread == 0) prefetch_line(rows.ends.data + item.first_row);
+  if constexpr (PAGE_SIZE > 0 && SEQUENCES_BYTES == 0 && COLUMNS != LISTED_TOKENS) {
+    const u32 pages = u32(rows.limit) / PAGE_DIVISOR, page = (pages * item.begin >> 32) + thread * 16;
+    if (page < pages * item.end >> 32) prefetch_line(rows.table_row(item.first_row) + page);
+  }
 }
 
 extern "C" __global__ __launch_bounds__(CONSUMERS + WARPGROUP, 1) void scores(const __grid_constant__ Args args) {
   Shared& shared = shared_memory<Shared>();
-  if (threadIdx.x < STAGES) shared.ring.init(threadIdx.x);
-  if (BOX > 0 && threadIdx.x == CONSUMERS) prefetch_map(args.map);
+  if (threadIdx.x >= CONSUMERS) prefetch_lookups(args.rows, args.schedule.item(blockIdx.x));
+  if (threadIdx.x % 32 == 0 && threadIdx.x / 32 < STAGES) shared.ring.init(threadIdx.x / 32);
+  if (BOX > 0 && threadIdx.x == 32) prefetch_map(args.map);
   fence_async_proxy();
   __syncthreads();
   wait_for_earlier_kernel();
   let_next_kernel_start();
-  if (threadIdx.x < CONSUMERS) {
-    if constexpr (N > 128) grow_registers<224>();
-    if constexpr (SETS > 1) grow_registers<152>();
-    consume(args, shared);
+  if (const int warpgroup = __shfl_sync(ALL_LANES, int(threadIdx.x) / WARPGROUP, 0); warpgroup < SETS * TEAMS) {
+    if constexpr (SETS == 3) grow_registers<152>();
+    consume(args, shared, warpgroup);
   } else {
-    if constexpr (N > 128 || SETS > 1) shrink_registers<56>();
+    if constexpr (SETS == 3) shrink_registers<56>();
     Producer{shared.ring, args.rows, args.window, args.keys, args.map}.run(args.schedule);
   }
 }

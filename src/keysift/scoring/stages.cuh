@@ -23,7 +23,7 @@ struct Ring {
   Barrier ready[STAGES], empty[STAGES];
 
   DEVICE void init(int slot) {
-    ready[slot].init(32 + 1);  // each lane's small copies, and the box copies
+    ready[slot].init(32 + 1 + (BOX > 0));  // each lane's small copies, the warp's notes, and the boxes
     empty[slot].init(4 * SETS * (TEAMS == 1 ? 1 : 2));
   }
 };
@@ -71,59 +71,62 @@ struct Producer {
     }
   }
 
+  // Where the tensor map has the box that starts at `entry`. Its `slot` is a token if the store is packed.
+  DEVICE Place find_box(int sequence, int entry, bool wanted) const {
+    if constexpr (PAGE_SIZE > 0) return rows.locate<ENTRY_SIZE>(sequence, entry, wanted);
+    // The box may hang over either end of the store, where it reads zeros.
+    const i64 token = rows.first_entry<ENTRY_SIZE>(sequence) + entry;
+    return {wanted && token > -BOX && token < rows.store_size ? 0 : -1, int(token)};
+  }
+
+  // Each lane has at most one box.
+  DEVICE void copy_boxes(int slot, int group, Place box) const {
+    const int lane = threadIdx.x % 32, boxes = __popc(__ballot_sync(ALL_LANES, box.present()));
+    if (lane == 0) ring.ready[slot].arrive_expecting(boxes * BOX * KEY_BYTES);
+    __syncwarp();
+    if (!box.present()) return;
+#pragma unroll
+    for (int panel = 0; panel < PANELS; panel++) {
+      const int x = group * int(keys.box_head_stride) + panel * (TILE_ROW_BYTES / ELEMENT_BYTES);
+      u8* to = &ring.keys[slot][panel][lane * BOX * TILE_ROW_BYTES];
+      if constexpr (READ_ONCE) copy_box_once(to, map, x, box.slot, box.page, ring.ready[slot]);
+      else copy_box(to, map, x, box.slot, box.page, ring.ready[slot]);
+    }
+  }
+
   // A whole warp loads one stage. A key that is not there holds arbitrary bytes, which reach only its own scores.
   DEVICE void load(u32 stage, const int* list, int sequence, int group, const Reach& reach, int column) const {
     const int lane = threadIdx.x % 32, slot = stage % STAGES;
+    Place box{-1, 0}, places[KEYS_PER_LANE];
     int entries[KEYS_PER_LANE];
-    Place places[KEYS_PER_LANE];
-    int y = 0, z = 0;
-    bool plain = true, has_box = false;
-#pragma unroll
-    for (int i = 0; i < KEYS_PER_LANE; i++) entries[i] = entry_of(list, column + 32 * i + lane);
     if constexpr (BOX > 0) {
       const int entry = entry_of(list, column + lane * BOX % STAGE_KEYS);
-      has_box = lane < STAGE_KEYS / BOX && entry + BOX > reach.start && entry < reach.end;
-      if constexpr (PAGE_SIZE > 0) {
-        const Place box = rows.locate<ENTRY_SIZE>(sequence, entry, has_box);
-        has_box = box.present(), y = box.slot, z = box.page;
-      } else {
-        // The box may hang over either end of the store, where it reads zeros.
-        const i64 token = rows.first_entry<ENTRY_SIZE>(sequence) + entry;
-        has_box = has_box && token > -BOX && token < rows.store_size, y = int(token);
-      }
+      box = find_box(sequence, entry, lane < STAGE_KEYS / BOX && entry + BOX > reach.start && entry < reach.end);
     }
 #pragma unroll
-    for (int i = 0; i < KEYS_PER_LANE; i++) {
-      const bool wanted = entries[i] >= reach.start && entries[i] < reach.end;
-      places[i] = rows.locate<ENTRY_SIZE>(sequence, entries[i], wanted);
-    }
+    for (int i = 0; i < KEYS_PER_LANE; i++) entries[i] = entry_of(list, column + 32 * i + lane);
+#pragma unroll
+    for (int i = 0; i < KEYS_PER_LANE; i++)
+      places[i] = rows.locate<ENTRY_SIZE>(sequence, entries[i], entries[i] >= reach.start && entries[i] < reach.end);
 
     ring.empty[slot].wait(stage / STAGES % 2 ^ 1);
+    if constexpr (BOX > 0) copy_boxes(slot, group, box);
+    bool plain = true;
 #pragma unroll
     for (int i = 0; i < KEYS_PER_LANE; i++) {
       const bool present = places[i].present();
       plain = plain && present && entries[i] >= reach.plain_start && entries[i] < reach.plain_end;
       ring.entries[slot][32 * i + lane] = present ? entries[i] : -1;
-      if (SCALED && present) copy_async<4>(&ring.scales[slot][32 * i + lane], keys.scales.at(places[i], group));
+      if (SCALED && present) {
+        if constexpr (READ_ONCE) copy_word_once(&ring.scales[slot][32 * i + lane], keys.scales.at(places[i], group));
+        else copy_async<4>(&ring.scales[slot][32 * i + lane], keys.scales.at(places[i], group));
+      }
       if constexpr (BOX == 0) gather(slot, 32 * i, keys.data.at(places[i], group));
     }
     ring.ready[slot].arrive_after_copies();
     plain = __all_sync(ALL_LANES, plain);
-    const int boxes = __popc(__ballot_sync(ALL_LANES, has_box));
-    __syncwarp();
-    if (lane == 0) {
-      ring.plain[slot] = plain;
-      ring.ready[slot].arrive_expecting(boxes * BOX * KEY_BYTES);
-    }
-    __syncwarp();
-    if (!has_box) return;
-#pragma unroll
-    for (int panel = 0; panel < PANELS; panel++) {
-      const int x = group * int(keys.box_head_stride) + panel * (TILE_ROW_BYTES / ELEMENT_BYTES);
-      u8* to = &ring.keys[slot][panel][lane * BOX * TILE_ROW_BYTES];
-      if constexpr (READ_ONCE) copy_box_once(to, map, x, y, z, ring.ready[slot]);
-      else copy_box(to, map, x, y, z, ring.ready[slot]);
-    }
+    if (lane == 0) ring.plain[slot] = plain;
+    ring.ready[slot].arrive_as_warp();
   }
 
   // The warps take stages in turn, so that four page lookups are in flight.
@@ -137,12 +140,10 @@ struct Producer {
 #pragma unroll
       for (int i = 0; i < ROWS_PER_LANE; i++)
         spans[i] = span_of(rows, window, item.first_row, 32 * i + lane);
-      for (Pass pass{FAR}; (pass = next_pass(spans, pass.sequence, item.split, schedule)).sequence >= 0;) {
+      for (Pass pass{FAR}; (pass = next_pass(spans, pass.sequence, item)).sequence >= 0; stage += pass.stages()) {
         const Reach reach(spans, pass.sequence);
-        const int stages = (pass.stop - pass.begin) / STAGE_KEYS;
-        for (int at = (warp - stage) % PRODUCER_WARPS; at < stages; at += PRODUCER_WARPS)
+        for (int at = (warp - stage) % PRODUCER_WARPS; at < pass.stages(); at += PRODUCER_WARPS)
           load(stage + at, list, pass.sequence, item.group, reach, pass.begin + at * STAGE_KEYS);
-        stage += stages;
       }
     }
     commit_copies();

@@ -41,16 +41,19 @@ DEVICE Span span_of(const Rows& rows, const Window& window, int first_row, int i
   return {low < high ? range.sequence : -1, low, high, start, end, head_end, tail_start};
 }
 
-// One split of the columns of one tile of rows, for one key head.
+// A share of the columns of one tile of rows, for one key head. `begin` and `end` are fractions, in units of 2^-32.
 struct Item {
-  int first_row, group, split;
+  int first_row, group;
+  u64 begin, end;
 };
 
+// Of the tiles, counted once for each key head, the first `whole` are one item each, and the others are split.
 struct Schedule {
-  i64 tiles, splits;
+  i64 tiles, whole, splits;
   i64 split_share;  // 2^32 / splits, rounded up
 
-  DEVICE int items() const { return int(tiles) * GROUPS * int(splits); }
+  DEVICE u32 split_tiles() const { return u32(tiles) * GROUPS - u32(whole); }
+  DEVICE int items() const { return u32(whole) + split_tiles() * u32(splits); }
 
   // Blocks take items back and forth, which evens out causal rows. Neighbours differ in their rows, and so share keys.
   DEVICE int number(int round) const {
@@ -58,8 +61,15 @@ struct Schedule {
   }
 
   DEVICE Item item(u32 number) const {
-    const u32 rest = number / u32(tiles);
-    return {int(number % u32(tiles)) * TILE_ROWS, int(rest % GROUPS), int(rest / GROUPS)};
+    constexpr u64 ALL = u64(1) << 32;
+    u64 begin = 0, end = ALL;
+    if (number >= u32(whole)) {
+      const u32 split = (number - u32(whole)) / split_tiles();
+      number -= split * split_tiles();
+      begin = min(split * u64(split_share), ALL), end = min(begin + split_share, ALL);
+    }
+    const u32 group = GROUPS > 1 ? number / u32(tiles) : 0;
+    return {int(number - group * u32(tiles)) * TILE_ROWS, int(group), begin, end};
   }
 };
 
@@ -67,12 +77,14 @@ struct Schedule {
 struct Pass {
   int sequence;  // -1 when there are no more
   int begin, stop;
+
+  DEVICE u32 stages() const { return u32(stop - begin) / STAGE_KEYS; }
 };
 
 constexpr int ROWS_PER_LANE = ceil_div(SETS * ROWS, 32);
 
 // The pass for the highest sequence under `below`. A whole warp calls it, lane l with the spans of rows l + 32 i.
-DEVICE Pass next_pass(const Span (&spans)[ROWS_PER_LANE], int below, int split, const Schedule& schedule) {
+DEVICE Pass next_pass(const Span (&spans)[ROWS_PER_LANE], int below, const Item& item) {
   int sequence = -1, low = FAR, high = 0;
   for (const Span& span : spans) sequence = max(sequence, span.sequence < below ? span.sequence : -1);
   sequence = __reduce_max_sync(ALL_LANES, sequence);
@@ -81,6 +93,6 @@ DEVICE Pass next_pass(const Span (&spans)[ROWS_PER_LANE], int below, int split, 
     if (span.sequence == sequence) low = min(low, span.low), high = max(high, span.high);
   const u32 first = __reduce_min_sync(ALL_LANES, low) / STAGE_KEYS;
   const u32 stages = ceil_div(__reduce_max_sync(ALL_LANES, high), STAGE_KEYS) - first;
-  const auto edge = [&](u32 at) { return int(first + (stages * min(u64(at * schedule.split_share), u64(1) << 32) >> 32)); };
-  return {sequence, edge(split) * STAGE_KEYS, edge(split + 1) * STAGE_KEYS};
+  const auto edge = [&](u64 fraction) { return int(first + (stages * fraction >> 32)) * STAGE_KEYS; };
+  return {sequence, edge(item.begin), edge(item.end)};
 }

@@ -20,7 +20,7 @@ def _score_and_rank(job: Scoring, indices: Tensor, values: Tensor | None) -> Non
     ranges = torch.empty((3, indices.shape[0]), dtype=torch.int32, device=indices.device)
     score(job._replace(ranges=ranges))
     starts, lengths, numbers = ranges.unbind()
-    ranking = Ranking(job.out.flatten(0, 1), indices, values, lengths, starts, numbers, skip_absent=True)
+    ranking = Ranking(job.out.flatten(0, 1), indices, values, lengths, starts, numbers, skip_absent=True, spent=True)
     if job.blocks is not None:
         # The list of blocks is a page table from columns to positions.
         table = job.blocks.flatten(0, 1)[:, job.first_column // job.block_size :]

@@ -6,5 +6,8 @@ DEVICE u32 pack_bf16(float first, float second) { return emu::to_bfloat(first) |
 DEVICE u32 pack_f16(float first, float second) { return emu::to_half(first) | u32(emu::to_half(second)) << 16; }
 DEVICE float2 unpack_bf16(u32 pair) { return {emu::from_bfloat(pair), emu::from_bfloat(pair >> 16)}; }
 DEVICE float2 unpack_f16(u32 pair) { return {emu::from_half(pair), emu::from_half(pair >> 16)}; }
-DEVICE u32 e4m3_pair_to_f16(u16 codes) { return pack_f16(emu::from_e4m3(codes), emu::from_e4m3(codes >> 8)); }
+DEVICE uint2 e4m3_to_f16(u32 codes) {
+  const auto value = [=](int i) { return emu::from_e4m3(codes >> 8 * i); };
+  return {pack_f16(value(0), value(1)), pack_f16(value(2), value(3))};
+}
 DEVICE float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }

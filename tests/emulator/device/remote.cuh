@@ -11,3 +11,8 @@ DEVICE void send(int rank, void* to, u32 word, Barrier& landed) {
   ++remote.missing;  // bytes alone are no arrival
   remote.arrive_expecting(-4);
 }
+
+DEVICE void send(int rank, void* to, float4 x, Barrier& landed) {
+  const float values[] = {x.x, x.y, x.z, x.w};
+  for (int i = 0; i < 4; i++) send(rank, static_cast<float*>(to) + i, __float_as_uint(values[i]), landed);
+}

@@ -1,0 +1,34 @@
+"""Each way in which the Hopper GQA kernel shares out a row, forced. The core tests hold the contract."""
+
+import pytest
+import torch
+
+import keysift
+import oracles
+from core.cases import ATTENDERS, choose
+from keysift.attention import decode, hopper, plan
+from oracles import assert_attention_close
+from poison import Guarded, poison_allocations
+from scenes import Scene, normal
+
+pytest_plugins = ["tuned"]
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("name", ["qwen-int8", "smollm"])
+@pytest.mark.parametrize(("warps", "splits", "cluster"), [(2, 1, 1), (8, 1, 1), (8, 2, 2), (4, 16, 8)])
+def test_warps_splits_and_clusters(tuned_device, monkeypatch, name, warps, splits, cluster):
+    poison_allocations(monkeypatch)
+    monkeypatch.setattr(hopper, "attend", lambda job: decode.attend(job) or pytest.fail("the kernel declined"))
+    monkeypatch.setattr(plan, "_share_out", lambda *shape: (warps, splits, cluster))
+    monkeypatch.setattr(decode, "plan_decode", plan.plan_decode.__wrapped__)
+    case = ATTENDERS[name]
+    scene = Scene(tuned_device, [(0, 0, 900), (1, 3, 90), (0, 0, 0)], case.page_size, absent=0.1, wild=True)
+    indices, named_tokens = choose(scene, 1, 723)
+    q, kv, keys, values = case.inputs(scene, named_tokens)
+    options = {"gate": normal(*q.shape, dtype=q.dtype, device=tuned_device)}
+    options["sink"] = torch.randn(case.heads, device=tuned_device)
+    out = Guarded(q.shape, q.dtype, tuned_device, gap=8)
+    actual = keysift.sparse_attention(q, kv, scene.rows, indices, return_lse=True, out=out.tensor, **options)
+    assert_attention_close(actual, oracles.attention(scene, q, keys, values, indices, **options), q.dtype)
+    out.assert_intact()

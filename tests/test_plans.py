@@ -1,0 +1,82 @@
+"""The plans are pure functions, so they are tested at sizes and on GPUs that no test can run."""
+
+import itertools
+
+import pytest
+
+from keysift.attention import mla
+from keysift.attention.plan import PARTIAL_BYTES, invariant_splits, plan_decode, plan_splits
+from keysift.device.backend import Gpu
+from keysift.scoring.job import COLUMN_ALIGNMENT
+from keysift.scoring.plan import hopper_plan
+from keysift.selection.plan import plan_pieces
+
+H100, H100_PCIE = Gpu(90, 132, 227 << 10), Gpu(90, 114, 227 << 10)
+ROWS = (1, 2, 5, 17, 32, 33, 66, 67, 133, 256, 4096, 100_000)
+every_gpu = pytest.mark.parametrize("gpu", [H100, H100_PCIE], ids=["sxm", "pcie"])
+
+
+def test_keys_are_split_only_when_rows_and_heads_leave_the_gpu_unfilled():
+    def splits(rows, length):
+        return plan_splits(264, rows, rows * 8, length, 256, 1 << 14).count
+
+    assert [splits(rows, 16384) for rows in (1, 2, 4, 32, 4096)] == [33, 16, 8, 1, 1]
+    assert [splits(1, length) for length in (0, 128, 257, 4096, 1 << 30)] == [1, 1, 2, 16, 33]
+
+
+def test_partial_results_are_bounded():
+    for rows, row_bytes, fixed in itertools.product(ROWS, (256, 1 << 18, 1 << 22), (0, 16)):
+        count, most_rows = plan_splits(1 << 20, rows, rows, 1 << 20, 64, row_bytes, fixed)
+        assert count == (fixed or count)
+        assert count == 1 or count * most_rows * row_bytes <= PARTIAL_BYTES
+
+
+@every_gpu
+def test_decode_blocks_fit_and_split_rows_run_at_once(gpu):
+    shapes = itertools.product(ROWS, (1, 2, 8), (1, 12, 40), (64, 128, 256), (1, 2), (1, 300, 2051, 1 << 20))
+    for rows, kv_heads, group, dim, itemsize, length in shapes:
+        plan = plan_decode(gpu, rows, kv_heads, group, dim, itemsize, length, 0)
+        assert (plan.shared_bytes + 1024) * plan.blocks <= 228 << 10
+        assert plan.splits % plan.cluster == 0
+        assert 1 <= plan.rows <= min(rows, 65535)
+        blocks = plan.splits * rows * kv_heads * -(-group // 16)
+        assert plan.splits == 1 or blocks <= plan.blocks * gpu.multiprocessors
+
+
+def test_a_batch_invariant_decode_plan_adds_in_one_order():
+    plans = [plan_decode(H100, rows, 2, 12, 256, 1, n, invariant_splits(True)) for rows in ROWS for n in (1, 9999)]
+    assert len({(plan.warps, plan.splits, plan.cluster) for plan in plans}) == 1
+
+
+@every_gpu
+def test_mla_splits_only_to_fill_the_gpu(gpu):
+    for rows, heads, width in itertools.product(ROWS, (1, 8, 16, 24, 64, 128), (1, 2048, 1 << 20)):
+        plan = mla.plan(gpu, rows, heads, width, False)
+        assert plan.heads in (8, 16, 32, 64)
+        assert plan.heads < 2 * max(heads, 8)
+        assert 1 <= plan.parts <= -(-width // 64)
+        assert plan.parts % plan.cluster == 0
+        assert plan.parts == 1 or rows * plan.parts <= 4 * gpu.multiprocessors
+        assert mla.plan(gpu, rows, heads, width, True) == mla.plan(gpu, 1, heads, 64, True)
+    assert mla.plan(gpu, 1, 64, 2048, False).parts > 8
+
+
+@every_gpu
+def test_scoring_tiles_cover_the_rows_and_fit(gpu):
+    shapes = itertools.product(ROWS, (1, 8), (1, 6, 64, 128), (1, 1024), (128, 256), (1, 2, 5, 4096))
+    for count, groups, heads, length, key_bytes, query_length in shapes:
+        plan = hopper_plan(gpu, count, groups, heads, length, key_bytes, query_length)
+        assert plan.shared_bytes <= gpu.shared_bytes
+        assert plan.rows * plan.heads in (8, 16, 32, 64, 128)
+        assert (plan.tiles - 1) * plan.tile_rows < count <= plan.tiles * plan.tile_rows
+        assert plan.whole % gpu.multiprocessors == 0
+        assert 1 <= plan.splits <= length
+        assert plan.blocks == min(plan.whole + (plan.tiles * groups - plan.whole) * plan.splits, gpu.multiprocessors)
+
+
+def test_pieces_of_a_selection_fit_its_scratch():
+    for rows, groups, width, limit in itertools.product(ROWS, (1, 8), (1, 5000, 1 << 20, 1 << 30), (1 << 20, 1 << 29)):
+        piece = plan_pieces(rows, groups, width, 512, limit)
+        assert piece.columns % COLUMN_ALIGNMENT == 0
+        assert 0 < 4 * piece.rows * groups * piece.columns <= limit
+        assert piece.columns >= width or piece.rows == 1
