@@ -18,7 +18,6 @@ import keysift
 
 JUDGED = 256
 PASSKEYS = 20
-BLOCK_SIZE = 16
 
 
 def default_texts():
@@ -30,18 +29,13 @@ def default_texts():
 
 
 def modes(k, tokens):
-    """All keep pooled keys, so that they can share a cache. With room for every block, HISA is the exact selector."""
-    every_block = tokens // BLOCK_SIZE + 64
-    return {
-        "dense": {"k": every_block * BLOCK_SIZE, "block_topk": every_block},
-        "exact": {"k": k, "block_topk": every_block},
-        "hisa": {"k": k},
-    }
+    """Each can continue a cache that was filled with `selector="hisa"`."""
+    return {"dense": {"k": 2 * tokens}, "exact": {"k": k}, "hisa": {"k": k, "selector": "hisa"}}
 
 
 def run(model, ids, cache, keep=1, **options):
     """The last `keep` log-probabilities."""
-    keysift.hf.patch(model, selector="hisa", block_size=BLOCK_SIZE, **options)
+    keysift.hf.patch(model, **options)
     logits = model(torch.tensor([ids]), past_key_values=cache, logits_to_keep=keep).logits
     return logits[0].float().log_softmax(-1)
 
@@ -50,7 +44,7 @@ def divergences(model, name, ids, k):
     dense = None
     for kv_dtype in (None, "int8"):
         cache = DynamicCache()
-        run(model, ids[:-JUDGED], cache, kv_dtype=kv_dtype)
+        run(model, ids[:-JUDGED], cache, selector="hisa", kv_dtype=kv_dtype)
         for mode, options in modes(k, len(ids)).items():
             ours = run(model, ids[-JUDGED:], cache, JUDGED, kv_dtype=kv_dtype, sparse_prefill=True, **options)
             cache.crop(-JUDGED)
@@ -72,13 +66,11 @@ def passkeys(model, tokenizer, haystack, k):
     opening, question = tokenizer.apply_chat_template(message, tokenize=False, add_generation_prompt=True).split("\0")
     document, question = encode(opening) + haystack, encode(question + "The pass key is")
     cache, numbers, found = DynamicCache(), random.Random(0), {}
-    run(model, document, cache)
+    run(model, document, cache, selector="hisa")
     # From the deepest up, so that the text before each needle is already in the cache.
     for index in reversed(range(PASSKEYS)):
-        depth, key = (
-            len(document) - int(len(haystack) * (1 - (index + 0.5) / PASSKEYS)),
-            numbers.randrange(10**4, 10**5),
-        )
+        depth = len(document) - int(len(haystack) * (1 - (index + 0.5) / PASSKEYS))
+        key = numbers.randrange(10**4, 10**5)
         needle, answer = (
             encode(f"\n\nThe pass key is {key}. Remember it. {key} is the pass key.\n\n"),
             encode(f" {key}"),

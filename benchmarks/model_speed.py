@@ -34,12 +34,12 @@ QWEN = {
 MODELS = {
     "deepseek": (
         transformers.DeepseekV32Config(**SMALL, intermediate_size=1024),
-        [4096, 8192, 10240, 11264, 12288, 32768, 131072],
+        [4096, 8192, 11264, 12288, 13312, 32768, 131072],
         {"exact": {}, "hisa": {"selector": "hisa"}, "exact, fp8": {"kv_dtype": "fp8"}},
     ),
     "qwen": (
         transformers.Qwen4ExpTextConfig(**SMALL, **QWEN),
-        [4096, 16384, 32768, 65536, 131072],
+        [4096, 16384, 65536, 131072],
         {"exact": {}, "exact, int8": {"kv_dtype": "int8"}},
     ),
 }
@@ -84,9 +84,14 @@ def print_row(length, name, result, stock):
     print(f"| {length} | {name} | {cells} |", flush=True)
 
 
+def build(config, device="cuda"):
+    torch.manual_seed(0)
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
 def table(config, lengths, variants, stock_seconds):
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model = build(config)
     print("| Tokens | Attention | Prefill, ms | Against stock | Decode, ms a token | Peak GiB |")
     print("| --- | --- | --- | --- | --- | --- |")
     tries_stock = stock_seconds > 0
@@ -114,7 +119,6 @@ def main():
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
     for name in arguments.models:
         print(f"\n{name}\n")
-        torch.manual_seed(0)
         table(*MODELS[name], arguments.stock_seconds)
 
 

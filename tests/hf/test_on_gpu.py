@@ -11,6 +11,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.unpoisoned]
 CASES = {
     "glm": ("glm", {}),
     "qwen4": ("qwen4", {}),
+    "qwen2": ("qwen2", {"k": 16}),
     "mistral": ("mistral", {"k": 16, "selector": "hisa", "block_size": 4, "block_topk": 7}),
 }
 

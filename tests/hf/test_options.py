@@ -1,12 +1,14 @@
 """What each option of `patch` does, and what a patched model allocates."""
 
+from functools import partial
+
 import pytest
 import torch
-from tiny_models import INDEXED, LLAMA_LIKE, K, assert_close, prompts, tiny_model
+from tiny_models import INDEXED, LLAMA_LIKE, K, assert_close, assert_same_generation, generate, prompts, tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface, DynamicCache
 
-from keysift.hf import cache_bytes, decoder, patch
+from keysift.hf import cache_bytes, decoder, gqa, patch
 
 HISA = {"selector": "hisa", "block_size": 4, "block_topk": 7}
 
@@ -20,43 +22,77 @@ def decode(model, ids, mask, steps):
     return torch.cat(logits, 1)
 
 
-def masked_attention(module, q, k, v, mask, scaling, sliding_window=None, **kwargs):
+def masked_attention(score, module, q, k, v, mask, scaling, sliding_window=None, **kwargs):
     """The definition of decoding with no indexer, at k = 16: the first 4 tokens, the last 8 and the best 4."""
     if q.shape[2] > 1:
         distance = torch.arange(q.shape[2])[:, None] - torch.arange(q.shape[2])
         seen = (distance >= 0) & (distance < (sliding_window or q.shape[2]))
     else:
-        scores = (q.unflatten(1, (k.shape[1], -1)) @ k[:, :, None].mT).sum(2)
+        scores = score(scaling * q.unflatten(1, (k.shape[1], -1)) @ k[:, :, None].mT).sum(2)
         scores[..., :4] = scores[..., -8:] = torch.inf
         seen = (scores >= scores.topk(K).values[..., -1:]).repeat_interleave(q.shape[1] // k.shape[1], 1)
     out = torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, scale=scaling, enable_gqa=True)
     return out.transpose(1, 2), None
 
 
+@pytest.mark.parametrize(
+    ("options", "score"),
+    [({}, partial(torch.softmax, dim=-1)), ({"selector": "hisa"}, torch.clone)],
+    ids=["exact by probabilities", "hisa by logits"],
+)
 @pytest.mark.parametrize("name", LLAMA_LIKE)
-def test_with_no_indexer_each_kv_head_selects_by_its_keys(name):
-    AttentionInterface.register("masked", masked_attention)
+def test_with_no_indexer_each_kv_head_selects_by_its_keys(name, options, score):
+    AttentionInterface.register("masked", partial(masked_attention, score))
     oracle, (ids, mask) = tiny_model(name), prompts(66)
     oracle.config._attn_implementation = "masked"
     cache = oracle(ids[:, :-3]).past_key_values  # it keeps only each layer's window
     expected = torch.cat([oracle(token, past_key_values=cache).logits for token in ids[:, -3:].split(1, 1)], 1)
-    assert_close(decode(patch(tiny_model(name), k=K), ids, mask, 3), expected)
+    assert_close(decode(patch(tiny_model(name), k=K, **options), ids, mask, 3), expected)
 
 
 @pytest.mark.parametrize("options", [{}, HISA], ids=["exact", "hisa"])
 @pytest.mark.parametrize("name", ["glm", "qwen2"])
-def test_decoding_equals_sparse_prefill(name, options):
+def test_decoding_equals_sparse_prefill(name, options, monkeypatch):
+    monkeypatch.setattr(gqa, "MOST_LOGITS", 4000)  # 14 rows at a time
     model, (ids, mask) = patch(tiny_model(name), k=K, sparse_prefill=True, **options), prompts(67, 38)
     assert_close(decode(model, ids, mask, 5), model(ids, attention_mask=mask).logits[:, -5:])
+
+
+def test_speculative_decoding_with_sparse_prefill_equals_plain_decoding():
+    model, (ids, mask) = patch(tiny_model("llama"), k=K, sparse_prefill=True), prompts(40)
+    assistant = tiny_model("qwen3")
+    assistant.generation_config.assistant_confidence_threshold = 0
+    assert_same_generation(generate(model, ids, mask, assistant_model=assistant), generate(model, ids, mask))
+
+
+@pytest.mark.parametrize("name", ["deepseek", "qwen4", "mistral"])
+def test_steps_of_nothing_but_padding(name, monkeypatch):
+    model, (ids, mask) = patch(tiny_model(name), k=K, sparse_prefill=True), prompts(60)
+    mask[:, :25] = 0
+    expected = model(ids, attention_mask=mask).logits
+    monkeypatch.setattr(decoder, "STEP_ROWS", 20)
+    assert_close(model(ids, attention_mask=mask).logits[:, 25:], expected[:, 25:])
 
 
 @pytest.mark.parametrize("name", ["deepseek", "llama"])
 def test_hisa_is_exact_until_the_blocks_run_out(name):
     model, (ids, _) = tiny_model(name), prompts(70)
-    exact = patch(model, k=K, sparse_prefill=True)(ids).logits
+    every_block = {**HISA, "block_topk": 18} if name == "llama" else {}  # with no indexer, "exact" scores another way
+    exact = patch(model, k=K, sparse_prefill=True, **every_block)(ids).logits
     hisa = patch(model, k=K, sparse_prefill=True, **HISA)(ids).logits
     assert_close(hisa[:, :28], exact[:, :28])
     assert (hisa - exact).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("name", ["deepseek", "llama"])
+def test_the_exact_selector_keeps_a_hisa_caches_pooled_keys_current(name):
+    # One layer, whose keys do not depend on the selector.
+    model, (ids, _) = tiny_model(name, num_hidden_layers=1), prompts(70)
+    expected = patch(model, k=K, sparse_prefill=True, **HISA)(ids).logits
+    cache = model(ids[:, :6]).past_key_values
+    patch(model, k=K)(ids[:, 6:60], past_key_values=cache)
+    actual = patch(model, k=K, sparse_prefill=True, **HISA)(ids[:, 60:], past_key_values=cache).logits
+    assert_close(actual, expected[:, 60:])
 
 
 @pytest.mark.parametrize("block_size", [4, 128])

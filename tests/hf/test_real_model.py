@@ -10,6 +10,7 @@ from keysift.hf import patch
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 K = 128
+HISA = {"selector": "hisa", "block_topk": 16}
 
 
 @pytest.fixture(scope="module")
@@ -24,24 +25,21 @@ def judge():
 
     @torch.no_grad()
     def run(ids, **options):
-        # With room for every block HISA is the exact selector, so one cache serves all.
-        return patch(model, selector="hisa", **options)(
-            torch.tensor([ids]), past_key_values=cache, logits_to_keep=len(asked)
-        )
+        return patch(model, **options)(torch.tensor([ids]), past_key_values=cache, logits_to_keep=len(asked))
 
     def judge(**options):
         logits = run(asked, sparse_prefill=True, **options).logits[0]
         cache.crop(-len(asked))
         return logits.log_softmax(-1), logits[-len(answer) :].argmax(-1).tolist() == answer
 
-    run(document)
+    run(document, selector="hisa")  # its cache serves both selectors
     return judge
 
 
 @pytest.mark.xdist_group("real model")
-@pytest.mark.parametrize(("block_topk", "most"), [(64, 0.02), (16, 0.06)], ids=["exact", "hisa"])
-def test_a_quarter_of_the_context_stays_close_to_dense_and_finds_the_passkey(judge, block_topk, most):
-    (dense, dense_finds), (sparse, finds) = judge(k=1024), judge(k=K, block_topk=block_topk)
+@pytest.mark.parametrize(("options", "most"), [({}, 0.02), (HISA, 0.06)], ids=["exact", "hisa"])
+def test_a_quarter_of_the_context_stays_close_to_dense_and_finds_the_passkey(judge, options, most):
+    (dense, dense_finds), (sparse, finds) = judge(k=1024), judge(k=K, **options)
     assert dense_finds
     assert finds
     assert 0 < (dense.exp() * (dense - sparse)).sum(-1).mean() < most

@@ -101,6 +101,8 @@ def test_caches_do_not_cross_between_patches():
     ours = model(ids).past_key_values
     with pytest.raises(ValueError, match="filled with selector='exact'"):
         patch(model, selector="hisa")(ids, past_key_values=ours)
+    with pytest.raises(ValueError, match=r"now has selector='exact', kv_dtype=torch\.int8"):
+        patch(model, kv_dtype="int8")(ids, past_key_values=ours)
     with pytest.raises(ValueError, match="an unpatched model needs a new cache"):
         unpatch(model)(ids, past_key_values=ours)
 

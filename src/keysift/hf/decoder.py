@@ -63,7 +63,7 @@ def _steps(history: History, options: Options, config: Any, real: Tensor) -> Ite
     width = _step_columns(config, batch, columns)
     for first in range(0, columns, width):
         part, seen = slice(first, first + width), real[:, : past + first + width]
-        history.step = Step(history.pages, options, page_table, seen, ends[:, part], is_decode=columns == 1)
+        history.step = Step(history.pages, history.pooled_size, options, page_table, seen, ends[:, part], columns == 1)
         yield part, seen[:, past + first :]
         history.real = seen
     history.step = None
@@ -96,7 +96,7 @@ def _refuse_backward(gradient: Tensor) -> NoReturn:
 def decoder_forward(
     decoder: Any, family: Family, options: Options, stock: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    names, cache_name = versions.argument_names(type(decoder))
+    names, cache_name = versions.argument_names(type(decoder).forward)
     call = dict(zip(names, args, strict=False), **kwargs)
     given = versions.pop_cache(call)
     use_cache = decoder.config.use_cache if call.get("use_cache") is None else call["use_cache"]

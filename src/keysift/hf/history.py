@@ -19,7 +19,8 @@ class History:
     """A batch's tokens. transformers counts columns, padding included; the pages hold only real tokens."""
 
     def __init__(self, options: Options) -> None:
-        self.layout = options.layout
+        self.options = options
+        self.pooled_size = None if options.block_topk is None else options.block_size
         # A block and a page must divide one another.
         page_size = _PAGE_SIZE if options.block_topk else math.lcm(_PAGE_SIZE, options.block_size)
         self.pages = PagedCache(0, page_size)
@@ -34,8 +35,10 @@ class History:
     def expect_continuation(self, real: Tensor, options: Options) -> None:
         if self.step is not None:
             raise ValueError("the cache was left half written by a call that failed; start a new cache")
-        if options.layout != self.layout:
-            raise ValueError(f"the cache was filled with {self.layout}, but the model now has {options.layout}")
+        # The exact selector can continue any cache, and keeps its pooled keys current.
+        lacks_pooled_keys = options.block_topk is not None and options.block_size != self.pooled_size
+        if lacks_pooled_keys or options.kv_dtype != self.options.kv_dtype:
+            raise ValueError(f"the cache was filled with {self.options.layout}, but the model now has {options.layout}")
         if self.columns and len(real) != len(self.real):
             raise ValueError(f"the input has {len(real)} sequences; it must have {len(self.real)}, as the cache does")
         if self.columns and not torch.equal(real[:, : self.columns], self.real):

@@ -23,8 +23,8 @@ def _select(
     q[..., :rope], k[..., :rope] = rotate(q[..., :rope], k[..., :rope], cos, sin)
     # Stock also multiplies all scores by two positive constants, which changes no rank.
     weights = indexer.weights_proj(x.to(indexer.weights_proj.weight.dtype)).float()
-    keys = step.append((indexer.layer_idx, "index"), k)
-    return step.select(indexer.layer_idx, q, k, keys, weights=weights)
+    keys = step.append_keys((indexer.layer_idx, "index"), k)
+    return step.select(indexer.layer_idx, q, keys, step.rows(q.device), weights=weights) if step.selects() else None
 
 
 def _up_projections(module: Any, like: Tensor) -> list[Tensor]:

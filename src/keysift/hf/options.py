@@ -50,15 +50,15 @@ def _kv_dtype(value: torch.dtype | str | None) -> torch.dtype | None:
 
 
 def _with_blocks(options: Options, indexer: Indexer | None, block_size: int | None, block_topk: int | None) -> Options:
-    default_size, candidates = (16, 2 * options.k) if indexer is None else (128, 4 * options.k)
-    block_size = default_size if block_size is None else block_size
+    if block_size is None:
+        block_size = 16 if indexer is None else 128
     expect_int("block_size", block_size, _BLOCK_SIZES[0], _BLOCK_SIZES[-1])
     if block_size not in _BLOCK_SIZES:
         raise ValueError(f"block_size is {block_size}; it must be a power of two")
     # The blocks must hold k tokens, and the kept positions at either end may each straddle a boundary.
     forced = sum(-(-kept // block_size) + 1 for kept in (options.keep_first, options.keep_last))
     fewest = max(-(-options.k // block_size), forced)
-    block_topk = max(candidates // block_size, fewest + 2) if block_topk is None else block_topk
+    block_topk = min(max(4 * options.k // block_size, fewest + 2), MAX_K) if block_topk is None else block_topk
     expect_int("block_topk", block_topk, fewest, MAX_K)
     return options._replace(block_size=block_size, block_topk=block_topk)
 

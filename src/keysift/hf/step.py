@@ -1,6 +1,6 @@
 """One pass of a few columns through the layers, and what their attention modules share."""
 
-import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,18 +14,27 @@ class Step:
     """Its rows are `[batch, columns]`, flattened. A padding token is an empty row, which is never stored.
 
     Args:
+        pooled_size: the block size of the cache's pooled keys, if it keeps any.
         real: which tokens are not padding, `[batch, every column up to the step's last]`.
         ends: `[batch, columns]`.
         is_decode: whether the call that the step is part of has one token for each sequence.
     """
 
     def __init__(
-        self, pages: PagedCache, options: Options, page_table: Tensor, real: Tensor, ends: Tensor, is_decode: bool
+        self,
+        pages: PagedCache,
+        pooled_size: int | None,
+        options: Options,
+        page_table: Tensor,
+        real: Tensor,
+        ends: Tensor,
+        is_decode: bool,
     ) -> None:
         self.pages = pages
         self.options = options
         self.columns = ends.shape[1]
         self.max_length = int(ends.max())
+        self._pooled_size = pooled_size
         self._page_table = page_table
         self._real = real
         self._ends = ends
@@ -74,29 +83,21 @@ class Step:
         keysift.append(store, x, self.rows(x.device))
         return store
 
-    def select(
-        self,
-        layer: int,
-        q: Tensor,
-        new_keys: Tensor,
-        keys: Store,
-        *,
-        weights: Tensor | None = None,
-        relu: bool = True,
-        window: int | None = None,
-    ) -> Tensor | None:
-        """Each row's positions, or None for all. It follows the `append` of `new_keys` to `keys`, and pools them."""
-        options, selector = self.options, keysift.select
-        if options.block_topk is not None:
-            pooled = self.store((layer, "pooled"), new_keys, block_size=options.block_size)
-            keysift.pool_keys(keys, self.rows(q.device), block_size=options.block_size, out=pooled)
-            selector = functools.partial(
-                keysift.hisa_select, block_size=options.block_size, block_topk=options.block_topk, pooled=pooled
-            )
-        if not self.selects(window):
-            return None
-        rows, first, last = self.rows(q.device, window), options.keep_first, options.keep_last
-        return selector(q, keys, rows, options.k, weights=weights, relu=relu, keep_first=first, keep_last=last)
+    def append_keys(self, name: tuple[int, str], x: Tensor) -> Store:
+        """`append` for the keys that a layer selects by. It pools them too, if the cache keeps pooled keys."""
+        keys = self.append(name, x)
+        if self._pooled_size is not None:
+            pooled = self.store((name[0], "pooled"), x, block_size=self._pooled_size)
+            keysift.pool_keys(keys, self.rows(x.device), block_size=self._pooled_size, out=pooled)
+        return keys
+
+    def select(self, layer: int, q: Tensor, keys: Store, rows: Rows, **scoring: Any) -> Tensor:
+        options = self.options
+        scoring |= {"keep_first": options.keep_first, "keep_last": options.keep_last}
+        if options.block_topk is None:
+            return keysift.select(q, keys, rows, options.k, **scoring)
+        scoring |= {"block_size": options.block_size, "block_topk": options.block_topk}
+        return keysift.hisa_select(q, keys, rows, options.k, pooled=self.pages[layer, "pooled"], **scoring)
 
     def attend(
         self,

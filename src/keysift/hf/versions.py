@@ -26,9 +26,9 @@ def expect_transformers() -> None:
 
 
 @functools.cache
-def argument_names(decoder: Any) -> tuple[list[str], str]:
+def argument_names(forward: Any) -> tuple[list[str], str]:
     """The parameters of a decoder class's `forward` in order, and the one that takes the cache."""
-    names = list(inspect.signature(decoder.forward).parameters)[1:]
+    names = list(inspect.signature(forward).parameters)[1:]
     return names, next(name for name in names if name in _CACHE_NAMES)
 
 
