@@ -1,8 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from commands import printed, refusal, report
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
@@ -91,6 +93,24 @@ def test_bad_input_is_named(command, text, options, cause, tmp_path):
 def test_wrong_paths_and_models_are_named(command, tmp_path):
     assert "would replace the text" in refusal(*command, "-o", tmp_path / "text.txt")
     assert "No such file" in refusal(*command, "--text", tmp_path / "absent")
-    assert "cannot load the model" in refusal(*command, "--model", tmp_path)
+    for folder in (tmp_path, tmp_path / "absent"):
+        assert "not a folder with a config.json" in refusal(*command, "--model", folder)
     windowed = save_model(tmp_path / "windowed", transformers.MistralConfig, sliding_window=8)
     assert "only its last 8 tokens" in refusal(*command, "--model", windowed)
+
+
+def test_damaged_weights_are_refused(command, tmp_path):
+    file = save_model(tmp_path / "damaged") / "model.safetensors"
+    save_file({name: x.clone() for name, x in load_file(file).items() if ".layers.5." not in name}, file)
+    assert "lacks 9 weights, such as model.layers.5." in refusal(*command, "--model", file.parent)
+    file.write_bytes(file.read_bytes()[:-100])
+    assert "cannot load the model" in refusal(*command, "--model", file.parent)
+
+
+@pytest.mark.parametrize("kind", ["full_attention", "qwen_sparse_attention"])
+def test_linear_attention_layers_are_not_chosen(kind):
+    from keysift.cli.activations.recorder import choose_layers
+
+    config = SimpleNamespace(num_hidden_layers=4, layer_types=["linear_attention", kind] * 2)
+    model = SimpleNamespace(config=SimpleNamespace(get_text_config=lambda: config))
+    assert choose_layers(model, None) == choose_layers(model, "all") == [1, 3]

@@ -64,7 +64,7 @@ def test_it_streams_stocks_answer_and_reports_on_standard_error(run, folder):
 
 def test_compare_shows_what_a_small_k_costs(run):
     full = json.loads(run("--json")[1])
-    small = json.loads(run("--json", "--compare", "--k", "8", "--selector", "hisa", "--kv-dtype", "int8")[1])
+    small = json.loads(run("--json", "--compare", "-k", "8", "--selector", "hisa", "--kv-dtype", "int8")[1])
     assert small["kl_from_dense"] > 0.01
     assert 0.2 <= small["same_top_token"] < 1  # the first token comes from the dense prefill
     assert small["cache_bytes"] < full["cache_bytes"] / 3
@@ -105,8 +105,9 @@ def test_the_answer_stops_with_the_context(run):
         (b"\xff\xfe", [], "not UTF-8"),
         ("w1", ["--file", "absent.txt"], "absent.txt: No such file"),
         ("w1", ["--selector", "fast"], "--selector"),
+        ("w1", ["--prompt", "caf\udce9"], "--prompt is not UTF-8"),
     ],
-    ids=["context", "size", "empty", "encoding", "absent", "option"],
+    ids=["context", "size", "empty", "encoding", "absent", "option", "prompt"],
 )
 def test_bad_input_gives_one_line(run, text, options, message, monkeypatch):
     monkeypatch.setattr(generate, "MAX_CHARACTERS", 1000)

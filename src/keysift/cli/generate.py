@@ -99,7 +99,8 @@ def generate(
     prompt: Annotated[str, typer.Option(help="What to ask about it.")],
     selector: Annotated[Literal["exact", "hisa"], typer.Option(help="hisa is hierarchical and approximate.")] = "exact",
     k: Annotated[
-        int | None, typer.Option(min=1, help="Tokens to attend to. By default the indexer's number, or else 2048.")
+        int | None,
+        typer.Option("-k", "--k", min=1, help="Tokens to attend to. By default the indexer's number, or else 2048."),
     ] = None,
     kv_dtype: Annotated[
         Literal["int8", "fp8", "float16", "bfloat16"] | None,
@@ -118,6 +119,8 @@ def generate(
         raise CommandError(f"{file} has no text")
     if len(document) > MAX_CHARACTERS:
         raise CommandError(f"{file} has {len(document)} characters; the limit is {MAX_CHARACTERS}")
+    if prompt.encode(errors="replace").decode() != prompt:
+        raise CommandError("--prompt is not UTF-8 text")
 
     import torch
 

@@ -24,7 +24,9 @@ def choose_layers(model: Any, choice: str | None) -> list[int]:
     config = model.config.get_text_config()
     count = config.num_hidden_layers
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * count
-    full = [number for number, kind in enumerate(kinds) if kind == "full_attention"] or list(range(count))
+    # Failing those, a model's own sparse layers also hold keys for the whole context.
+    others = [number for number, kind in enumerate(kinds) if kind != "linear_attention"] or list(range(count))
+    full = [number for number, kind in enumerate(kinds) if kind == "full_attention"] or others
     if choice is None:
         return sorted({full[len(full) * (2 * part + 1) // (2 * _SPREAD)] for part in range(_SPREAD)})
     if choice == "all":
