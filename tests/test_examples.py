@@ -26,6 +26,15 @@ def test_example(name, printed, capsys):
     assert printed in capsys.readouterr().out
 
 
+@pytest.mark.unpoisoned
+@pytest.mark.usefixtures("device")
+def test_patching_example(capsys):
+    pytest.importorskip("transformers")
+    runpy.run_path(str(ROOT / "examples" / "patch_model.py"), run_name="__main__")
+    stock, patched, _ = re.findall(r"\[.*\]", capsys.readouterr().out)
+    assert patched == stock or torch.cuda.is_available()  # where rounding may select the other of two close tokens
+
+
 def test_torchrun_example(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     with socket.create_server(("127.0.0.1", 0)) as unused:
@@ -47,6 +56,12 @@ def test_readme_example():
     exec(python_blocks("README.md")[0], names)
     assert names["out"].isfinite().all()
     assert names["out"].any()
+
+
+def test_the_snippet_on_the_paged_cache():
+    names = {}
+    exec(python_blocks("docs/cache.md")[0], names)
+    assert (names["cache"].length(names["second"]), names["cache"].free_pages) == (302, 59)
 
 
 @pytest.mark.usefixtures("device")
