@@ -127,6 +127,18 @@ def test_a_fork_attends_to_its_prefix_and_its_own_tokens(device, dtype):
     torch.testing.assert_close(out[:, :1], (values[:21].sum(0) + values[21:]) / 22, atol=1e-3, rtol=0)
 
 
+def test_a_cache_filled_in_inference_mode_continues_outside_it():
+    with torch.inference_mode():
+        cache = PagedCache(1, 4)
+        cache.add_store("k", 1, 2, torch.int8)
+        cache.grow(1)
+        sequence = cache.add()
+        keysift.append(cache["k"], torch.full((3, 1, 2), 127.0), cache.extend([sequence], 3))
+    fork = cache.fork(sequence)
+    keysift.append(cache["k"], torch.full((1, 1, 2), 254.0), cache.extend([fork]))
+    assert stored(cache, "k", fork) == [127, 127, 127, 254]
+
+
 def test_stores_take_their_formats():
     cache = PagedCache(10, 16)
     keys = cache.add_store((0, "k"), 2, 128, torch.int8, group=64)

@@ -250,6 +250,7 @@ class PagedCache:
             found.pages = np.concatenate([found.pages[:-1], self._take(1)])
 
 
+@torch.inference_mode(False)  # so that a store can be written both inside and outside that mode
 def _enlarged(store: Store, num_pages: int) -> Store:
     parts = []
     for old in _tensors(store):
