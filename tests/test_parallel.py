@@ -143,6 +143,7 @@ def run_rank(rank, world_size, folder, device):
     ):
         check(device)
     (folder / f"survivor {rank}").touch()
+    os._exit(0)  # gloo's threads can abort the interpreter's shutdown once a peer has died
 
 
 @pytest.mark.parametrize(
