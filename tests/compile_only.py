@@ -97,6 +97,10 @@ def deepseek_selection():
     ks.hisa_select(q, keys, paged_rows(64, 64), 2048, weights=weights)
 
 
+def long_prefill_selection():
+    ks.select(queries(512, 64, 128, FP8), store(1, 128, FP8, 1), paged_rows(512, 1, 32768), 2048)
+
+
 def qwen_selection():
     ks.qsa_select(queries(64, 4, 128), store(1, 128, BF16, page_size=16), paged_rows(64, 1))
 
@@ -113,6 +117,7 @@ def sparse_gqa():
 def sparse_mla():
     kv = ks.KVCache(store(1, 512, FP8, 4), rope=store(1, 64, BF16))
     ks.sparse_attention(queries(2, 64, 576), kv, paged_rows(2, 2), indices(2))
+    ks.sparse_attention(queries(1, 64, 576), kv, paged_rows(1, 1), indices(1))
 
 
 def dense_prefill():
@@ -130,6 +135,7 @@ CALLS = [
     writes,
     scans,
     deepseek_selection,
+    long_prefill_selection,
     qwen_selection,
     widest_scores,
     sparse_gqa,

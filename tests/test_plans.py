@@ -18,7 +18,7 @@ every_gpu = pytest.mark.parametrize("gpu", [H100, H100_PCIE], ids=["sxm", "pcie"
 
 def test_keys_are_split_only_when_rows_and_heads_leave_the_gpu_unfilled():
     def splits(rows, length):
-        return plan_splits(264, rows, rows * 8, length, 256, 1 << 14).count
+        return plan_splits(264, rows, rows * 8, length, 256, 1 << 14).parts
 
     assert [splits(rows, 16384) for rows in (1, 2, 4, 32, 4096)] == [33, 16, 8, 1, 1]
     assert [splits(1, length) for length in (0, 128, 257, 4096, 1 << 30)] == [1, 1, 2, 16, 33]
@@ -50,15 +50,16 @@ def test_a_batch_invariant_decode_plan_adds_in_one_order():
 
 @every_gpu
 def test_mla_splits_only_to_fill_the_gpu(gpu):
-    for rows, heads, width in itertools.product(ROWS, (1, 8, 16, 24, 64, 128), (1, 2048, 1 << 20)):
-        plan = mla.plan(gpu, rows, heads, width, False)
-        assert plan.heads in (8, 16, 32, 64)
-        assert plan.heads < 2 * max(heads, 8)
+    shapes = itertools.product(ROWS, (1, 8, 16, 24, 64, 128), (1, 2048, 1 << 20), (False, True))
+    for rows, heads, width, quantised in shapes:
+        plan = mla.plan(gpu, rows, heads, width, quantised, False)
+        assert plan.heads in ((8, 16, 64) if quantised else (8, 16, 32, 64))
+        assert heads > 16 or plan.heads < 2 * max(heads, 8)
         assert 1 <= plan.parts <= -(-width // 64)
         assert plan.parts % plan.cluster == 0
         assert plan.parts == 1 or rows * plan.parts <= 4 * gpu.multiprocessors
-        assert mla.plan(gpu, rows, heads, width, True) == mla.plan(gpu, 1, heads, 64, True)
-    assert mla.plan(gpu, 1, 64, 2048, False).parts > 8
+        assert mla.plan(gpu, rows, heads, width, quantised, True) == mla.plan(gpu, 1, heads, 64, quantised, True)
+    assert mla.plan(gpu, 1, 64, 2048, True, False).parts > 8
 
 
 @every_gpu

@@ -153,7 +153,7 @@ class BoundRows(NamedTuple):
     def contiguous(self) -> "BoundRows":
         """The same rows with unit strides along their last axes, which is what kernels read."""
         tensors = [x if x is None or x.stride(-1) == 1 else x.contiguous() for x in self[:5]]
-        return self._make([*tensors, *self[5:]])
+        return BoundRows(*tensors, *self[5:])  # type: ignore[arg-type, call-arg]
 
 
 def bind(rows: Rows, name: str, store: Tokens, *, tokens_per_entry: int = 1) -> BoundRows:

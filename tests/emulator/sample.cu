@@ -16,7 +16,7 @@ extern "C" __global__ void sample(const Args args) {
   Shared& shared = shared_memory<Shared>();
   const int warp = threadIdx.x / 32;
   if (args.fault == DEADLOCK && warp == 1) __syncthreads();
-  if (args.fault == MISALIGNED) args.out[0] = load_streaming(args.out + 1).x;
+  if (args.fault == MISALIGNED) args.out[0] = reinterpret_cast<const uint4*>(args.out + 1)->x;
   shared.sums[warp + (args.fault == OUT_OF_BOUNDS)] = __reduce_add_sync(ALL_LANES, int(threadIdx.x));
   if (args.fault != NO_BARRIER) cluster_sync();
   if (threadIdx.x < 4) atomicAdd(args.out, in_block(&shared, 1 - cluster_rank())->sums[threadIdx.x]);

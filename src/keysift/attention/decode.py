@@ -5,7 +5,7 @@ import torch
 from keysift.arguments import FP8
 from keysift.attention.job import Attention
 from keysift.attention.plan import invariant_splits, plan_decode
-from keysift.attention.splits import _FORMATS, can_write, destination, floats_struct
+from keysift.attention.splits import FORMATS, can_write, destination, floats_struct
 from keysift.device.backend import gpu
 from keysift.device.layout import ceil_div, is_aligned
 from keysift.device.lookup import pieces
@@ -64,14 +64,13 @@ def attend(job: Attention) -> bool:
         device,
         **rows_form(job.rows),
         HEAD_MAJOR=plan.head_major,
-        WIDE_SCALES=0,
         DIM=dim,
         GROUP=group,
         STORED=_STORED[k.data.dtype],
         OPERAND="Operand::bf16" if k.data.dtype == torch.bfloat16 else "Operand::f16",
-        QUERY_FORMAT=_FORMATS[job.q.dtype],
-        OUT_FORMAT=_FORMATS[out.dtype if parts == 1 else torch.float32],
-        GATE_FORMAT=-1 if gate is None or parts > 1 else _FORMATS[gate.dtype],
+        QUERY_FORMAT=FORMATS[job.q.dtype],
+        OUT_FORMAT=FORMATS[out.dtype if parts == 1 else torch.float32],
+        GATE_FORMAT=-1 if gate is None or parts > 1 else FORMATS[gate.dtype],
         GROUPS=k.groups,
         HALF_SCALES=k.scale is not None and k.scale.dtype == torch.float16,
         FIXED_SCALES=k.has_fixed_scale and v.has_fixed_scale,
@@ -85,11 +84,11 @@ def attend(job: Attention) -> bool:
     )
     for part in pieces(count, plan.rows):
         piece = job if plan.rows == count else job.cut(part)
-        gate = piece.result.gate
-        size = 0 if gate is None else gate.element_size()
+        gate, size, head_tiles = piece.result.gate, piece.rows.size, k.heads * ceil_div(group, _HEADS)
+        gate_size = 0 if gate is None else gate.element_size()
         with destination(piece.result, parts) as result:
             decode.launch(
-                (plan.splits, *(k.heads * ceil_div(group, _HEADS), piece.rows.size)[:: -1 if plan.head_major else 1]),
+                (plan.splits, *((size, head_tiles) if plan.head_major else (head_tiles, size))),
                 32 * plan.warps,
                 plan.shared_bytes,
                 plan.cluster,
@@ -106,8 +105,8 @@ def attend(job: Attention) -> bool:
                 values=strided_struct(v.data) + strided_struct(v.scale),
                 result=result,
                 gate_ahead=gate,
-                gate_row_bytes=0 if gate is None else gate.stride(0) * size,
-                gate_head_bytes=0 if gate is None else gate.stride(1) * size,
-                gate_bytes=dim * size,
+                gate_row_bytes=0 if gate is None else gate.stride(0) * gate_size,
+                gate_head_bytes=0 if gate is None else gate.stride(1) * gate_size,
+                gate_bytes=dim * gate_size,
             )
     return True

@@ -148,5 +148,6 @@ DEVICE void combine(const WarpMemory (&warps)[WARPS], Inbox& inbox, const Target
     inbox.landed.wait(0);
     return Blend<CLUSTER>([&](int rank) { return inbox.softmaxes[rank][head]; });
   };
-  finish<SLICE>(target, blend_blocks, own * SLICE, [&](int rank, int vector) { return inbox.sums[rank][head][vector]; });
+  finish<SLICE>(target, blend_blocks, own * SLICE,
+                [&](int rank, int vector) { return inbox.sums[rank][head][vector]; });
 }

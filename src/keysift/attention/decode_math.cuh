@@ -71,8 +71,10 @@ struct Queries {
         uint2* piece = reinterpret_cast<uint2*>(tile.piece(head, QUERY_LANES / 2 * i + lane / 2));
         piece[lane % 2] = {pack(x.x * gain, x.y * gain), pack(x.z * gain, x.w * gain)};
       } else {
-        reinterpret_cast<u32*>(tile.piece(head, QUERY_LANES / 2 * i + lane / 4 * 2))[lane % 4] = pack(x.x * gain, x.z * gain);
-        reinterpret_cast<u32*>(tile.piece(head, QUERY_LANES / 2 * i + lane / 4 * 2 + 1))[lane % 4] = pack(x.y * gain, x.w * gain);
+        reinterpret_cast<u32*>(tile.piece(head, QUERY_LANES / 2 * i + lane / 4 * 2))[lane % 4] =
+            pack(x.x * gain, x.z * gain);
+        reinterpret_cast<u32*>(tile.piece(head, QUERY_LANES / 2 * i + lane / 4 * 2 + 1))[lane % 4] =
+            pack(x.y * gain, x.w * gain);
       }
     }
   }
@@ -162,7 +164,8 @@ struct Softmax {
     bool moves = unit_change != 1;
 #pragma unroll
     for (int row = 0; row < HALVES; row++) {
-      tops[row] = fmaxf(fmaxf(logits[0][2 * row], logits[0][2 * row + 1]), fmaxf(logits[1][2 * row], logits[1][2 * row + 1]));
+      tops[row] =
+          fmaxf(fmaxf(logits[0][2 * row], logits[0][2 * row + 1]), fmaxf(logits[1][2 * row], logits[1][2 * row + 1]));
       moves |= tops[row] - peaks[row] > PEAK_SLACK;
     }
     if (__any_sync(ALL_LANES, moves)) {

@@ -93,11 +93,7 @@ struct Stream {
   DEVICE void load_scales(Place at, u32 (&bits)[SCALES]) const {
 #pragma unroll
     for (int group = 0; group < GROUPS; group++)
-#if WIDE_SCALES
-      asm volatile("ld.global.L2::64B.u16 %0, [%1];" : "=r"(bits[group]) : "l"(scales_of(at) + 2 * group));
-#else
       bits[group] = HALF_SCALES ? reinterpret_cast<const u16*>(scales_of(at))[group]
                                 : reinterpret_cast<const u32*>(scales_of(at))[group];
-#endif
   }
 };

@@ -59,7 +59,9 @@ def _logits_arg(job: Attention) -> _Logits:
         hide(mask_strides[1]),
         mask_strides[2],
         job.indices,
-        *map(hide, index_sizes),
+        hide(index_sizes[0]),
+        hide(index_sizes[1]),
+        hide(index_sizes[2]),
         tl.constexpr(job.k.heads),
         tl.constexpr(job.q.shape[1] // job.k.heads),
         tl.constexpr(job.v is not None),
@@ -242,16 +244,16 @@ def attend(job: Attention) -> None:
     for part in pieces(count, splits.rows):
         piece = job if splits.rows == count else job.cut(part)
         size, result = piece.rows.size, piece.result
-        if splits.count > 1:
-            outs = job.q.new_empty((splits.count, size, heads, dim), dtype=torch.float32)
+        if splits.parts > 1:
+            outs = job.q.new_empty((splits.parts, size, heads, dim), dtype=torch.float32)
             lses = outs.new_empty(outs.shape[:3])
             result = Result(outs.flatten(0, 1), lses)
-        _attend[(ceil_div(size, tiles.rows) * splits.count * head_tiles,)](
+        _attend[(ceil_div(size, tiles.rows) * splits.parts * head_tiles,)](
             _logits_arg(piece),
             *[None if store is None else store_arg(store) for store in (job.k, job.v, job.rope)],
             rows_arg(piece.rows),
             result_arg(result),
-            splits.count,
+            splits.parts,
             triton_dtype(dtype),
             value_width,
             *tiles[:4],
@@ -259,5 +261,5 @@ def attend(job: Attention) -> None:
             num_stages=tiles.stages,
             **FUSED,
         )
-        if splits.count > 1:
+        if splits.parts > 1:
             merge(outs, lses, piece.result)

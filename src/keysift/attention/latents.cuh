@@ -2,14 +2,7 @@
 // With the macro QUANTISED, a latent is 512 e4m3 codes and four float32 scales.
 #pragma once
 #include "attention/softmax.cuh"
-#include "device/cache_hints.cuh"
 #include "device/rows.cuh"
-
-#if TRACE
-#define STAMP(i) if (blockIdx.x == TRACE && threadIdx.x % 128 == 0) reinterpret_cast<u32*>(args.result.lse)[threadIdx.x / 128 * 512 + (i)] = clock()
-#else
-#define STAMP(i)
-#endif
 
 constexpr int TILE = 64;  // tokens
 constexpr int LATENT_DIM = 512;
@@ -21,7 +14,9 @@ using Stage = u8[SLABS][SLAB_BYTES];
 
 // A lane widens 16 codes into the same piece of two slabs, which shuffles a latent's pieces of 8 values. Queries are
 // shuffled to match, and results put back in order.
-DEVICE constexpr u32 held_piece(u32 piece) { return QUANTISED ? piece / 16 * 16 + piece % 2 * 8 + piece % 16 / 2 : piece; }
+DEVICE constexpr u32 held_piece(u32 piece) {
+  return QUANTISED ? piece / 16 * 16 + piece % 2 * 8 + piece % 16 / 2 : piece;
+}
 DEVICE constexpr u32 true_piece(u32 held) { return QUANTISED ? held / 16 * 16 + held % 8 * 2 + held / 8 % 2 : held; }
 
 // The columns of one row's indices that a block attends to. Without indices, columns are positions.
@@ -84,6 +79,7 @@ struct Latents {
 template <int WARPS>
 struct Gather {
   static constexpr int TOKENS = TILE / WARPS;  // of each tile, for this warp
+  static constexpr int PASSES = TOKENS / 4, GROUPS = 4;
 
   // A lane follows one token of each tile through two dependent loads, a tile apart, so that it waits for neither.
   Position position = -1;
@@ -92,13 +88,10 @@ struct Gather {
 
   DEVICE static int first_token() { return threadIdx.x / 32 % WARPS * TOKENS; }
 
-  // The place of the lane's token in the next tile to be looked up. It is absent if the token gets no attention.
-  DEVICE Place upcoming(const Rows& rows) const { return {page >= 0 && page < int(rows.store_size) ? int(page) : -1, slot}; }
-
-  // Call it for each tile in order, from -2.
+  // Call it for each tile in order, from -2. It gives the place of the lane's token, if that gets attention.
   DEVICE Place look_up(const Latents& latents, u32 row, const Share& share, int tile) {
     const Rows& rows = latents.rows;
-    const Place place = upcoming(rows);
+    const Place place{page >= 0 && page < int(rows.store_size) ? int(page) : -1, slot};
     const bool wanted = share.range.holds(position);
     page = -1;
     if constexpr (PAGE_SIZE == 0) {
@@ -117,20 +110,16 @@ struct Gather {
   // A bit for each of this warp's tokens.
   DEVICE static u32 present(Place place) { return __ballot_sync(ALL_LANES, place.present()) & (1u << TOKENS) - 1; }
 
-  DEVICE void prefetch(const Latents& latents) const {
-    constexpr int SHARERS = 32 / TOKENS, LINES = QUANTISED ? 4 : 8;
-    const Place place = upcoming(latents.rows);
-    if (!place.present()) return;
-    const int sharer = threadIdx.x % 32 / TOKENS;
-#pragma unroll
-    for (int line = 0; line < LINES; line += SHARERS) prefetch_line(latents.k.at(place, 0) + 128 * (line + sharer));
-    prefetch_line(latents.rope.at(place, 0) + sharer % 2 * 112);
-  }
-
   // Where, in each slab, this lane's piece of the `pass`th four of the warp's tokens lies.
   DEVICE static u32 own_piece(int pass) {
     const u32 first = swizzled(first_token() + threadIdx.x % 32 / 8, threadIdx.x % 8);
     return (first ^ pass % 2 * swizzled(4, 0)) + pass / 2 * swizzled(8, 0);
+  }
+
+  // The place of the token that this lane has a piece of in that pass.
+  DEVICE static Place place_in(int pass, Place own) {
+    const int lane = 4 * pass + threadIdx.x % 32 / 8;
+    return {__shfl_sync(ALL_LANES, own.page, lane), PAGE_SIZE > 1 ? __shfl_sync(ALL_LANES, own.slot, lane) : 0};
   }
 
   // Starts the copies. A token that is not present becomes zeros, as its weight of 0 would not cancel a NaN.
@@ -138,34 +127,65 @@ struct Gather {
   DEVICE static void copy(const Latents& latents, Stage& stage, Place own) {
     const u32 within = threadIdx.x % 8 * 16;
 #pragma unroll
-    for (int pass = 0; pass < TOKENS / 4; pass++) {
-      const int lane = 4 * pass + threadIdx.x % 32 / 8;
-      const int slot = PAGE_SIZE > 1 ? __shfl_sync(ALL_LANES, own.slot, lane) : 0;
-      const Place place{__shfl_sync(ALL_LANES, own.page, lane), slot};
-      const auto copy = [&](int slab, const u8* from) { copy_async(stage[slab] + own_piece(pass), from, place.present()); };
+    for (int pass = 0; pass < PASSES; pass++) {
+      const Place place = place_in(pass, own);
+      const auto copy = [&](int slab, const u8* from) {
+        copy_async(stage[slab] + own_piece(pass), from, place.present());
+      };
       const u8* latent = latents.k.at(place, 0) + within;
 #pragma unroll
-      for (int i = 0; i < (QUANTISED ? 4 : ROPE_SLAB); i++) copy(QUANTISED ? 2 * i + 1 : i, latent + 128 * i);
+      for (int i = 0; i < (QUANTISED ? GROUPS : ROPE_SLAB); i++) copy(QUANTISED ? 2 * i + 1 : i, latent + 128 * i);
       if (QUANTISED) copy(0, latents.scale.at(place, 0));
       copy(ROPE_SLAB, latents.rope.at(place, 0) + within);
+    }
+  }
+
+  DEVICE static uint4& piece(Stage& stage, int slab, int pass) {
+    return *reinterpret_cast<uint4*>(stage[slab] + own_piece(pass));
+  }
+
+  // `codes(group)` gives this lane's 16 codes of each group.
+  template <class Codes>
+  DEVICE static void widen_into(Stage& stage, int pass, uint4 scale_bits, Codes codes) {
+    const u32 scales[] = {scale_bits.x, scale_bits.y, scale_bits.z, scale_bits.w};
+    uint4 next = codes(0);
+#pragma unroll
+    for (int group = 0; group < GROUPS; group++) {
+      const uint4 x = next;
+      if (group + 1 < GROUPS) next = codes(group + 1);
+      piece(stage, 2 * group, pass) = widen(x.x, x.y, __uint_as_float(scales[group]));
+      piece(stage, 2 * group + 1, pass) = widen(x.z, x.w, __uint_as_float(scales[group]));
     }
   }
 
   // Once a thread's copies have landed, it widens its own codes in place.
   DEVICE static void dequantise(Stage& stage) {
 #pragma unroll
-    for (int pass = 0; pass < TOKENS / 4; pass++) {
-      const auto piece = [&](int slab) -> uint4& { return *reinterpret_cast<uint4*>(stage[slab] + own_piece(pass)); };
-      const uint4 bits = piece(0);
-      const u32 scales[] = {bits.x, bits.y, bits.z, bits.w};
-#pragma unroll
-      for (int group = 0; group < 4; group++) {
-        const uint4 codes = piece(2 * group + 1);
-        piece(2 * group) = widen(codes.x, codes.y, __uint_as_float(scales[group]));
-        piece(2 * group + 1) = widen(codes.z, codes.w, __uint_as_float(scales[group]));
-      }
-    }
+    for (int pass = 0; pass < PASSES; pass++)
+      widen_into(stage, pass, piece(stage, 0, pass), [&](int group) { return piece(stage, 2 * group + 1, pass); });
   }
+
+  // In place of copy and dequantise, for warps with registers to spare: one pass, on its way from memory.
+  struct Held {
+    uint4 codes[GROUPS], scales, rope;
+
+    DEVICE void load(const Latents& latents, int pass, Place own) {
+      const Place place = place_in(pass, own);
+      const u32 within = threadIdx.x % 8 * 16;
+      *this = {};
+      if (!place.present()) return;
+      scales = __ldg(reinterpret_cast<const uint4*>(latents.scale.at(place, 0)));
+#pragma unroll
+      for (int i = 0; i < GROUPS; i++)
+        codes[i] = __ldg(reinterpret_cast<const uint4*>(latents.k.at(place, 0) + within) + 8 * i);
+      rope = __ldg(reinterpret_cast<const uint4*>(latents.rope.at(place, 0) + within));
+    }
+
+    DEVICE void store(Stage& stage, int pass) const {
+      widen_into(stage, pass, scales, [&](int group) { return codes[group]; });
+      piece(stage, ROPE_SLAB, pass) = rope;
+    }
+  };
 
   // The product is taken in float32, so each value is rounded once.
   DEVICE static uint4 widen(u32 low_codes, u32 high_codes, float scale) {

@@ -5,13 +5,12 @@
 #include "device/warp.cuh"
 
 constexpr int THREADS = 128;
-constexpr int CHUNK = 8;
 constexpr int VECTORS = THREADS / CHUNKS;  // of four dimensions, in one block
 
 struct Args {
   const float4* outs;  // [parts, T, H, dim / 4]
   const float* lses;   // [parts, T, H]
-  i64 parts, softmaxes, vectors_per_head;
+  i64 parts, softmaxes;
   Result result;
 };
 
@@ -42,20 +41,22 @@ extern "C" __global__ __launch_bounds__(THREADS) void merge(const Args args) {
   auto& chunks = shared_memory<Sum[VECTORS][CHUNKS]>();
   constexpr Sum NOTHING{{0, 0, 0, 0}, NO_PEAK, 0};
   const int chunk = threadIdx.x / VECTORS, local = threadIdx.x % VECTORS;
-  const i64 vectors = args.softmaxes * args.vectors_per_head, vector = i64(blockIdx.x) * VECTORS + local;
-  const i64 softmax = vector / args.vectors_per_head, row = softmax / args.result.heads;
-  const int dim = int(vector - softmax * args.vectors_per_head) * 4, head = int(softmax - row * args.result.heads);
+  // Plans bound the partial results, so 32 bits can number them.
+  const u32 vectors = u32(args.softmaxes) * VECTORS_PER_HEAD, vector = blockIdx.x * VECTORS + local;
+  const u32 softmax = vector / VECTORS_PER_HEAD, row = softmax / u32(args.result.heads);
+  const int dim = vector % VECTORS_PER_HEAD * 4, head = softmax - row * u32(args.result.heads);
   wait_for_earlier_kernel();
+  let_next_kernel_start();
 
   Sum sum = NOTHING;
-  for (int round = 0; round < args.parts; round += CHUNKS * CHUNK) {
+  for (int round = 0; round < int(args.parts); round += CHUNKS * CHUNK) {
     Sum terms[CHUNK];
 #pragma unroll
     for (int i = 0; i < CHUNK; i++) {
       const int part = round + chunk * CHUNK + i;
       terms[i] = {{0, 0, 0, 0}, minus_infinity(), 1};
-      if (part < args.parts && vector < vectors)
-        terms[i] = {args.outs[part * vectors + vector], args.lses[part * args.softmaxes + softmax], 1};
+      if (part < int(args.parts) && vector < vectors)
+        terms[i] = {args.outs[part * vectors + vector], args.lses[part * u32(args.softmaxes) + softmax], 1};
     }
 #pragma unroll
     for (Sum& term : terms)

@@ -17,24 +17,24 @@ from keysift.device.struct_args import address, is_addressable, rows_form, rows_
 _TILE = 64
 _WIDE = 64
 _VECTOR_BYTES = 2 * (512 + 64)
-TUNING = {"wide": dict(HOLD=26, TRACE=0, PREFETCH=0), "narrow": dict(STAGES=1, PREFETCH=0)}
 
 
 class Plan(NamedTuple):
     heads: int  # in one block: 64 for mla_wide.cu, and 8, 16 or 32 for mla_narrow.cu
     parts: int  # into which each row's tokens are split
-    cluster: int = 1
+    cluster: int = 1  # 2 if pairs of parts merge inside mla_wide.cu
 
 
 @functools.lru_cache(1024)
-def plan(device: Gpu, rows: int, heads: int, width: int, batch_invariant: bool) -> Plan:
+def plan(device: Gpu, rows: int, heads: int, width: int, quantised: bool, batch_invariant: bool) -> Plan:
     """`width` is the most tokens that a row attends to."""
-    block = min(max(ceil_pow2(heads), 8), _WIDE)
+    # With 32 heads, the narrow kernel has no registers left for a tile of codes.
+    block = max(ceil_pow2(heads), 8) if heads <= (16 if quantised else 32) else _WIDE
     if batch_invariant:
         return Plan(block, 1)
     tiles = max(ceil_div(width, _TILE), 1)
-    while block > 16 and rows * ceil_div(heads, block // 2) * tiles <= device.multiprocessors:
-        block //= 2
+    if block > 16 and rows * ceil_div(heads, 16) * tiles <= device.multiprocessors:
+        block = 16
     slots = device.multiprocessors * (1 if block == _WIDE else 2)
     parts = max(min(slots // (rows * ceil_div(heads, block)), tiles), 1)
     parts = ceil_div(tiles, ceil_div(tiles, parts))
@@ -64,20 +64,17 @@ def attend(job: Attention) -> bool:
     q, k, indices = job.q, job.k, job.indices
     count, heads, _ = q.shape
     width = job.rows.limit if indices is None else indices.shape[2]
-    block, parts, cluster = plan(gpu(q.device), count, heads, width, job.batch_invariant)
+    block, parts, cluster = plan(gpu(q.device), count, heads, width, k.scale is not None, job.batch_invariant)
     options |= rows_form(job.rows) | {
         "INDEX_BYTES": 0 if indices is None else indices.element_size(),
         "QUANTISED": k.scale is not None,
     }
     if block == _WIDE:
-        built, threads, shared_bytes = (
-            kernel("attention/mla_wide.cu", q.device, CLUSTER=cluster, **options, **TUNING["wide"]),
-            384,
-            227 << 10,
-        )
+        built = kernel("attention/mla_wide.cu", q.device, PAIRED=cluster == 2, **options)
+        threads, shared_bytes = 384, 227 << 10
     else:
-        built = kernel("attention/mla_narrow.cu", q.device, HEADS=block, **options, **TUNING["narrow"])
-        threads, shared_bytes = 128, (TUNING["narrow"]["STAGES"] * _TILE + block) * _VECTOR_BYTES + 1024
+        built = kernel("attention/mla_narrow.cu", q.device, HEADS=block, **options)
+        threads, shared_bytes = 256, (_TILE + block) * _VECTOR_BYTES + 1024
     latents = (
         *rows_struct(job.rows, k),
         address(indices),

@@ -1,9 +1,9 @@
-// MLA for HEADS heads of one row, with HEADS 8, 16 or 32. Tokens, and then dimensions, are wgmma's 64 rows and heads are
-// its columns, so nothing is padded. A block is one warpgroup, and two take turns on a multiprocessor to load and to
-// multiply. See docs/kernels/mla.md.
+// MLA for HEADS heads of one row, with HEADS 8, 16 or 32. Tokens, and then dimensions, are wgmma's 64 rows and heads
+// are its columns, so nothing is padded. One warpgroup fills a single stage and another attends to it, and two blocks
+// take turns on a multiprocessor. See docs/kernels/mla.md.
 #include "attention/latents.cuh"
 
-constexpr int WARPS = WARPGROUP / 32;
+constexpr int THREADS = 2 * WARPGROUP, WARPS = WARPGROUP / 32;  // of one role
 constexpr int HEAD_SLAB_BYTES = HEADS * TILE_ROW_BYTES;
 constexpr int OWN = HEADS / 4;  // the heads of which a thread has a share
 
@@ -16,13 +16,16 @@ struct Args {
 
 struct Shared {
   union {
-    Stage stages[STAGES];                // a tile's weights replace its rope slab
+    Stage stage;                        // a tile's weights replace its rope slab
     float sums[HEADS][LATENT_DIM + 4];  // padded against bank conflicts
   };
   u8 queries[SLABS][HEAD_SLAB_BYTES];
   float by_warp[HEADS][WARPS], factors[HEADS];
-  int scratch[WARPS];
+  u32 present[WARPS];
+  int scratch[THREADS / 32];
 };
+
+enum Named { ATTENDERS = 1, LOADED, RELEASED };
 
 // Which of the thread's heads an accumulator belongs to, and that head's number in the block.
 DEVICE constexpr int own_of(int i) { return i / 4 * 2 + i % 2; }
@@ -35,10 +38,11 @@ DEVICE void reduce_by_head(float (&values)[OWN], Shared& shared, Combine combine
 #pragma unroll
   for (int own = 0; own < OWN; own++) {
 #pragma unroll
-    for (int step = 4; step < 32; step *= 2) values[own] = combine(values[own], __shfl_xor_sync(ALL_LANES, values[own], step));
+    for (int step = 4; step < 32; step *= 2)
+      values[own] = combine(values[own], __shfl_xor_sync(ALL_LANES, values[own], step));
     if (threadIdx.x % 32 < 4) shared.by_warp[head_of(own)][threadIdx.x / 32] = values[own];
   }
-  __syncthreads();
+  sync_named(ATTENDERS, WARPGROUP);
 #pragma unroll
   for (int own = 0; own < OWN; own++) {
     const float4 x = *reinterpret_cast<float4*>(shared.by_warp[head_of(own)]);
@@ -78,10 +82,11 @@ struct Sums {
       const float weight = fast_exp2(dots[i] - peak[own_of(i)]);
       const int token = first_row() + 8 * row_of(i);
       total[own_of(i)] += weight;
-      reinterpret_cast<u16*>(stage[ROPE_SLAB] + swizzled(head_of(own_of(i)), token / 8))[token % 8] = pack_operand(weight, 0);
+      reinterpret_cast<u16*>(stage[ROPE_SLAB] + swizzled(head_of(own_of(i)), token / 8))[token % 8] =
+          pack_operand(weight, 0);
     }
     fence_async_proxy();
-    __syncthreads();
+    sync_named(ATTENDERS, WARPGROUP);
 
     const Descriptor weights = describe(stage[ROPE_SLAB]);
 #pragma unroll
@@ -91,7 +96,8 @@ struct Sums {
     for (int step = 0; step < TILE / 16; step++)
 #pragma unroll
       for (int slab = 0; slab < ROPE_SLAB; slab++)
-        wgmma<TYPE, false, true>(values[slab], keys + (slab * SLAB_BYTES + 16 * TILE_ROW_BYTES * step), weights + 32 * step);
+        wgmma<TYPE, false, true>(values[slab], keys + (slab * SLAB_BYTES + 16 * TILE_ROW_BYTES * step),
+                                 weights + 32 * step);
     wgmma_commit();
     wgmma_wait<0>();
 #pragma unroll
@@ -131,8 +137,9 @@ struct Sums {
     for (int slab = 0; slab < ROPE_SLAB; slab++)
 #pragma unroll
       for (int i = 0; i < HEADS / 2; i++)
-        shared.sums[head_of(own_of(i))][8 * true_piece(8 * slab + first_row() / 8 + row_of(i)) + first_row() % 8] = values[slab][i];
-    __syncthreads();
+        shared.sums[head_of(own_of(i))][8 * true_piece(8 * slab + first_row() / 8 + row_of(i)) + first_row() % 8] =
+            values[slab][i];
+    sync_named(ATTENDERS, WARPGROUP);
     const int heads = min(HEADS, int(result.heads) - first_head);
 #pragma unroll 4
     for (int head = 0; head < heads; head++) {
@@ -142,43 +149,64 @@ struct Sums {
   }
 };
 
-extern "C" __global__ __launch_bounds__(WARPGROUP, 2) void mla_narrow(const __grid_constant__ Args args) {
+// Codes are loaded a tile ahead, into registers. Values of 16 bits would not fit there. The attenders fence, because
+// that waits for all of a thread's loads.
+DEVICE void load(const Latents& latents, Shared& shared, u32 row, const Share& share, int tiles) {
+  Gather<WARPS> gather;
+  Gather<WARPS>::Held held[gather.PASSES];
+#pragma unroll 1
+  for (int tile = -2; tile < 0; tile++) gather.look_up(latents, row, share, tile);
+  for (int tile = 0; tile < tiles; tile++) {
+    const Place place = gather.look_up(latents, row, share, tile);
+#pragma unroll
+    for (int pass = 0; QUANTISED && pass < gather.PASSES; pass++) held[pass].load(latents, pass, place);
+    const u32 present = gather.present(place);
+    if (tile) sync_named(RELEASED, THREADS);
+    if (threadIdx.x % 32 == 0) shared.present[threadIdx.x / 32 % WARPS] = present;
+    if constexpr (QUANTISED) {
+#pragma unroll
+      for (int pass = 0; pass < gather.PASSES; pass++) held[pass].store(shared.stage, pass);
+    } else {
+      gather.copy(latents, shared.stage, place);
+      commit_copies();
+      wait_copies<0>();
+    }
+    arrive_named(LOADED, THREADS);
+  }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, 2) void mla_narrow(const __grid_constant__ Args args) {
   Shared& shared = shared_memory<Shared>();
-  const Latents& latents = args.latents;
-  const u32 head_blocks = ceil_div(u32(args.result.heads), u32(HEADS)), parts = latents.parts;
+  const u32 head_blocks = ceil_div(u32(args.result.heads), u32(HEADS)), parts = args.latents.parts;
   const u32 row = blockIdx.x / head_blocks / parts, part = blockIdx.x / head_blocks % parts;
   const int first_head = blockIdx.x % head_blocks * HEADS;
+  const bool loads = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
   wait_for_earlier_kernel();
   let_next_kernel_start();
-  const Share share = latents.share(row, part, shared.scratch, [&] {
+  const Share share = args.latents.share(row, part, shared.scratch, [&] {
+    if (loads) return;
     copy_queries<HEADS>(args.q, row, first_head, args.result.heads, shared.queries[0], shared.queries[ROPE_SLAB]);
+    commit_copies();
   });
   const int tiles = __shfl_sync(ALL_LANES, ceil_div(u32(share.count), u32(TILE)), 0);
+  if (loads) {
+    if constexpr (HEADS == 32) shrink_registers<56>();
+    if constexpr (QUANTISED) grow_registers<136>();
+    return load(args.latents, shared, row, share, tiles);
+  }
 
+  if constexpr (HEADS == 32) grow_registers<200>();
+  if constexpr (QUANTISED) shrink_registers<120>();
   Sums sums;
 #pragma unroll
   for (float& peak : sums.peak) peak = NO_PEAK;
-  Gather<WARPS> gather;
-#pragma unroll 1
-  for (int tile = -2; tile < 0; tile++) gather.look_up(latents, row, share, tile);
-  u32 present = 0;
-  for (int next = 0; next < tiles + STAGES - 1; next++) {
-    const Place place = gather.look_up(latents, row, share, next);
-    if (next < tiles) gather.copy(latents, shared.stages[next % STAGES], place);
-    commit_copies();
-    present = present >> 16 | gather.present(place) << 16 * (STAGES - 1);
-    if (next < STAGES - 1) continue;
-    Stage& stage = shared.stages[(next + 1) % STAGES];
-    if (PREFETCH == 1) gather.prefetch(latents);
-    wait_copies<STAGES - 1>();
-    if (PREFETCH == 2) gather.prefetch(latents);
-    if (QUANTISED) gather.dequantise(stage);
+  wait_copies<0>();
+  for (int tile = 0; tile < tiles; tile++) {
+    sync_named(LOADED, THREADS);
     fence_async_proxy();
-    __syncthreads();
-    sums.add(shared, stage, present, args.scaling);
-    __syncthreads();  // every warp has read every token
+    sums.add(shared, shared.stage, shared.present[threadIdx.x / 32], args.scaling);
+    if (tile + 1 < tiles) arrive_named(RELEASED, THREADS);
   }
-  commit_copies();
-  wait_copies<0>();  // an empty row's queries are still on their way
-  sums.write(shared, args.result, part * latents.rows.count + row, first_head);
+  sync_named(ATTENDERS, WARPGROUP);  // all have read the last tile
+  sums.write(shared, args.result, part * args.latents.rows.count + row, first_head);
 }

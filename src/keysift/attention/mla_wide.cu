@@ -1,7 +1,8 @@
-// MLA for 64 heads of one row. One warpgroup holds the queries in registers, and turns each tile of tokens into weights.
-// Two more each sum half of the dimensions, and gather the tiles. See docs/kernels/mla.md.
+// MLA for 64 heads of one row. One warpgroup holds the queries in registers, and turns each tile of tokens into
+// weights. Two more each sum half of the dimensions, and gather the tiles. See docs/kernels/mla.md.
 #include "attention/latents.cuh"
 #include "device/fragments.cuh"
+#include "device/remote.cuh"
 
 constexpr int HEADS = 64, STAGES = 3;
 constexpr int THREADS = 3 * WARPGROUP, SUMMING_WARPS = 8;
@@ -9,6 +10,10 @@ constexpr int QUERY_STAGE = STAGES - 1;  // the queries pass through it before i
 
 // The steps of 16 dimensions whose queries stay in registers. There is room for all of the latent's but one.
 constexpr int HELD_STEPS = LATENT_DIM / 16 - 1;
+
+// The sums of a tile start only when this many of the next tile's steps are under way. They then fill the tensor cores
+// during that tile's softmax, and do not delay it. With codes to widen, the summing warps have no time to wait.
+constexpr int HOLD = QUANTISED ? 0 : 26;
 
 struct Args {
   Latents latents;
@@ -23,7 +28,7 @@ struct Shared {
   u8 query_last_step[2][HEADS][16];
   float2 decays[STAGES][HEADS / 2];
   alignas(8) u8 present[STAGES][SUMMING_WARPS];
-  Barrier loaded[STAGES], weighed[STAGES], released[STAGES];
+  Barrier loaded[STAGES], weighed[STAGES], released[STAGES], received;
   Share share;
   int scratch[THREADS / 32];
 
@@ -31,13 +36,16 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= 227 << 10);
 
+// The softmaxes and sums of half of the summing warps.
+using Inbox = float4[SUMMING_WARPS / 2][1 + LATENT_DIM / 16][32];
+
 struct Work {
   u32 row, part, first_head;
   int tiles;
 
   // The first of this thread's two heads; the other is 8 further on.
   DEVICE int head() const { return first_head + threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 4; }
-  DEVICE i64 result_row(const Args& args) const { return part / CLUSTER * args.latents.rows.count + row; }
+  DEVICE i64 result_row(const Args& args) const { return (part >> PAIRED) * args.latents.rows.count + row; }
 };
 
 DEVICE Work work_of(const Args& args, u32 block) {
@@ -71,17 +79,13 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
   sync_named(SCORERS, WARPGROUP);
   if (threadIdx.x % 16 == 0) shared.released[QUERY_STAGE].arrive();
 
-  STAMP(2);
   Softmax softmax;
   for (int tile = 0; tile < work.tiles; tile++) {
     const int stage = tile % STAGES, last = (tile + STAGES - 1) % STAGES;
-#if HOLD
-    bool held = tile && threadIdx.x % 32 == 0;
+    bool held = HOLD && tile && threadIdx.x % 32 == 0;
     if (held && !shared.loaded[stage].has_passed(tile / STAGES % 2)) shared.weighed[last].arrive(), held = false;
     __syncwarp();
-#endif
     shared.loaded[stage].wait(tile / STAGES % 2);
-    STAMP(8 + 8 * tile);
     fence_async_proxy();
     const Descriptor keys = describe(shared.stages[stage]), query_rope = describe(shared.query_rope);
     float dots[TILE / 2];
@@ -93,14 +97,11 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
 #pragma unroll
     for (int step = 0; step < HELD_STEPS; step++) {
       wgmma<TYPE>(dots, queries + 4 * step, keys + (step / 4 * SLAB_BYTES + step % 4 * 32));
-#if HOLD
       if (step + 1 == HOLD && held) shared.weighed[last].arrive();
-#endif
     }
     wgmma_commit();
     wgmma_wait<0>();
     pin(dots);
-    STAMP(8 + 8 * tile + 1);
 
     apply_softcap(dots, args.scaling.inner);
     hide_absent(dots, shared.present[stage]);
@@ -117,48 +118,43 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
     fence_async_proxy();
     if (!HOLD || tile + 1 == work.tiles) shared.weighed[stage].arrive_as_warp();
     else __syncwarp();
-    STAMP(8 + 8 * tile + 2);
   }
 
   softmax.gather();
   if (threadIdx.x % 4 == 0) shared.softmaxes()[pair] = softmax;
   arrive_named(TOTALS_READY, THREADS);
-  if (CLUSTER > 1) cluster_sync(), cluster_sync();
+  if (PAIRED) cluster_arrive_relaxed(), cluster_wait();
 }
 
-// The blocks of a cluster have attended to parts of one row. Each warp's sums go to one of them, which adds them in
-// order. This gives whether the warp is the one that has them now.
-DEVICE bool merge_cluster(Shared& shared, float (&sums)[LATENT_DIM / 4], Softmax& softmax) {
-  using Inbox = float4[SUMMING_WARPS / CLUSTER][CLUSTER][LATENT_DIM / 16][32];
-  const int pair = threadIdx.x % WARPGROUP / 4, warp = threadIdx.x / 32, lane = threadIdx.x % 32, rank = cluster_rank();
-  cluster_sync();  // every block has its totals, and is done with its stages
-  Softmax whole, parts[CLUSTER];
+// The two blocks of a cluster have attended to parts of one row. Each takes the other's sums for half of its warps.
+// This gives whether the warp is one of those.
+DEVICE bool merge_pair(Shared& shared, float (&sums)[LATENT_DIM / 4], Softmax& softmax) {
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, rank = cluster_rank();
+  auto& inbox = reinterpret_cast<Inbox&>(shared.stages)[warp % (SUMMING_WARPS / 2)];
+  cluster_arrive_relaxed(), cluster_wait();  // both are done with their stages
+  if (warp / (SUMMING_WARPS / 2) != rank) {
+    send(1 - rank, &inbox[0][lane], __builtin_bit_cast(float4, softmax), shared.received);
 #pragma unroll
-  for (int part = 0; part < CLUSTER; part++) parts[part] = *in_block(shared.softmaxes() + pair, part);
+    for (int i = 0; i < LATENT_DIM / 4; i += 4)
+      send(1 - rank, &inbox[1 + i / 4][lane], float4{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]}, shared.received);
+    return false;
+  }
+  shared.received.wait(0);
+  const Softmax other = __builtin_bit_cast(Softmax, inbox[0][lane]);
+  float mine[2], theirs[2];
 #pragma unroll
   for (int r = 0; r < 2; r++) {
-#pragma unroll
-    for (int part = 0; part < CLUSTER; part++) whole.peak[r] = fmaxf(whole.peak[r], parts[part].peak[r]);
-#pragma unroll
-    for (int part = 0; part < CLUSTER; part++) whole.total[r] += parts[part].total[r] * fast_exp2(parts[part].peak[r] - whole.peak[r]);
+    const float peak = fmaxf(softmax.peak[r], other.peak[r]);
+    mine[r] = fast_exp2(softmax.peak[r] - peak), theirs[r] = fast_exp2(other.peak[r] - peak);
+    softmax.peak[r] = peak, softmax.total[r] = softmax.total[r] * mine[r] + other.total[r] * theirs[r];
   }
-  const float first = fast_exp2(softmax.peak[0] - whole.peak[0]), second = fast_exp2(softmax.peak[1] - whole.peak[1]);
-  softmax = whole;
-  Inbox& inbox = *in_block(reinterpret_cast<Inbox*>(shared.stages), warp % CLUSTER);
 #pragma unroll
-  for (int i = 0; i < LATENT_DIM / 4; i += 4)
-    inbox[warp / CLUSTER][rank][i / 4][lane] = {sums[i] * first, sums[i + 1] * first, sums[i + 2] * second, sums[i + 3] * second};
-  cluster_sync();
-  if (warp % CLUSTER != rank) return false;
+  for (int i = 0; i < LATENT_DIM / 4; i += 4) {
+    const float4 x = inbox[1 + i / 4][lane];
+    const float terms[] = {x.x, x.y, x.z, x.w};
 #pragma unroll
-  for (int i = 0; i < LATENT_DIM / 4; i++) sums[i] = 0;
-#pragma unroll 1
-  for (const auto& part : reinterpret_cast<Inbox&>(shared.stages)[warp / CLUSTER])
-#pragma unroll
-    for (int i = 0; i < LATENT_DIM / 4; i += 4) {
-      const float4 x = part[i / 4][lane];
-      sums[i] += x.x, sums[i + 1] += x.y, sums[i + 2] += x.z, sums[i + 3] += x.w;
-    }
+    for (int j = 0; j < 4; j++) sums[i + j] = sums[i + j] * mine[row_of(j)] + terms[j] * theirs[row_of(j)];
+  }
   return true;
 }
 
@@ -167,7 +163,8 @@ DEVICE void write(const Args& args, const Work& work, int half, float (&sums)[LA
   const int head = work.head() + 8 * R;
   const bool exists = head < args.result.heads;
   const float factor = exists ? args.result.factor(head, softmax.peak[R], softmax.total[R]) : 0;
-  if (!TRACE && exists && half == 0 && threadIdx.x % 4 == 0) args.result.store_lse(work.result_row(args), head, softmax.peak[R], softmax.total[R]);
+  if (exists && half == 0 && threadIdx.x % 4 == 0)
+    args.result.store_lse(work.result_row(args), head, softmax.peak[R], softmax.total[R]);
   store_sums<R>(args.result, sums, work.result_row(args), head, half * LATENT_DIM / 2, factor, exists);
 }
 
@@ -200,15 +197,11 @@ DEVICE void sum(const Args& args, Shared& shared, const Work& work, int half) {
     request(tile);
     if (QUANTISED && tile > 0) wait_copies<1>(), dequantise(tile - 1);
   }
-  STAMP(2);
 
   float sums[LATENT_DIM / 4] = {};
   for (int tile = 0; tile < work.tiles; tile++) {
     const int stage = tile % STAGES;
-    STAMP(8 + 8 * tile + 0);
-    if (PREFETCH == 2) gather.prefetch(args.latents);
     shared.weighed[stage].wait(tile / STAGES % 2);
-    STAMP(8 + 8 * tile + 1);
     rescale(sums, shared.decays[stage][pair]);
     const Descriptor weights = describe(shared.stages[stage][ROPE_SLAB]);
     const Descriptor values = describe(shared.stages[stage][4 * half], SLAB_BYTES);
@@ -218,41 +211,37 @@ DEVICE void sum(const Args& args, Shared& shared, const Work& work, int half) {
     for (int step = 0; step < TILE / 16; step++)
       wgmma<TYPE, true>(sums, weights + 32 * step, values + 16 * TILE_ROW_BYTES * step);
     wgmma_commit();
-    STAMP(8 + 8 * tile + 2);
-    if (PREFETCH == 1) gather.prefetch(args.latents);
     if (QUANTISED) wait_copies<0>();
-    STAMP(8 + 8 * tile + 3);
     if (QUANTISED) dequantise(tile + 2);
-    STAMP(8 + 8 * tile + 4);
     wgmma_wait<0>();
     pin(sums);
     shared.released[stage].arrive_as_warp();
-    STAMP(8 + 8 * tile + 5);
     request(tile + STAGES);
   }
 
   sync_named(TOTALS_READY, THREADS);
-  STAMP(3);
   Softmax softmax = shared.softmaxes()[pair];
-  if (CLUSTER > 1 && !merge_cluster(shared, sums, softmax)) return;
-  STAMP(5);
+  if (PAIRED && !merge_pair(shared, sums, softmax)) return;
   float ordered[LATENT_DIM / 4];
 #pragma unroll
   for (int i = 0; i < LATENT_DIM / 4; i++) ordered[i] = sums[4 * held_piece(i / 4) + i % 4];
   write<0>(args, work, half, ordered, softmax);
   write<1>(args, work, half, ordered, softmax);
-  STAMP(4);
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_constant__ Args args) {
   Shared& shared = shared_memory<Shared>();
   Work work = work_of(args, blockIdx.x);
   const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
-  STAMP(0);
   if (threadIdx.x < STAGES) {
     shared.loaded[threadIdx.x].init(SUMMING_WARPS * (QUANTISED ? 1 : 33));
     shared.weighed[threadIdx.x].init(WARPGROUP / 32);
     shared.released[threadIdx.x].init(SUMMING_WARPS);
+  }
+  if (PAIRED && threadIdx.x == 32) {
+    shared.received.init(1);
+    shared.received.arrive_expecting(sizeof(Inbox));
+    publish_barriers();
   }
   wait_for_earlier_kernel();
   let_next_kernel_start();
@@ -265,7 +254,6 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_c
   if (threadIdx.x == 0) shared.share = share;  // the summing warps have no registers to keep it in
   work.tiles = __shfl_sync(ALL_LANES, ceil_div(u32(share.count), u32(TILE)), 0);
   __syncthreads();
-  STAMP(1);
 
   if (role == 2) {
     grow_registers<184>();

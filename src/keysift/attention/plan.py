@@ -41,7 +41,7 @@ def plan_tiles(
 
 
 class Splits(NamedTuple):
-    count: int
+    parts: int
     rows: int  # the most rows in one launch
 
 

@@ -30,7 +30,7 @@ struct Floats {
   }
   DEVICE void store4(i64 at, float4 x) const {
     if (format == f32) static_cast<float4*>(data)[at >> 2] = x;
-    else static_cast<uint2*>(data)[at >> 2] = {pack(x.x, x.y), pack(x.z, x.w)};
+    else __stcs(static_cast<uint2*>(data) + (at >> 2), uint2{pack(x.x, x.y), pack(x.z, x.w)});
   }
 };
 

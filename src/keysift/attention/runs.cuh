@@ -47,8 +47,8 @@ struct Runs {
     return run;
   }
 
-  // Calls `visit` with each of this block's runs. Spare blocks come first, as their work is the least known. Each of the
-  // others takes the run that opens one stretch, from the last stretch down, so that causal rows go longest first.
+  // Calls `visit` with each of this block's runs. Spare blocks come first, as their work is the least known. Each of
+  // the others takes the run that opens one stretch, from the last stretch down, so that causal rows go longest first.
   template <int TOKENS, class Visit>
   DEVICE void for_each(Visit visit) const {
     const u32 kv_head = blockIdx.x % u32(kv_heads), rest = blockIdx.x / u32(kv_heads);

@@ -10,7 +10,7 @@ from keysift.attention.job import Result
 from keysift.device.layout import ceil_div, ceil_pow2, is_aligned
 from keysift.device.nvrtc import kernel
 
-_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 # As in merge.cu.
 _THREADS = 128
@@ -28,7 +28,7 @@ def floats_struct(x: Tensor | None) -> tuple[int, ...]:
     """`x`, which is `[T, H, dim]` or `[H]`, as the `Floats` of result.cuh."""
     if x is None:
         return 0, 0, 0, 0
-    return x.data_ptr(), _FORMATS[x.dtype], *(x.stride()[:2] if x.ndim == 3 else (0, 0))
+    return x.data_ptr(), FORMATS[x.dtype], *(x.stride()[:2] if x.ndim == 3 else (0, 0))
 
 
 def _result_struct(result: Result) -> tuple[int, ...]:
@@ -53,12 +53,13 @@ def destination(result: Result, parts: int) -> Iterator[tuple[int, ...]]:
         return
     count, heads, dim = result.out.shape
     chunks = min(ceil_pow2(ceil_div(parts, _CHUNK)), _MOST_CHUNKS)
-    merge = kernel("attention/merge.cu", result.out.device, CHUNKS=chunks)
+    shape = {"CHUNKS": chunks, "CHUNK": min(ceil_pow2(parts), _CHUNK), "VECTORS_PER_HEAD": dim // 4}
+    merge = kernel("attention/merge.cu", result.out.device, **shape)
     values = parts * count * heads * dim
     scratch = torch.empty(values + values // dim, dtype=torch.float32, device=result.out.device)
     outs = scratch.data_ptr()
     lses = outs + 4 * values
-    yield (outs, _FORMATS[torch.float32], heads * dim, dim, *floats_struct(None), *floats_struct(None), lses, heads)
+    yield (outs, FORMATS[torch.float32], heads * dim, dim, *floats_struct(None), *floats_struct(None), lses, heads)
     merge.launch(
         (ceil_div(count * heads * dim // 4, _THREADS // chunks),),
         _THREADS,
@@ -69,6 +70,5 @@ def destination(result: Result, parts: int) -> Iterator[tuple[int, ...]]:
         lses=lses,
         parts=parts,
         softmaxes=count * heads,
-        vectors_per_head=dim // 4,
         result=_result_struct(result),
     )

@@ -88,8 +88,8 @@ struct alignas(64) TensorMap {
 // counts towards the barrier's bytes all the same.
 DEVICE void copy_box(void* to, const TensorMap& map, int x, int y, int z, Barrier& landed) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(
-          shared_address(to)),
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to)),
       "l"(&map), "r"(x), "r"(y), "r"(z), "r"(shared_address(&landed))
       : "memory");
 }

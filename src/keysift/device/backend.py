@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 SWITCH = "KEYSIFT_KERNELS"
+L2_BYTES = 32 << 20  # how much data a kernel can expect a Hopper GPU's L2 to keep
 _SETTINGS = ("auto", "portable", "torch", "interpreter")
 
 
@@ -32,7 +33,8 @@ def gpu(device: torch.device) -> Gpu:
     if device.type != "cuda":
         return _INTERPRETER
     facts = torch.cuda.get_device_properties(device)
-    return Gpu(facts.major * 10 + facts.minor, facts.multi_processor_count, facts.shared_memory_per_block_optin)
+    shared_bytes = facts.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Gpu(facts.major * 10 + facts.minor, facts.multi_processor_count, shared_bytes)
 
 
 @functools.cache
@@ -63,24 +65,28 @@ def _module(family: str, backend: str) -> ModuleType | None:
 _unbuildable: set[tuple[str, str]] = set()
 
 
-def dispatch(family: str, function: str, device: torch.device, *args: Any) -> None:
-    """Runs `keysift.<family>.<backend>.<function>(*args)` on the best back end that takes the call.
+def attempt(family: str, function: str, device: torch.device, *args: Any) -> bool:
+    """Offers a call to `keysift.<family>.hopper.<function>`, if `device` uses that, and says whether it was taken.
 
-    A tuned function returns whether it took the call. It builds every kernel before it writes to an input.
+    A tuned function builds every kernel before it writes to an input.
     """
-    *tuned, general = backends(device)
-    for backend in tuned:
-        attempt = getattr(_module(family, backend), function, None)
-        if attempt is None or (family, function) in _unbuildable:
-            continue
-        try:
-            if attempt(*args):
-                return
-        except BuildError as error:
-            _unbuildable.add((family, function))
-            warnings.warn(f"keysift is using its portable {family} kernels: {error}", stacklevel=2)
-    if general == "eager":
+    tuned = getattr(_module(family, "hopper"), function, None) if "hopper" in backends(device) else None
+    if tuned is None or (family, function) in _unbuildable:
+        return False
+    try:
+        return tuned(*args)
+    except BuildError as error:
+        _unbuildable.add((family, function))
+        warnings.warn(f"keysift is using its portable {family} kernels: {error}", stacklevel=2)
+        return False
+
+
+def dispatch(family: str, function: str, device: torch.device, *args: Any) -> None:
+    """Runs `keysift.<family>.<backend>.<function>(*args)` on the best back end that takes the call."""
+    if attempt(family, function, device, *args):
+        return
+    if backends(device)[-1] == "eager":
         with torch.autocast(device.type, enabled=False):
-            getattr(_module(family, general), function)(*args)
+            getattr(_module(family, "eager"), function)(*args)
     else:
-        getattr(_module(family, general), function)(*args)
+        getattr(_module(family, "kernel"), function)(*args)

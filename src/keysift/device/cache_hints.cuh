@@ -19,7 +19,8 @@ DEVICE void copy_word_once(void* to, const void* from) {
   // The XOR changes nothing, as `from` is aligned. It keeps ptxas 13.0 from splitting a uniform register off the
   // address, which together with a cache hint it encodes as an illegal instruction.
   const u32 address = shared_address(to) ^ u32(u64(from)) % 4;
-  asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "l"(evict_first())
+  asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], 4, %2;" ::"r"(address), "l"(from),
+               "l"(evict_first())
                : "memory");
 }
 

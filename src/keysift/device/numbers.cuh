@@ -14,6 +14,15 @@ DEVICE u32 pack_f16(float first, float second) {
   return pair;
 }
 
+DEVICE u32 pack_e4m3(const float (&x)[4]) {
+  u32 codes;
+  asm("{.reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, %2, %1; cvt.rn.satfinite.e4m3x2.f32 b, %4, %3;"
+      " mov.b32 %0, {a, b};}"
+      : "=r"(codes)
+      : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+  return codes;
+}
+
 DEVICE float2 unpack_bf16(u32 pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)}; }
 
 DEVICE float2 unpack_f16(u32 pair) {

@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keysift.device.backend import BuildError
+from keysift.device.backend import BuildError, gpu
 
 PACKAGE = Path(__file__).parent.parent
 
 Defines = tuple[tuple[str, int | str], ...]
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
+def checked(result: tuple[Any, ...]) -> Any:
     status, *values = result
     if status:
         raise RuntimeError(f"CUDA reported {status.name}")
@@ -42,19 +42,19 @@ def compile_source(source: str, defines: Defines) -> bytes:
         b"-default-device",
         *[f"-D{key}={value}".encode() for key, value in defines],
     ]
-    identity = (text, sorted(headers.items()), options, _checked(nvrtc.nvrtcVersion()))
+    identity = (text, sorted(headers.items()), options, checked(nvrtc.nvrtcVersion()))
     cache = get_cache_manager(hashlib.sha256(repr(identity).encode()).hexdigest())
     if cached := cache.get_file("kernel.cubin"):
         return Path(cached).read_bytes()
 
-    program = _checked(nvrtc.nvrtcCreateProgram(text, source.encode(), len(headers), [*headers.values()], [*headers]))
+    program = checked(nvrtc.nvrtcCreateProgram(text, source.encode(), len(headers), [*headers.values()], [*headers]))
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
-            log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
             nvrtc.nvrtcGetProgramLog(program, log)
             raise RuntimeError(log.decode(errors="replace").rstrip("\0\n"))
-        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
     cache.put(bytes(cubin), "kernel.cubin", binary=True)
@@ -116,18 +116,16 @@ class Kernel:
 
         cubin = compile_source(self.source, self.defines)
         self._driver = driver
-        self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(self.device.index))))
-        _checked(driver.cuCtxSetCurrent(self._context))
-        module = _checked(driver.cuModuleLoadData(cubin))
-        self._function = _checked(driver.cuModuleGetFunction(module, Path(self.source).stem.encode()))
-        self._args_bytes = _checked(driver.cuFuncGetParamInfo(self._function, 0))[1]
+        self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(self.device.index))))
+        checked(driver.cuCtxSetCurrent(self._context))
+        module = checked(driver.cuModuleLoadData(cubin))
+        self._function = checked(driver.cuModuleGetFunction(module, Path(self.source).stem.encode()))
+        self._args_bytes = checked(driver.cuFuncGetParamInfo(self._function, 0))[1]
         named = driver.CUfunction_attribute
-        static = _checked(driver.cuFuncGetAttribute(named.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._function))
-        most = torch.cuda.get_device_properties(self.device).shared_memory_per_block_optin - static
-        _checked(driver.cuFuncSetAttribute(self._function, named.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most))
-        _checked(
-            driver.cuFuncSetAttribute(self._function, named.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
-        )
+        static = checked(driver.cuFuncGetAttribute(named.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._function))
+        most = gpu(self.device).shared_bytes - static
+        checked(driver.cuFuncSetAttribute(self._function, named.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most))
+        checked(driver.cuFuncSetAttribute(self._function, named.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1))
 
     def _match_args(self, fields: dict[str, Any], words: list[int | float]) -> struct.Struct:
         body = re.findall(r"struct Args \{(.*?)\n\};", (PACKAGE / self.source).read_text(), re.DOTALL)[0]
@@ -166,7 +164,7 @@ class Kernel:
         stream = torch._C._cuda_getCurrentRawStream(self.device.index)
         config = _launch_config(grid, threads, shared_bytes, cluster, dependent, stream)
         self._driver.cuCtxSetCurrent(self._context)  # a new thread has none yet
-        _checked(self._driver.cuLaunchKernelEx(config, self._function, parameters, 0))
+        checked(self._driver.cuLaunchKernelEx(config, self._function, parameters, 0))
 
 
 @functools.cache

@@ -15,9 +15,10 @@ DEVICE u32 remote_address(const void* local, int rank) {
 
 // Writes a value to the place of `to` in block `rank`, where its bytes count towards `landed`.
 DEVICE void send(int rank, void* to, u32 word, Barrier& landed) {
-  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(remote_address(to, rank)),
-               "r"(word), "r"(remote_address(&landed, rank))
-               : "memory");
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(remote_address(to, rank)),
+      "r"(word), "r"(remote_address(&landed, rank))
+      : "memory");
 }
 
 DEVICE void send(int rank, void* to, float4 x, Barrier& landed) {

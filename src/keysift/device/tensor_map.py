@@ -5,7 +5,7 @@ import functools
 
 from torch import Tensor
 
-from keysift.device.nvrtc import _checked
+from keysift.device.nvrtc import checked
 
 Triple = tuple[int, int, int]
 
@@ -30,7 +30,7 @@ def _encode(
 ) -> tuple[int, ...]:
     from cuda.bindings import driver
 
-    encoded = _checked(
+    encoded = checked(
         driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
             3,

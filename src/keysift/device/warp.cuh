@@ -44,15 +44,6 @@ DEVICE T* in_block(T* local, int rank) {
 DEVICE void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
-// 16 bytes that are read once, and so need no room in L1.
-DEVICE uint4 load_streaming(const void* at) {
-  uint4 x;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
-               : "l"(at));
-  return x;
-}
-
 // `at` and `bytes` are multiples of 16.
 DEVICE void prefetch_to_l2(const void* at, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(bytes));

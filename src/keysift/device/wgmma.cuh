@@ -45,9 +45,10 @@ constexpr char FLAGS<TYPE, A, B>[] = {',', '0' + A, ',', '0' + B, 0};
 #define REGISTERS_8 REGISTERS_4 ",%4,%5,%6,%7"
 #define REGISTERS_16 REGISTERS_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define REGISTERS_32 REGISTERS_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define REGISTERS_48 REGISTERS_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define REGISTERS_64 REGISTERS_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define REGISTERS_96 REGISTERS_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+#define REGISTERS_64 REGISTERS_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+    ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define REGISTERS_68 REGISTERS_64 ",%64,%65,%66,%67"
+#define REGISTERS_96 REGISTERS_68 ",%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
     ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define REGISTERS_128 REGISTERS_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
     ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
@@ -55,9 +56,8 @@ constexpr char FLAGS<TYPE, A, B>[] = {',', '0' + A, ',', '0' + B, 0};
 #define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
-#define SUMS_48(i) SUMS_32(i), SUMS_16(i + 32)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
-#define SUMS_96(i) SUMS_64(i), SUMS_32(i + 64)
+#define SUMS_68(i) SUMS_64(i), SUMS_4(i + 64)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
 
 // Defines wgmma<TYPE, TRANSPOSE_B, TRANSPOSE_A>(d, a, b, accumulate) for one N, with `a` in shared memory or registers.
@@ -84,8 +84,7 @@ SHAPE(8, 4, 4, 5, 6, 7, 8, 9, 10, 11)
 SHAPE(16, 8, 8, 9, 10, 11, 12, 13, 14, 15)
 SHAPE(32, 16, 16, 17, 18, 19, 20, 21, 22, 23)
 SHAPE(64, 32, 32, 33, 34, 35, 36, 37, 38, 39)
-SHAPE(96, 48, 48, 49, 50, 51, 52, 53, 54, 55)
 SHAPE(128, 64, 64, 65, 66, 67, 68, 69, 70, 71)
-SHAPE(192, 96, 96, 97, 98, 99, 100, 101, 102, 103)
+SHAPE(136, 68, 68, 69, 70, 71, 72, 73, 74, 75)
 SHAPE(256, 128, 128, 129, 130, 131, 132, 133, 134, 135)
 #undef SHAPE

@@ -4,13 +4,12 @@ import torch
 from torch import Tensor
 
 from keysift.device import nvrtc
-from keysift.device.backend import gpu
+from keysift.device.backend import L2_BYTES, gpu
 from keysift.device.layout import ceil_div, is_aligned
 from keysift.ranking.job import ABSENT_BITS, Ranking
 from keysift.ranking.plan import CAPACITY, Plan, plan_ranking, sample_depth
 
 _FORMATS = {torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"}
-_L2_BYTES = 32 << 20  # scores that are more than this have been written back already
 
 
 def _matrix(x: Tensor | None) -> tuple[int, int]:
@@ -38,32 +37,61 @@ def _job_struct(job: Ranking) -> tuple[int, ...]:
     )
 
 
-def launch(job: Ranking, plan: Plan) -> None:
-    scores, rows = job.scores, job.scores.shape[0]
-    defines: dict[str, int | str] = {
-        "FORMAT": _FORMATS[scores.dtype],
-        "SCORE_BYTES": scores.element_size(),
+def _defines(dtype: torch.dtype, plan: Plan) -> dict[str, int | str]:
+    return {
+        "FORMAT": _FORMATS[dtype],
+        "SCORE_BYTES": dtype.itemsize,
         "THREADS": plan.threads,
         "ITEMS": plan.items,
         "RESIDENT": plan.resident,
         "DIGIT_BITS": plan.digit_bits,
     }
+
+
+def launch(job: Ranking, plan: Plan, wanted: Tensor | None = None) -> None:
+    """With a long plan, rows that have 0 in `wanted` are left as they are."""
+    scores, rows = job.scores, job.scores.shape[0]
+    defines = _defines(scores.dtype, plan)
     grid = (plan.cluster, rows) if plan.cluster > 1 else (rows,)
     shape = (grid, plan.threads, plan.shared_bytes, plan.cluster, True)
     if plan.long:
-        discard = job.spent and job.values is None and scores.nbytes <= _L2_BYTES
+        discard = job.spent and job.values is None and scores.nbytes <= L2_BYTES
         defines |= {"CAPACITY": CAPACITY, "CLUSTERED": plan.cluster > 1, "DISCARD": discard}
         kernel = nvrtc.kernel("ranking/topk_long.cu", scores.device, **defines)
         depth, share = sample_depth(job.indices.shape[1]), ceil_div(1 << 32, plan.cluster)
-        kernel.launch(*shape, job=_job_struct(job), depth=depth, share=share)
+        kernel.launch(*shape, job=_job_struct(job), depth=depth, share=share, wanted=wanted)
     else:
         nvrtc.kernel("ranking/topk_short.cu", scores.device, **defines).launch(*shape, job=_job_struct(job))
 
 
-def rank(job: Ranking) -> bool:
+def rank(job: Ranking, wanted: Tensor | None = None) -> bool:
     scores = job.scores
     width = scores.shape[1] + (0 if is_aligned(scores, 4 * scores.element_size()) else 3)
     plan = plan_ranking(scores.shape[0], width, job.indices.shape[1], gpu(scores.device).multiprocessors)
     if plan is not None:
-        launch(job, plan)
+        launch(job, plan, wanted)
     return plan is not None
+
+
+def rank_lists(lists: Tensor, sizes: Tensor, ranges: Tensor, indices: Tensor, values: Tensor | None) -> Tensor:
+    """Ranks the lists that scoring has sifted, for `k` up to a quarter of their capacity. All tensors are contiguous.
+
+    A row whose list overflowed or came short is not written. The result has its end, and 0 for the other rows.
+    """
+    retry_ends, plan = sizes.new_empty(len(sizes)), Plan(True, 512, CAPACITY // 512, 2)
+    nvrtc.kernel("ranking/topk_list.cu", lists.device, **_defines(torch.float32, plan)).launch(
+        (len(sizes),),
+        plan.threads,
+        plan.shared_bytes,
+        1,
+        True,
+        lists=lists,
+        sizes=sizes,
+        starts=ranges[0],
+        lengths=ranges[1],
+        indices=indices,
+        values=values,
+        k=indices.shape[1],
+        retry_ends=retry_ends,
+    )
+    return retry_ends

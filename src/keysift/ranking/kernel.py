@@ -18,7 +18,14 @@ _SHORTEST_SLICE = 32768
 
 
 @triton.jit
-def _load_keys(row, number, end, skip_absent, BITS: tl.constexpr, INFINITY: tl.constexpr):
+def _load_keys(
+    row: tl.tensor,
+    number: tl.tensor,
+    end: tl.tensor,
+    skip_absent: tl.tensor,
+    BITS: tl.constexpr,
+    INFINITY: tl.constexpr,
+) -> tl.tuple:
     """The scores' bits, unsigned keys in the order of the ranking, and which of `number` are candidates."""
     bits = tl.load(row + number, number < end, 0).to(tl.int32)
     magnitude = bits & ((1 << (BITS - 1)) - 1)
@@ -28,7 +35,7 @@ def _load_keys(row, number, end, skip_absent, BITS: tl.constexpr, INFINITY: tl.c
 
 
 @triton.jit
-def _sum_histograms(histograms, first, last):
+def _sum_histograms(histograms: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tensor:
     total = tl.zeros([_BINS], tl.int32)
     while first < last:
         part = first + tl.arange(0, 8)[:, None]
@@ -38,7 +45,7 @@ def _sum_histograms(histograms, first, last):
 
 
 @triton.jit
-def _as_float(bits, INFINITY: tl.constexpr):
+def _as_float(bits: tl.tensor, INFINITY: tl.constexpr) -> tl.tensor:
     if INFINITY == 0x7C00:
         value = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     elif INFINITY == 0x7F80:
@@ -58,11 +65,31 @@ def _as_float(bits, INFINITY: tl.constexpr):
     ],
 )  # fmt: skip
 def _rank(
-    scores, indices, values, lengths, starts, offsets, table, sequences, histograms,
-    score_stride, index_stride, value_stride, table_stride, table_rows, table_columns,
-    width, k, page_size, skip_absent, slices, phase,
-    BITS: tl.constexpr, INFINITY: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
+    scores: tl.tensor,
+    indices: tl.tensor,
+    values: tl.tensor,
+    lengths: tl.tensor,
+    starts: tl.tensor,
+    offsets: tl.tensor,
+    table: tl.tensor,
+    sequences: tl.tensor,
+    histograms: tl.tensor,
+    score_stride: tl.tensor,
+    index_stride: tl.tensor,
+    value_stride: tl.tensor,
+    table_stride: tl.tensor,
+    table_rows: tl.tensor,
+    table_columns: tl.tensor,
+    width: tl.tensor,
+    k: tl.tensor,
+    page_size: tl.tensor,
+    skip_absent: tl.tensor,
+    slices: tl.tensor,
+    phase: tl.tensor,
+    BITS: tl.constexpr,
+    INFINITY: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
     """With `histograms`, programs share a row: launch `phase` counts that byte, and one more launch writes."""
     row, part = (tl.program_id(0) // slices).to(tl.int64), tl.program_id(0) % slices
     start = row * 0

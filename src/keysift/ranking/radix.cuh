@@ -28,6 +28,15 @@ DEVICE void turn_into_keys(Tile<COUNT>& tile, u32 candidates, u32 absent) {
   }
 }
 
+// The keys of a list of `size` float32 scores in shared memory.
+template <int COUNT>
+DEVICE void load_keys(Tile<COUNT>& keys, const u32* scores, int size, u32 absent) {
+  if (keys.warp_slot() >= size) return;
+#pragma unroll
+  for (int i = 0; i < keys.VECTORS; ++i) keys.set_vector(i, *reinterpret_cast<const uint4*>(scores + keys.slot(4 * i)));
+  turn_into_keys(keys, keys.before(size), absent);
+}
+
 struct Winners {
   int count;
   u32 floor;  // no winner's key is lower
@@ -104,7 +113,8 @@ struct Selector {
     if (slots > k) {
       int shift = hint.shift;
       if (hint.high != ~0u) {
-        last = tally(keys, busy, last.wanted, count, [&](u32 key) { return min((hint.high - min(key, hint.high)) >> shift, BINS); });
+        last = tally(keys, busy, last.wanted, count,
+                     [&](u32 key) { return min((hint.high - min(key, hint.high)) >> shift, BINS); });
         if (last.bin) high = hint.high;  // the first bin also holds whatever is above the hint
       }
       if (high == ~0u) {

@@ -138,7 +138,8 @@ struct Row {
           numbers[i] -= column * page_size;
         }
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i) numbers[i] = pages[i].value() < 0 ? -1 : int(pages[i].low * page_size) + numbers[i];
+        for (int i = 0; i < BATCH; ++i)
+          numbers[i] = pages[i].value() < 0 ? -1 : int(pages[i].low * page_size) + numbers[i];
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)

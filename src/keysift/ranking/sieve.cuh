@@ -76,7 +76,8 @@ struct Sieve {
     const int rank = cluster_rank(), blocks = cluster_size();
     __syncthreads();
     cluster_wait();
-    if (threadIdx.x < blocks) send(threadIdx.x, &shared.sizes[rank], at < stop ? CAPACITY + 1 : size, shared.sizes_landed);
+    if (threadIdx.x < blocks)
+      send(threadIdx.x, &shared.sizes[rank], at < stop ? CAPACITY + 1 : size, shared.sizes_landed);
     shared.sizes_landed.wait(0);
     const int other = lane_id() < blocks ? shared.sizes[lane_id()] : 0;
     const int total = __reduce_add_sync(ALL_LANES, other);
@@ -102,12 +103,7 @@ struct Sieve {
   DEVICE Winners rank(Window hint = {}) {
     __syncthreads();
     Listed keys;
-    if (keys.warp_slot() < size) {
-#pragma unroll
-      for (int i = 0; i < keys.VECTORS; ++i)
-        keys.set_vector(i, *reinterpret_cast<const uint4*>(&shared.list[keys.slot(4 * i)]));
-      turn_into_keys(keys, keys.before(size), row.job.absent);
-    }
+    load_keys(keys, shared.list, size, row.job.absent);
     return shared.selector.select(keys, size, row.job.k, shared.order, count, hint);
   }
 

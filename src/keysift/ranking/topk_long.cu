@@ -7,6 +7,7 @@ struct Args {
   Job job;
   i64 depth;  // of the bar in the sample
   i64 share;  // of a row that a block takes, in units of 2^-32, rounded up
+  const int* wanted;  // if given, a row that has 0 here is left as it is
 };
 
 // For when the list overflowed or came short. It is kept out of line, and so out of the way of the usual path.
@@ -29,7 +30,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
   wait_for_earlier_kernel();
 
   const int rank = CLUSTERED ? cluster_rank() : 0;
-  const Row row(args.job, CLUSTERED ? blockIdx.y : blockIdx.x);
+  const u32 index = CLUSTERED ? blockIdx.y : blockIdx.x;
+  if (args.wanted && !args.wanted[index]) return;
+  const Row row(args.job, index);
   const bool sampled = row.end > CAPACITY, split = CLUSTERED && sampled;
   const bool draws = sampled && threadIdx.x < Sampler::SAMPLERS;
   Sampler::Batch samples;

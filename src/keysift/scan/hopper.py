@@ -64,7 +64,7 @@ def launch(x: Tensor, exclusive: bool, out: Tensor, plan: Plan) -> None:
 
 
 def cumsum(x: Tensor, exclusive: bool, out: Tensor) -> bool:
-    plan = plan_scan(*x.shape, x.element_size())
+    plan = plan_scan(x.shape[0], x.shape[1], x.element_size())
     if plan is not None:
         launch(x, exclusive, out, plan)
     return plan is not None

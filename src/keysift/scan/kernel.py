@@ -19,7 +19,7 @@ _READY = tl.constexpr(1 << 32)
 
 
 @triton.jit
-def _load(at, mask, BFLOAT: tl.constexpr):
+def _load(at: tl.tensor, mask: tl.tensor, BFLOAT: tl.constexpr) -> tl.tensor:
     x = tl.load(at, mask, 0)
     if BFLOAT:
         x = (x.to(tl.int32) << 16).to(tl.float32, bitcast=True)
@@ -29,13 +29,13 @@ def _load(at, mask, BFLOAT: tl.constexpr):
 
 
 @triton.jit
-def _round_to_bfloat_bits(x):
+def _round_to_bfloat_bits(x: tl.tensor) -> tl.tensor:
     bits = x.to(tl.int32, bitcast=True)
     return tl.where(x != x, 0x7FFF, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.int16)
 
 
 @triton.jit
-def _publish(nodes, node, total):
+def _publish(nodes: tl.tensor, node: tl.tensor, total: tl.tensor) -> None:
     """Each word carries 32 bits of the sum and its own ready flag, so no fence is needed."""
     if total.dtype == tl.int64:
         tl.atomic_xchg(nodes + 2 * node, (total & 0xFFFFFFFF) | _READY, sem="relaxed")
@@ -45,7 +45,7 @@ def _publish(nodes, node, total):
 
 
 @triton.jit
-def _await_words(at, mask):
+def _await_words(at: tl.tensor, mask: tl.tensor) -> tl.tensor:
     words = tl.load(at, mask, _READY, volatile=True)
     while tl.min(words) < _READY:
         words = tl.load(at, mask, _READY, volatile=True)
@@ -53,7 +53,7 @@ def _await_words(at, mask):
 
 
 @triton.jit
-def _sum_before(nodes, tile, tiles, total):
+def _sum_before(nodes: tl.tensor, tile: tl.tensor, tiles: tl.tensor, total: tl.tensor) -> tl.tensor:
     """The sum of a row's earlier tiles. A tile that completes a node of the tree publishes it on the way up."""
     before = tl.zeros_like(total)
     completes = tile >= 0
@@ -77,9 +77,20 @@ def _sum_before(nodes, tile, tiles, total):
 
 @triton.jit(do_not_specialize=["x_stride", "out_stride", "rows", "length", "tiles", "row_words"])
 def _cumsum(
-    x, out, scratch, x_stride, out_stride, rows, length, tiles, row_words,
-    EXCLUSIVE: tl.constexpr, BFLOAT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor,
+    out: tl.tensor,
+    scratch: tl.tensor,
+    x_stride: tl.tensor,
+    out_stride: tl.tensor,
+    rows: tl.tensor,
+    length: tl.tensor,
+    tiles: tl.tensor,
+    row_words: tl.tensor,
+    EXCLUSIVE: tl.constexpr,
+    BFLOAT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     ticket = tl.program_id(0).to(tl.int64)
     if scratch is not None:
         # Tiles go to programs in the order that they start, so a program only waits for ones that are running.

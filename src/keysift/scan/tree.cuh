@@ -6,7 +6,8 @@ template <class Sum>
 struct Tree {
   // Each word carries 32 bits of a sum and its own ready flag, so no fence is needed.
   static constexpr int WORDS = sizeof(Sum) / 4, FAN_IN = 32;
-  static constexpr int PITCH = 4;  // a sector to each node, or its writer would queue behind those that poll its neighbours
+  // A node has a sector to itself, or its writer would queue behind those that poll its neighbours.
+  static constexpr int PITCH = 4;
   static constexpr u64 READY = 1ull << 32;
 
   struct Halves {

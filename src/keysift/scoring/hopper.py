@@ -1,33 +1,55 @@
 """Index scores on Hopper, for queries and keys of one type that fill one or two rows of a tensor-core tile."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from keysift.arguments import FP8
-from keysift.device.backend import gpu
+from keysift.device.backend import L2_BYTES, gpu
 from keysift.device.layout import ceil_div, is_aligned
 from keysift.device.nvrtc import Kernel, kernel
 from keysift.device.struct_args import is_addressable, rows_form, rows_struct, strided_struct
 from keysift.device.tensor_map import tensor_map
-from keysift.scoring.job import Scoring
+from keysift.scoring.job import Columns, Query, Scoring
 from keysift.scoring.plan import STAGE_KEYS, HopperPlan, hopper_plan
+from keysift.store import Tokens
 
 _OPERANDS = {FP8: "Operand::e4m3", torch.bfloat16: "Operand::bf16", torch.float16: "Operand::f16"}
 _WEIGHTS = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
 _LEAST_BOX = 16
+_LEAST_FOLDED_LENGTH = 16384
 _NO_MAP = (0,) * 16
 
 
-def _is_covered(job: Scoring) -> bool:
-    q, keys = job.query.q, job.keys
+class Sifting(NamedTuple):
+    """Lists only the scores that rank with or above the worst of a row's best samples. It needs one key head, and at
+    least 32 query heads. The tensors are contiguous."""
+
+    best_blocks: Tensor  # int32 [T, depth]
+    best_scores: Tensor  # float32 [T, depth]
+    stride: int  # tokens in a sampled block
+    lists: Tensor  # int32 [T, capacity, 2] of at most 2^33, written: a score's bits and its column, in no order
+    sizes: Tensor  # int32 [T, 32] of zeros; column 0 is counted up, even past the capacity
+
+
+def _sifting_struct(sifting: Sifting | None) -> tuple[int, ...]:
+    if sifting is None:
+        return (0,) * 6
+    blocks, scores, stride, lists, sizes = sifting
+    best = (blocks.data_ptr(), scores.data_ptr(), blocks.shape[1], stride)
+    return *best, lists.data_ptr(), sizes.data_ptr()
+
+
+def covers(query: Query, keys: Tokens) -> bool:
+    q = query.q
     return (
         q.dtype == keys.data.dtype
         and q.dtype in _OPERANDS
         and keys.dim * q.element_size() in (128, 256)
         and (keys.scale is None or (keys.groups == 1 and keys.scale.dtype == torch.float32))
-        and is_addressable(job.query.rows, keys)
+        and is_addressable(query.rows, keys)
         and is_aligned(q)
         and is_aligned(keys.data)
     )
@@ -35,6 +57,8 @@ def _is_covered(job: Scoring) -> bool:
 
 def _box_keys(job: Scoring) -> int:
     """How many neighbouring keys one tensor copy takes, or 0 to gather them one by one."""
+    if job.columns == Columns.SAMPLED_TOKENS:
+        return 0
     data = job.keys.data
     box = math.gcd(STAGE_KEYS, job.keys.page_size, 0 if job.blocks is None else job.block_size)
     heads_inside_tokens = data.stride(-3) >= (job.keys.heads - 1) * data.stride(-2) + job.keys.dim
@@ -50,15 +74,22 @@ def _key_map(job: Scoring, box: int) -> tuple[int, ...]:
     return tensor_map(tokens, (1, box, 128 // data.element_size()))
 
 
-def _build(job: Scoring, tiles: HopperPlan, box: int) -> Kernel:
+def _folds(query: Query, tiles: HopperPlan) -> bool:
+    """Whether to leave the ReLU's linear half to the tensor cores. That pays on long rows, but rounds differently."""
+    shaped = tiles.sets == 3 and tiles.heads == 64 and query.q.dtype == FP8 and query.q.shape[2] == 128
+    return shaped and query.rows.limit >= _LEAST_FOLDED_LENGTH and query.relu and not query.batch_invariant
+
+
+def _build(job: Scoring, tiles: HopperPlan, box: int, **modes: int) -> Kernel:
     q, weights = job.query.q, job.query.weights
+    key_bytes = job.keys.dim * q.element_size()
     return kernel(
         "scoring/scores.cu",
         q.device,
         **rows_form(job.query.rows),
         OPERAND=_OPERANDS[q.dtype],
         ELEMENT_BYTES=q.element_size(),
-        KEY_BYTES=job.keys.dim * q.element_size(),
+        KEY_BYTES=key_bytes,
         SCALED=job.keys.scale is not None,
         WEIGHTS=0 if weights is None else _WEIGHTS[weights.dtype],
         RELU=job.query.relu,
@@ -72,8 +103,10 @@ def _build(job: Scoring, tiles: HopperPlan, box: int) -> Kernel:
         SHARED_BYTES=tiles.shared_bytes,
         SETS=tiles.sets,
         TEAMS=tiles.teams,
+        FOLDS=_folds(job.query, tiles),
         GROUPS=job.keys.heads,
-        READ_ONCE=job.query.rows.query_length <= tiles.tile_rows,
+        READ_ONCE=job.query.rows.query_length <= tiles.tile_rows and job.out.numel() * key_bytes > L2_BYTES,
+        **modes,
     )
 
 
@@ -92,16 +125,16 @@ def _inputs(job: Scoring, tiles: HopperPlan, box: int) -> dict[str, Any]:
     }
 
 
-def score(job: Scoring) -> bool:
-    if not _is_covered(job):
-        return False
+def launch(job: Scoring, sifting: Sifting | None = None, *, seldom: bool = False) -> None:
+    """With `sifting`, `job.out` gives only a shape. With `seldom`, nothing at all is written if every end is 0."""
     q, (count, groups, width) = job.query.q, job.out.shape
     query_length = job.query.rows.query_length if job.blocks is None else 1
     key_bytes = job.keys.dim * q.element_size()
     heads, length = q.shape[1] // groups, ceil_div(width, STAGE_KEYS)
     tiles = hopper_plan(gpu(q.device), count, groups, heads, length, key_bytes, query_length)
     box = _box_keys(job)
-    _build(job, tiles, box).launch(
+    capacity = 0 if sifting is None else sifting.lists.shape[1]
+    _build(job, tiles, box, LIST_CAPACITY=capacity, SELDOM=seldom).launch(
         (tiles.blocks,),
         128 * (tiles.sets * tiles.teams + 1),
         tiles.shared_bytes,
@@ -112,5 +145,12 @@ def score(job: Scoring) -> bool:
         row_stride=job.out.stride(0),
         group_stride=job.out.stride(1),
         ranges=job.ranges,
+        sifting=_sifting_struct(sifting),
     )
-    return True
+
+
+def score(job: Scoring) -> bool:
+    covered = covers(job.query, job.keys)
+    if covered:
+        launch(job)
+    return covered

@@ -20,6 +20,8 @@ class Columns(enum.IntEnum):
     WHOLE_BLOCKS = 2
     # The tokens of the row's own list of blocks, block after block.
     LISTED_TOKENS = 3
+    # One token of each block that lies wholly inside the range. Only the Hopper kernel has it.
+    SAMPLED_TOKENS = 4
 
 
 class Query(NamedTuple):

@@ -201,9 +201,8 @@ def score(job: Scoring) -> None:
     vector_bytes = padded_width(job.keys) * max(dtype.itemsize, job.keys.data.element_size())
     tiles = plan(gpu(job.out.device), count, groups, heads, width, vector_bytes, query_length)
     weight_stride = 0 if query.weights is None else query.weights.stride(0)
-    queries = _Queries(
-        readable(query.q), *query.q.stride()[:2], query.weights, weight_stride, *map(tl.constexpr, (heads, query.relu))
-    )
+    q, constants = readable(query.q), (tl.constexpr(heads), tl.constexpr(query.relu))
+    queries = _Queries(q, q.stride(0), q.stride(1), query.weights, weight_stride, *constants)
     _score[(ceil_div(count, tiles.rows) * tiles.splits * groups,)](
         queries,
         store_arg(job.keys),

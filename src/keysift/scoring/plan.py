@@ -86,7 +86,7 @@ def hopper_plan(
         if key_bytes == 128 and (sets > 1 or length * count * groups <= 8 * gpu.multiprocessors or length <= 128)
         else 4
     )
-    set_bytes = ceil_div(rows * heads * (key_bytes + 4), 1024) * 1024
+    set_bytes = ceil_div((rows * heads + 8) * (key_bytes + 4), 1024) * 1024
     shared_bytes = sets * set_bytes + stages * STAGE_KEYS * (key_bytes + 8) + 4096
     tiles = ceil_div(count, sets * tile_rows)
     # The tiles of a prefill are alike, and only those of the last round need splitting. Decode rows may differ widely.

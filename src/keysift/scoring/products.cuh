@@ -8,8 +8,9 @@
 #include "device/wgmma.cuh"
 #include "scoring/stages.cuh"
 
-constexpr int CONSUMERS = SETS * TEAMS * WARPGROUP;
 constexpr int N = ROWS * HEADS;
+constexpr int DIGITS = FOLDS ? 4 : 0, WIDTH = N + ROWS * DIGITS;  // see QueryTile::fold
+static_assert(!FOLDS || (ROWS == 2 && N == 128 && KEY_BYTES == 128));
 constexpr int LANES_PER_ROW = ROWS < 4 ? 4 / ROWS : 1;
 constexpr int ROWS_PER_THREAD = ceil_div(ROWS, 4);
 constexpr int KEYS_PER_THREAD = LANES_PER_ROW == 1 ? 2 : 1;  // that it writes; neighbours in a row take one each
@@ -28,14 +29,16 @@ struct Queries {
 DEVICE int own_row(int lane, int index) { return 4 * index + lane % 4 / LANES_PER_ROW; }
 
 // The first key, of 64, that this thread writes scores for.
-DEVICE int own_key() { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + (KEYS_PER_THREAD == 1 ? threadIdx.x % 2 * 8 : 0); }
+DEVICE int own_key() {
+  return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + (KEYS_PER_THREAD == 1 ? threadIdx.x % 2 * 8 : 0);
+}
 
 using Sums = float[ROWS_PER_THREAD][2];  // over the heads that a thread holds, for both its keys
 using Scores = float[ROWS_PER_THREAD][KEYS_PER_THREAD];
 
 struct alignas(1024) QueryTile {
-  u8 q[PANELS][N * TILE_ROW_BYTES];
-  float weights[N];
+  u8 q[PANELS][WIDTH * TILE_ROW_BYTES];
+  float weights[WIDTH];
 
   // All consumers of the tile call it. Follow with a wait for the copies, fence_async_proxy() and a barrier.
   DEVICE void load(const Queries& queries, i64 first_row, int rows, int group) {
@@ -58,21 +61,58 @@ struct alignas(1024) QueryTile {
       }
     }
   }
+
+  // Twice the sum of w relu(q . key) is that of w |q . key|, plus (the sum of w q) . key. The first takes half the
+  // instructions. For the second, one warp writes a row's summed query as four more columns: its digits in base 32,
+  // which e4m3 holds exactly, weighted by their place values.
+  DEVICE void fold(int row) {
+    const int lane = threadIdx.x % 32;
+    const auto own_word = [&](int column) -> u32& {
+      return reinterpret_cast<u32*>(&q[0][swizzled(column, lane / 4)])[lane % 4];
+    };
+    float sums[4] = {};
+#pragma unroll 8
+    for (int head = 0; head < HEADS; head++) {
+      const int owner = LANES_PER_ROW * row + head % 2, held = head / 2;
+      const uint2 pairs = e4m3_to_f16(own_word(held / 2 * 8 + 2 * owner + held % 2));
+      const float2 low = unpack_f16(pairs.x), high = unpack_f16(pairs.y);
+      const float values[] = {low.x, low.y, high.x, high.y};
+      const float weight = WEIGHTS == NO_WEIGHTS ? 1.f : weights[owner * (N / 4) + held];
+#pragma unroll
+      for (int i = 0; i < 4; i++) sums[i] = fmaf(weight, values[i], sums[i]);
+    }
+    const float largest = fmaxf(fmaxf(fabsf(sums[0]), fabsf(sums[1])), fmaxf(fabsf(sums[2]), fabsf(sums[3])));
+    u32 exponent = max(__reduce_max_sync(ALL_LANES, __float_as_uint(largest) >> 23), 20u) - 3;
+#pragma unroll
+    for (int place = 0; place < DIGITS; place++, exponent -= 5) {
+      const float value = __uint_as_float(exponent << 23), inverse = __uint_as_float(254 - exponent << 23);
+      float digits[4];
+#pragma unroll
+      for (int i = 0; i < 4; i++) digits[i] = rintf(sums[i] * inverse), sums[i] = fmaf(-digits[i], value, sums[i]);
+      own_word(N + DIGITS * row + place) = pack_e4m3(digits);
+      if (lane == 0) weights[N + DIGITS * row + place] = value;
+    }
+  }
 };
 
 // x + |x| is twice the ReLU, keeps NaN and overlaps the products better than a maximum. Only e4m3 rules out x = -inf.
 constexpr bool DOUBLED = RELU && OPERAND == Operand::e4m3;
 
-DEVICE float activate(float x) { return !RELU ? x : DOUBLED ? __fadd_rn(x, fabsf(x)) : max_keeping_nan(x, 0.f); }
+DEVICE float activate(float x) {
+  return !RELU ? x : FOLDS ? fabsf(x) : DOUBLED ? __fadd_rn(x, fabsf(x)) : max_keeping_nan(x, 0.f);
+}
 
 struct Products {
   Descriptor ring, q;
-  float dots[N / 2];
-  float weights[N / 4];
+  float dots[WIDTH / 2];
+  float weights[WIDTH / 4];
 
   DEVICE void take_weights(const QueryTile& tile) {
 #pragma unroll
-    for (int i = 0; i < N / 4; i++) weights[i] = WEIGHTS == NO_WEIGHTS ? 1.f : tile.weights[threadIdx.x % 4 * (N / 4) + i];
+    for (int i = 0; i < N / 4; i++)
+      weights[i] = WEIGHTS == NO_WEIGHTS ? 1.f : tile.weights[threadIdx.x % 4 * (N / 4) + i];
+#pragma unroll
+    for (int i = N / 4; i < WIDTH / 4; i++) weights[i] = tile.weights[N + threadIdx.x % 4 * 2 + i % 2];
   }
 
   DEVICE void start(u32 slot, int first_key) {
@@ -107,6 +147,9 @@ struct Products {
         else quarters[part] = head ? fmaf(x, weights[held], quarters[part]) : __fmul_rn(x, weights[held]);
       }
     }
+#pragma unroll
+    for (int i = N / 4; i < WIDTH / 4; i++)
+      quarters[i % 2] = fmaf(dots[N / 2 + key * 2 + i % 2], weights[i], quarters[i % 2]);
     if constexpr (LANES_PER_ROW == 4) return quarters[0];
     else if constexpr (LANES_PER_ROW == 2) return __fadd_rn(quarters[0], quarters[1]);
     else return __fadd_rn(__fadd_rn(quarters[0], quarters[1]), __fadd_rn(quarters[2], quarters[3]));
@@ -127,13 +170,4 @@ DEVICE void finish(Scores& scores, const Sums& sums, const float* scales) {
     for (int key = 0; key < KEYS_PER_THREAD; key++)
       scores[i][key] = own[key] * ((SCALED ? scales[8 * key] : 1.f) * (DOUBLED ? 0.5f : 1.f));
   }
-}
-
-// A score at the edge of a range, among forced columns or of a key that is not there.
-DEVICE float edge_score(float score, const Span& span, int column, int entry, bool marks_absent) {
-  const float infinity = __uint_as_float(0x7f800000);
-  const int at = COLUMNS == LISTED_TOKENS ? entry : column;
-  const bool kept = at < span.head_end || at >= span.tail_start;
-  if constexpr (COLUMNS == TOUCHED_BLOCKS) return kept ? infinity : entry < 0 ? -infinity : score;
-  return entry < 0 ? __uint_as_float(marks_absent ? 0xffffffff : 0xff800000) : kept ? infinity : score;
 }

@@ -1,6 +1,6 @@
 // Index scores on Hopper. Four producer warps stream keys through a ring. Each consumer warpgroup holds one of SETS
 // tiles of queries and, as one of TEAMS, takes its turn at the half stages of 64 keys.
-#include "scoring/products.cuh"
+#include "scoring/writer.cuh"
 
 struct Args {
   TensorMap map;
@@ -12,16 +12,16 @@ struct Args {
   float* out;
   i64 row_stride, group_stride;
   int* ranges;
+  Sifting sifting;
 };
 
 struct Shared {
   QueryTile tiles[SETS];
   alignas(1024) Ring ring;
   Span spans[ROWS_PER_LANE * 32];
+  Bar bars[CONSUMERS / 32];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-constexpr int TILE_BARRIER = 1;
 
 DEVICE void begin_item(const Args& args, Shared& shared, const Item& item, int set) {
   const int rows = min(TILE_ROWS, int(args.rows.count) - item.first_row), row = threadIdx.x;
@@ -35,7 +35,15 @@ DEVICE void begin_item(const Args& args, Shared& shared, const Item& item, int s
     const i64 stride = args.rows.count * GROUPS;
     range[0] = span.low - int(args.window.first), range[stride] = span.high - span.low, range[2 * stride] = span.low;
   }
+  if (LIST_CAPACITY && warp_id() < rows) {
+    const Bar bar = find_bar(args.sifting, item.first_row + warp_id());
+    if (lane_id() == 0) shared.bars[warp_id()] = bar;
+  }
   wait_copies<0>();
+  if constexpr (FOLDS) {
+    sync_named(TILE_BARRIER, CONSUMERS);
+    if (const int own = (warp_id() + set) % 4; own < ROWS) shared.tiles[set].fold(own);
+  }
   fence_async_proxy();
   sync_named(TILE_BARRIER, CONSUMERS);
 }
@@ -47,55 +55,24 @@ DEVICE Pass next_pass(const Shared& shared, int below, const Item& item) {
   return next_pass(spans, below, item);
 }
 
-// Where one thread's scores go during a pass.
-struct Writer {
-  float* out;  // at column 0 of its first row, for its first key
-  i64 row_stride;
-  const Span* spans;  // from its first row
-  u32 rows;           // a bit for each of its rows that it writes
-  bool marks_absent;
-
-  DEVICE void write_plain(const Scores& scores, int column, bool plain) const {
-    float* at = out + column;
-#pragma unroll
-    for (int i = 0; i < ROWS_PER_THREAD; i++, at += 4 * row_stride)
-#pragma unroll
-      for (int key = 0; key < KEYS_PER_THREAD; key++)
-        if (plain && rows >> i & 1) at[8 * key] = scores[i][key];
-  }
-
-  DEVICE void write_edge(const Scores& scores, int column, const int* entries) const {
-    float* at = out + column;
-#pragma unroll
-    for (int i = 0; i < ROWS_PER_THREAD; i++, at += 4 * row_stride)
-#pragma unroll
-      for (int key = 0; key < KEYS_PER_THREAD; key++) {
-        const Span& span = spans[4 * i];
-        const int own = column + own_key() + 8 * key;
-        if (rows >> i & 1 && own >= span.low && own < span.high)
-          at[8 * key] = edge_score(scores[i][key], span, own, entries[8 * key], marks_absent);
-      }
-  }
-};
-
 // With several sets the tensor cores are the limit. A half's scores are then finished and written while the next
 // half's products run, so that only the sums over heads lie between one product and the next.
 constexpr bool OVERLAPS = SETS > 1;
 constexpr int HALVES = TEAMS == 1 ? 2 : 1, STAGE_STEP = ceil_div(TEAMS, 2);
 
 // Stages count on from pass to pass, and this one's first is `first_stage`.
-DEVICE void score_pass(Ring& ring, Products& products, const Writer& writer, Pass pass, u32 first_stage, int team) {
+template <class Writer>
+DEVICE void score_pass(Ring& ring, Products& products, Writer writer, Pass pass, u32 first_stage, int team) {
   const u32 begin = first_stage + (team / 2 - first_stage) % STAGE_STEP, stop = first_stage + pass.stages();
   const auto first_key = [=](int half) { return 64 * (half + team % 2); };
   Sums sums;
   const auto write = [&](u32 stage, int half) {
     const int slot = stage % STAGES, key = first_key(half) + own_key();
-    const int column = pass.begin + (stage - first_stage) * STAGE_KEYS + first_key(half);
+    const int column = pass.begin + (stage - first_stage) * STAGE_KEYS + key;
     const bool plain = ring.plain[slot];
     Scores scores;
     finish(scores, sums, &ring.scales[slot][key]);
-    writer.write_plain(scores, column, plain);
-    if (!plain) [[unlikely]] writer.write_edge(scores, column, &ring.entries[slot][key]);
+    writer.write(scores, column, plain, &ring.entries[slot][key], half);
     if (half == HALVES - 1) ring.empty[slot].arrive_as_warp();
   };
 
@@ -114,6 +91,26 @@ DEVICE void score_pass(Ring& ring, Products& products, const Writer& writer, Pas
     }
   }
   if (OVERLAPS && begin < stop) write(stop - 1, 1);
+  writer.flush(0), writer.flush(1);
+}
+
+// `row` is the thread's first in the tile.
+DEVICE auto writer_for(const Args& args, const Shared& shared, const Item& item, int row, int sequence) {
+  u32 rows = 0;
+#pragma unroll
+  for (int i = 0; i < ROWS_PER_THREAD; i++)
+    rows |= u32(shared.spans[row + 4 * i].sequence == sequence && lane_id() % LANES_PER_ROW < 2) << i;
+  const i64 flat_row = item.first_row + row;
+#if LIST_CAPACITY
+  const Bar bar = rows ? shared.bars[row] : Bar{not_a_number(), not_a_number()};
+  ListWriter writer{args.sifting, u32(flat_row), shared.spans + row, bar};
+  for (auto& half : writer.places)
+    for (u32& place : half) place = ~0u;
+  return writer;
+#else
+  float* out = args.out + flat_row * args.row_stride + item.group * args.group_stride - args.window.first;
+  return MatrixWriter{out, args.row_stride, shared.spans + row, rows, args.ranges != nullptr};
+#endif
 }
 
 DEVICE void consume(const Args& args, Shared& shared, int warpgroup) {
@@ -126,15 +123,8 @@ DEVICE void consume(const Args& args, Shared& shared, int warpgroup) {
     const Item item = args.schedule.item(args.schedule.number(round));
     begin_item(args, shared, item, set);
     products.take_weights(shared.tiles[set]);
-    float* out = args.out + (item.first_row + row) * args.row_stride + item.group * args.group_stride;
-    out += own_key() - args.window.first;
-    Writer writer{out, args.row_stride, shared.spans + row, 0, args.ranges != nullptr};
     for (Pass pass{FAR}; (pass = next_pass(shared, pass.sequence, item)).sequence >= 0; stage += pass.stages()) {
-      writer.rows = 0;
-#pragma unroll
-      for (int i = 0; i < ROWS_PER_THREAD; i++)
-        writer.rows |= u32(writer.spans[4 * i].sequence == pass.sequence && lane % LANES_PER_ROW < 2) << i;
-      score_pass(shared.ring, products, writer, pass, stage, team);
+      score_pass(shared.ring, products, writer_for(args, shared, item, row, pass.sequence), pass, stage, team);
       __syncwarp();  // shows the compiler that the loops are uniform
     }
   }
@@ -151,16 +141,26 @@ DEVICE void prefetch_lookups(const Rows& rows, const Item& item) {
   }
 }
 
+DEVICE bool any_row_ends(const Rows& rows) {
+  bool found = false;
+#pragma unroll 4
+  for (int row = threadIdx.x; row < rows.count; row += CONSUMERS + WARPGROUP) found |= rows.ends.load(row) > 0;
+  return __syncthreads_or(found);
+}
+
 extern "C" __global__ __launch_bounds__(CONSUMERS + WARPGROUP, 1) void scores(const __grid_constant__ Args args) {
   Shared& shared = shared_memory<Shared>();
-  if (threadIdx.x >= CONSUMERS) prefetch_lookups(args.rows, args.schedule.item(blockIdx.x));
-  if (threadIdx.x % 32 == 0 && threadIdx.x / 32 < STAGES) shared.ring.init(threadIdx.x / 32);
-  if (BOX > 0 && threadIdx.x == 32) prefetch_map(args.map);
-  fence_async_proxy();
-  __syncthreads();
+  const int warpgroup = __shfl_sync(ALL_LANES, int(threadIdx.x) / WARPGROUP, 0);
+  const bool produces = warpgroup == SETS * TEAMS;
+  if (produces) prefetch_lookups(args.rows, args.schedule.item(blockIdx.x));
+  if (BOX > 0 && threadIdx.x == 0) prefetch_map(args.map);
   wait_for_earlier_kernel();
   let_next_kernel_start();
-  if (const int warpgroup = __shfl_sync(ALL_LANES, int(threadIdx.x) / WARPGROUP, 0); warpgroup < SETS * TEAMS) {
+  if (SELDOM && !any_row_ends(args.rows)) return;
+  if (!produces) {
+    if (lane_id() == 0 && warp_id() < STAGES) shared.ring.init(warp_id());
+    fence_async_proxy();
+    arrive_named(RING_BARRIER, CONSUMERS + WARPGROUP);
     if constexpr (SETS == 3) grow_registers<152>();
     consume(args, shared, warpgroup);
   } else {

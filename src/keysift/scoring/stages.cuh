@@ -4,9 +4,12 @@
 #include "device/tiles.cuh"
 #include "scoring/work.cuh"
 
+enum NamedBarrier { RING_BARRIER = 1, TILE_BARRIER };
+
+constexpr int CONSUMERS = SETS * TEAMS * WARPGROUP;
 constexpr int PRODUCER_WARPS = 4;
 constexpr int PANELS = KEY_BYTES / TILE_ROW_BYTES;
-constexpr int ENTRY_SIZE = COLUMNS == LISTED_TOKENS ? 1 : BLOCK_SIZE;
+constexpr int ENTRY_SIZE = COLUMNS == TOUCHED_BLOCKS || COLUMNS == WHOLE_BLOCKS ? BLOCK_SIZE : 1;
 constexpr int KEYS_PER_LANE = STAGE_KEYS / 32;
 static_assert(STAGES % PRODUCER_WARPS == 0, "a slot has one producer, or its barrier's parity would be ambiguous");
 
@@ -44,6 +47,9 @@ struct Reach {
     end = __reduce_max_sync(ALL_LANES, end), plain_end = __reduce_min_sync(ALL_LANES, plain_end);
   }
 };
+
+// The token that stands for a block. Multiples of the golden ratio fall in step with no period.
+DEVICE int sampled(u32 block) { return block * BLOCK_SIZE + __umulhi(block * 0x9e3779b1, BLOCK_SIZE); }
 
 struct Producer {
   Ring& ring;
@@ -94,21 +100,33 @@ struct Producer {
     }
   }
 
-  // A whole warp loads one stage. A key that is not there holds arbitrary bytes, which reach only its own scores.
-  DEVICE void load(u32 stage, const int* list, int sequence, int group, const Reach& reach, int column) const {
-    const int lane = threadIdx.x % 32, slot = stage % STAGES;
+  // A lane's part of one stage.
+  struct Lookup {
     Place box{-1, 0}, places[KEYS_PER_LANE];
     int entries[KEYS_PER_LANE];
+  };
+
+  DEVICE Lookup look_up(const int* list, int sequence, const Reach& reach, int column) const {
+    const int lane = threadIdx.x % 32;
+    Lookup found;
     if constexpr (BOX > 0) {
       const int entry = entry_of(list, column + lane * BOX % STAGE_KEYS);
-      box = find_box(sequence, entry, lane < STAGE_KEYS / BOX && entry + BOX > reach.start && entry < reach.end);
+      found.box = find_box(sequence, entry, lane < STAGE_KEYS / BOX && entry + BOX > reach.start && entry < reach.end);
     }
 #pragma unroll
-    for (int i = 0; i < KEYS_PER_LANE; i++) entries[i] = entry_of(list, column + 32 * i + lane);
+    for (int i = 0; i < KEYS_PER_LANE; i++) found.entries[i] = entry_of(list, column + 32 * i + lane);
 #pragma unroll
-    for (int i = 0; i < KEYS_PER_LANE; i++)
-      places[i] = rows.locate<ENTRY_SIZE>(sequence, entries[i], entries[i] >= reach.start && entries[i] < reach.end);
+    for (int i = 0; i < KEYS_PER_LANE; i++) {
+      const int entry = found.entries[i], stored = COLUMNS == SAMPLED_TOKENS ? sampled(entry) : entry;
+      found.places[i] = rows.locate<ENTRY_SIZE>(sequence, stored, entry >= reach.start && entry < reach.end);
+    }
+    return found;
+  }
 
+  // A whole warp loads one stage. A key that is not there holds arbitrary bytes, which reach only its own scores.
+  DEVICE void load(u32 stage, int group, const Reach& reach, const Lookup& found) const {
+    const int lane = threadIdx.x % 32, slot = stage % STAGES;
+    const auto& [box, places, entries] = found;
     ring.empty[slot].wait(stage / STAGES % 2 ^ 1);
     if constexpr (BOX > 0) copy_boxes(slot, group, box);
     bool plain = true;
@@ -140,10 +158,21 @@ struct Producer {
 #pragma unroll
       for (int i = 0; i < ROWS_PER_LANE; i++)
         spans[i] = span_of(rows, window, item.first_row, 32 * i + lane);
+      if (round == 0) sync_named(RING_BARRIER, CONSUMERS + WARPGROUP);  // the consumers have set the ring up
       for (Pass pass{FAR}; (pass = next_pass(spans, pass.sequence, item)).sequence >= 0; stage += pass.stages()) {
         const Reach reach(spans, pass.sequence);
-        for (int at = (warp - stage) % PRODUCER_WARPS; at < pass.stages(); at += PRODUCER_WARPS)
-          load(stage + at, list, pass.sequence, item.group, reach, pass.begin + at * STAGE_KEYS);
+        const auto find = [&](u32 at) { return look_up(list, pass.sequence, reach, pass.begin + at * STAGE_KEYS); };
+        // Loads return in order, so a warp looks up both of its slots before it asks for the scales of either.
+        constexpr int BATCH = SETS == 1 ? STAGES / PRODUCER_WARPS : 1;
+        for (u32 at = (warp - stage) % PRODUCER_WARPS; at < pass.stages(); at += BATCH * PRODUCER_WARPS) {
+          Lookup found[BATCH];
+#pragma unroll
+          for (int i = 0; i < BATCH; i++) found[i] = find(at + i * PRODUCER_WARPS);
+#pragma unroll
+          for (int i = 0; i < BATCH; i++)
+            if (const u32 own = at + i * PRODUCER_WARPS; own < pass.stages())
+              load(stage + own, item.group, reach, found[i]);
+        }
       }
     }
     commit_copies();

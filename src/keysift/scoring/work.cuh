@@ -4,7 +4,7 @@
 #include "device/warp.cuh"
 
 // As `Columns` in job.py.
-enum Columns { TOKENS, TOUCHED_BLOCKS, WHOLE_BLOCKS, LISTED_TOKENS };
+enum Columns { TOKENS, TOUCHED_BLOCKS, WHOLE_BLOCKS, LISTED_TOKENS, SAMPLED_TOKENS };
 
 constexpr int STAGE_KEYS = 128;
 constexpr int FAR = 0x7fffffff;
@@ -31,7 +31,7 @@ DEVICE Span span_of(const Rows& rows, const Window& window, int first_row, int i
   if constexpr (COLUMNS == TOUCHED_BLOCKS) {
     head_end = ceil_div(max(head_end, start + 1), BLOCK_SIZE), tail_start = min(tail_start, end - 1) / BLOCK_SIZE;
     start /= BLOCK_SIZE, end = ceil_div(end, BLOCK_SIZE);
-  } else if constexpr (COLUMNS == WHOLE_BLOCKS) {
+  } else if constexpr (COLUMNS == WHOLE_BLOCKS || COLUMNS == SAMPLED_TOKENS) {
     head_end = start = ceil_div(start, BLOCK_SIZE), tail_start = end /= BLOCK_SIZE;
   }
   int low = start, high = end;

@@ -1,11 +1,11 @@
-"""The three selections, as compositions of scoring and ranking. They are the same on every back end."""
+"""The three selections, as compositions of scoring and ranking."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from keysift.device.backend import dispatch
+from keysift.device.backend import attempt, dispatch
 from keysift.device.layout import ceil_div
 from keysift.device.lookup import pieces
 from keysift.quant.pooling import new_pooled, pool
@@ -77,7 +77,8 @@ def _best_columns(
 
 
 def flat(query: Query, keys: Tokens, scratch_bytes: int, indices: Tensor, values: Tensor | None) -> None:
-    _best_columns(query, keys, scratch_bytes, indices, values)
+    if not attempt("selection", "flat", indices.device, query, keys, scratch_bytes, indices, values):
+        _best_columns(query, keys, scratch_bytes, indices, values)
 
 
 def _block_lists(query: Query, groups: int, length: int, scratch_bytes: int) -> tuple[list[slice], Tensor, int]:

@@ -4,6 +4,16 @@
 
 DEVICE u32 pack_bf16(float first, float second) { return emu::to_bfloat(first) | u32(emu::to_bfloat(second)) << 16; }
 DEVICE u32 pack_f16(float first, float second) { return emu::to_half(first) | u32(emu::to_half(second)) << 16; }
+// Only for values that e4m3 holds exactly. Any other becomes NaN.
+DEVICE u32 pack_e4m3(const float (&x)[4]) {
+  u32 codes = 0;
+  for (int i = 0; i < 4; i++) {
+    u32 code = 0;
+    while (code < 255 && emu::from_e4m3(code) != x[i]) code++;
+    codes |= code << 8 * i;
+  }
+  return codes;
+}
 DEVICE float2 unpack_bf16(u32 pair) { return {emu::from_bfloat(pair), emu::from_bfloat(pair >> 16)}; }
 DEVICE float2 unpack_f16(u32 pair) { return {emu::from_half(pair), emu::from_half(pair >> 16)}; }
 DEVICE uint2 e4m3_to_f16(u32 codes) {

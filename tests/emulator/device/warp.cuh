@@ -28,7 +28,6 @@ DEVICE T* in_block(T* local, int rank) {
 DEVICE void wait_for_earlier_kernel() { emu::launch.waited = true; }
 DEVICE void let_next_kernel_start() {}
 
-DEVICE uint4 load_streaming(const void* at) { return *static_cast<const uint4*>(at); }
 DEVICE void prefetch_to_l2(const void* at, u32 bytes) {
   if ((u64(at) | bytes) % 16) emu::fail("a prefetch is not aligned to 16 bytes");
 }

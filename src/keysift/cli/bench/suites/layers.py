@@ -97,6 +97,6 @@ def _llama_case(batch: Batch, k: int, block_size: int, block_topk: int) -> Case:
 
 def llama(sizes: Sizes) -> Iterator[Workload]:
     batch, k = selection.decode(sizes, 8, 131072), sizes.budget(1024)
-    for block_size, block_topk in ((16, sizes.budget(128)), (64, sizes.budget(128))):
+    for block_size, block_topk in ((16, sizes.budget(256)), (64, sizes.budget(128))):
         name = f"step {batch.sequences}x{short(batch.context)}, k={k}, {block_topk} blocks of {block_size}"
         yield Workload(name, partial(_llama_case, batch, k, block_size, block_topk))

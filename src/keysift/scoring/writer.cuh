@@ -1,0 +1,128 @@
+// Where one thread's scores go during a pass: all into a matrix or, with a LIST_CAPACITY, the best into lists.
+#pragma once
+#include "device/lanes.cuh"
+#include "scoring/products.cuh"
+
+// A score at the edge of a range, among forced columns or of a key that is not there.
+DEVICE float edge_score(float score, const Span& span, int column, int entry, bool marks_absent) {
+  const float infinity = __uint_as_float(0x7f800000);
+  const int at = COLUMNS == LISTED_TOKENS ? entry : column;
+  const bool kept = at < span.head_end || at >= span.tail_start;
+  if constexpr (COLUMNS == TOUCHED_BLOCKS) return kept ? infinity : entry < 0 ? -infinity : score;
+  return entry < 0 ? __uint_as_float(marks_absent ? 0xffffffff : 0xff800000) : kept ? infinity : score;
+}
+
+// A thread's rows lie four apart, and its keys eight. `column` is that of its first key.
+struct MatrixWriter {
+  float* out;  // at column 0 of its first row
+  i64 row_stride;
+  const Span* spans;  // from its first row
+  u32 rows;           // a bit for each of its rows that it writes
+  bool marks_absent;
+
+  DEVICE void write(const Scores& scores, int column, bool plain, const int* entries, int) const {
+    each(column, [&](int i, int key, float& to) {
+      if (plain) to = scores[i][key];
+    });
+    if (plain) return;
+    each(column, [&](int i, int key, float& to) {
+      const Span& span = spans[4 * i];
+      const int own = column + 8 * key;
+      if (own >= span.low && own < span.high)
+        to = edge_score(scores[i][key], span, own, entries[8 * key], marks_absent);
+    });
+  }
+
+  DEVICE void flush(int) const {}
+
+  template <class Visit>
+  DEVICE void each(int column, Visit visit) const {
+    float* at = out + column;
+#pragma unroll
+    for (int i = 0; i < ROWS_PER_THREAD; i++, at += 4 * row_stride)
+#pragma unroll
+      for (int key = 0; key < KEYS_PER_THREAD; key++)
+        if (rows >> i & 1) visit(i, key, at[8 * key]);
+  }
+};
+
+// `Sifting` of hopper.py. See docs/kernels/select.md.
+struct Sifting {
+  const int* best_blocks;  // [T, depth]: the best of each row's samples, and their scores
+  const float* best_scores;
+  i64 depth, stride;
+  uint2* lists;  // [T, LIST_CAPACITY]: scores and their columns, in no order
+  u32* sizes;    // [T, 32], from 0: a line for each counter, as atomics on one line queue up
+};
+
+// A score clears it by reaching `least` or, from column `ties_end` on, `higher`. So whatever fails ranks below whatever
+// clears. NaN clears no bar, and nothing clears a bar of NaN.
+struct alignas(16) Bar {
+  float least, higher;
+  u32 ties_end;
+
+  DEVICE bool is_cleared(float score, u32 column) const { return score >= (column < ties_end ? least : higher); }
+};
+
+DEVICE float not_a_number() { return __uint_as_float(0x7fffffff); }
+
+// NaN follows infinity.
+DEVICE float next_above(float x) {
+  return __uint_as_float(x < 0 ? __float_as_uint(x) - 1 : __float_as_uint(fabsf(x)) + 1);
+}
+
+// A whole warp finds the worst of a row's best samples. With too few of them, the padding lets every number through.
+DEVICE Bar find_bar(const Sifting& sifting, i64 row) {
+  const int depth = sifting.depth;
+  const float* scores = sifting.best_scores + row * depth;
+  float least = __uint_as_float(0x7f800000);
+  for (int at = lane_id(); at < depth; at += 32) least = fminf(least, scores[at]);
+#pragma unroll
+  for (int flip = 1; flip < 32; flip *= 2) least = fminf(least, __shfl_xor_sync(ALL_LANES, least, flip));
+  u32 ties_end = 0;
+  for (int at = lane_id(); at < depth; at += 32) {
+    const int block = sifting.best_blocks[row * depth + at];
+    if (scores[at] == least) ties_end = max(ties_end, block < 0 ? ~0u : (block + 1) * u32(sifting.stride));
+  }
+  return {least, next_above(least), __reduce_max_sync(ALL_LANES, ties_end)};
+}
+
+#if LIST_CAPACITY
+// For threads that have one row. A score is stored a stage later than its place is asked for, so nothing waits.
+struct ListWriter {
+  const Sifting& to;
+  u32 row;
+  const Span* span;
+  Bar bar;
+  u32 places[2][KEYS_PER_THREAD];  // for each half of a stage
+  uint2 waiting[2][KEYS_PER_THREAD];
+
+  DEVICE void write(const Scores& scores, int column, bool plain, const int* entries, int half) {
+    flush(half);
+    float own[KEYS_PER_THREAD];
+#pragma unroll
+    for (int key = 0; key < KEYS_PER_THREAD; key++) own[key] = scores[0][key];
+    if (!plain) {
+#pragma unroll
+      for (int key = 0; key < KEYS_PER_THREAD; key++) {
+        const int at = column + 8 * key;
+        const int entry = at >= span->low && at < span->high ? entries[8 * key] : -1;
+        own[key] = edge_score(own[key], *span, at, entry, true);  // what is absent becomes NaN, which clears no bar
+      }
+    }
+#pragma unroll
+    for (int key = 0; key < KEYS_PER_THREAD; key++) {
+      waiting[half][key] = {__float_as_uint(own[key]), u32(column + 8 * key)};
+      if (bar.is_cleared(own[key], column + 8 * key)) places[half][key] = atomicAdd(to.sizes + row * 32, 1);
+    }
+  }
+
+  DEVICE void flush(int half) {
+#pragma unroll
+    for (int key = 0; key < KEYS_PER_THREAD; key++) {
+      if (places[half][key] < LIST_CAPACITY) to.lists[row * LIST_CAPACITY + places[half][key]] = waiting[half][key];
+      places[half][key] = ~0u;
+    }
+  }
+};
+#endif

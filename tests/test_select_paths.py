@@ -1,0 +1,103 @@
+"""The Hopper selection that sifts scores into lists, and its way back. core/test_select.py holds the contract."""
+
+import pytest
+import torch
+
+import keysift
+import oracles
+from core.cases import INDEXERS
+from keysift.ranking import hopper as ranking
+from keysift.ranking.plan import CAPACITY
+from keysift.selection import hopper
+from oracles import assert_equal
+from poison import poison_allocations
+from scenes import Scene, causal
+
+pytest_plugins = ["tuned"]
+
+LONG = {"capacity": 4 * CAPACITY, "max_query_length": 128}
+
+
+@pytest.fixture
+def retried(monkeypatch):
+    """Sends even a few rows through the lists, and gathers which of them had to be scored again."""
+    poison_allocations(monkeypatch)
+    monkeypatch.setattr(hopper, "_LEAST_ROWS", 1)
+    rows, rank_lists = [], ranking.rank_lists
+
+    def record(*arguments):
+        retry_ends = rank_lists(*arguments)
+        rows.extend((retry_ends > 0).tolist())
+        return retry_ends
+
+    monkeypatch.setattr(ranking, "rank_lists", record)
+    return rows
+
+
+def assert_exact(scene, inputs, k, **keywords):
+    q, store, keys, options = inputs
+    actual = keysift.select(q, store, scene.rows, k, return_scores=True, **options, **keywords)
+    keywords.pop("max_scratch_bytes", None)
+    assert_equal(actual, oracles.select(scene, q, keys, k, **options, **keywords))
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("name", ["v32", "glm"])
+def test_windows_absent_pages_and_kept_positions(tuned_device, retried, name):
+    spans = [*causal((7, 2500), (2, 40)), (0, 1000, 2222), (0, 0, 0), (1000, 0, 9)]
+    scene = Scene(tuned_device, spans, INDEXERS[name].page_size, absent=0.1, wild=True, **LONG)
+    assert_exact(scene, INDEXERS[name].inputs(scene), 50, keep_first=3, keep_last=5)
+    assert len(retried) == len(spans)
+    assert not any(retried[:7])
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("depth", [1, 200])
+def test_a_list_that_comes_short_or_overflows_is_scored_again(tuned_device, retried, monkeypatch, depth):
+    monkeypatch.setattr(hopper, "_depth", lambda k: depth)
+    scene = Scene(tuned_device, [(0, 0, CAPACITY + 1), (0, 5, 60), (0, 0, 0)], 64, **LONG)
+    assert_exact(scene, INDEXERS["v32"].inputs(scene), 2048)
+    assert retried == [True, False, False]
+
+
+@pytest.mark.parametrize("scale", [0.0, 1.0, torch.inf])
+def test_a_plateau_is_cut_by_position(tuned_device, retried, scale):
+    scene = Scene(tuned_device, causal((3, CAPACITY + 200)), 64, **LONG)
+    q, store, keys, _ = INDEXERS["v32"].inputs(scene)
+    for tensor, value in ((q, 1), (store.data, 1), (store.scale, scale), (keys, scale)):
+        tensor.fill_(value)
+    assert_exact(scene, (q, store, keys, {}), 100)
+    assert retried == [False] * 3
+
+
+@pytest.mark.parametrize("weight", [1e-20, 1.0, 1e20])
+def test_a_long_prefill_scores_real_numbers_as_well_as_decode_does(tuned_device, weight):
+    scene = Scene(tuned_device, causal((7, 500)), 64, **LONG)
+    q, store, keys, options = INDEXERS["v32"].inputs(scene, exact=False)
+    options["weights"] *= weight
+    seen = oracles.visible(scene)
+    expected = oracles.raw_scores(scene, q, keys, **options)[seen]
+    folded, plain = (
+        keysift.index_scores(q, store, scene.rows, batch_invariant=each, **options)[..., :500][seen]
+        for each in (False, True)
+    )
+    assert not torch.equal(folded, plain)
+    assert (folded - expected).norm() <= 2 * (plain - expected).norm() + 1e-5 * expected.norm()
+
+
+def test_nan_scores_fill_up_a_short_selection(tuned_device, retried):
+    scene = Scene(tuned_device, causal((3, 300)), 64, **LONG)
+    q, store, keys, options = INDEXERS["v32"].inputs(scene)
+    options["weights"][1] = torch.nan
+    assert_exact(scene, (q, store, keys, options), 100)
+    assert retried == [False, True, False]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["v32-packed", "glm", "glm-bf16"])
+def test_many_rows_in_pieces_and_past_one_window_of_the_bitmap(retried, name):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    scene = Scene(torch.device("cuda", 0), causal((150, 300_000), (1700, 9000)), INDEXERS[name].page_size)
+    assert_exact(scene, INDEXERS[name].inputs(scene), 2048, max_scratch_bytes=64 << 20)
+    assert retried == [False] * 1850
