@@ -1,6 +1,6 @@
 """What sparse decoding costs a model with no indexer: KL from dense attention, and passkey retrieval.
 
-    python benchmarks/model_quality.py [--model NAME] [--tokens N] [--k K] [FILE ...]
+    python benchmarks/model_quality.py [--model NAME] [--tokens N] [--k K] [--block-size B] [FILE ...]
 
 The tokens that are judged go through the model in one call with `sparse_prefill=True`, which gives what decoding them
 one by one would. Modes with the same cache format share one dense prefill.
@@ -28,9 +28,9 @@ def default_texts():
     }
 
 
-def modes(k, tokens):
-    """Each can continue a cache that was filled with `selector="hisa"`."""
-    return {"dense": {"k": 2 * tokens}, "exact": {"k": k}, "hisa": {"k": k, "selector": "hisa"}}
+def modes(hisa, tokens):
+    """Each can continue a cache that was filled with the options `hisa`."""
+    return {"dense": {"k": 2 * tokens}, "exact": {"k": hisa["k"]}, "hisa": hisa}
 
 
 def run(model, ids, cache, keep=1, **options):
@@ -40,12 +40,12 @@ def run(model, ids, cache, keep=1, **options):
     return logits[0].float().log_softmax(-1)
 
 
-def divergences(model, name, ids, k):
+def divergences(model, name, ids, hisa):
     dense = None
     for kv_dtype in (None, "int8"):
         cache = DynamicCache()
-        run(model, ids[:-JUDGED], cache, selector="hisa", kv_dtype=kv_dtype)
-        for mode, options in modes(k, len(ids)).items():
+        run(model, ids[:-JUDGED], cache, kv_dtype=kv_dtype, **hisa)
+        for mode, options in modes(hisa, len(ids)).items():
             ours = run(model, ids[-JUDGED:], cache, JUDGED, kv_dtype=kv_dtype, sparse_prefill=True, **options)
             cache.crop(-JUDGED)
             if dense is None:
@@ -56,7 +56,7 @@ def divergences(model, name, ids, k):
             print(f"| {name} | {mode} | {kv_dtype or 'float32'} | {kl:.4f} | {agreement:.1%} |", flush=True)
 
 
-def passkeys(model, tokenizer, haystack, k):
+def passkeys(model, tokenizer, haystack, hisa):
     """The document is dense. The question and the answer are sparse, and every digit must be the top token."""
 
     def encode(text):
@@ -66,7 +66,7 @@ def passkeys(model, tokenizer, haystack, k):
     opening, question = tokenizer.apply_chat_template(message, tokenize=False, add_generation_prompt=True).split("\0")
     document, question = encode(opening) + haystack, encode(question + "The pass key is")
     cache, numbers, found = DynamicCache(), random.Random(0), {}
-    run(model, document, cache, selector="hisa")
+    run(model, document, cache, **hisa)
     # From the deepest up, so that the text before each needle is already in the cache.
     for index in reversed(range(PASSKEYS)):
         depth = len(document) - int(len(haystack) * (1 - (index + 0.5) / PASSKEYS))
@@ -78,7 +78,7 @@ def passkeys(model, tokenizer, haystack, k):
         cache.crop(depth - cache.get_seq_length())
         run(model, needle + document[depth:], cache)
         asked = question + answer[:-1]
-        for mode, options in modes(k, len(document)).items():
+        for mode, options in modes(hisa, len(document)).items():
             top = run(model, asked, cache, len(answer), sparse_prefill=True, **options).argmax(-1)
             cache.crop(-len(asked))
             found.setdefault(mode, []).append(top.tolist() == answer)
@@ -95,7 +95,9 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=6400)
     parser.add_argument("--k", type=int, default=1024)
+    parser.add_argument("--block-size", type=int, help="HISA's; by default that of keysift.hf.patch")
     arguments = parser.parse_args()
+    hisa = {"selector": "hisa", "k": arguments.k, "block_size": arguments.block_size}
 
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
@@ -107,8 +109,8 @@ def main():
 
     print("| Text | Selector | Cache | KL from dense | Same top token |\n| --- | --- | --- | --- | --- |")
     for name, tokens in ids.items():
-        divergences(model, name, tokens, arguments.k)
-    passkeys(model, tokenizer, next(iter(ids.values())), arguments.k)
+        divergences(model, name, tokens, hisa)
+    passkeys(model, tokenizer, next(iter(ids.values())), hisa)
 
 
 if __name__ == "__main__":
