@@ -34,7 +34,7 @@ QWEN = {
 MODELS = {
     "deepseek": (
         transformers.DeepseekV32Config(**SMALL, intermediate_size=1024),
-        [4096, 8192, 11264, 12288, 13312, 32768, 131072],
+        [4096, 8192, 11264, 32768, 131072],
         {"exact": {}, "hisa": {"selector": "hisa"}, "exact, fp8": {"kv_dtype": "fp8"}},
     ),
     "qwen": (

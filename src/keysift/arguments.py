@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -62,10 +63,10 @@ def expect_writable(name: str, value: Tensor) -> None:
             raise ValueError(f"{name} has strides {tuple(value.stride())}; it is written, so it must not be expanded")
 
 
-def output(out: Tensor | None, dtypes: Sequence[torch.dtype], shape: Sequence[int], device: torch.device) -> Tensor:
+def output(out: Tensor | None, dtypes: Sequence[torch.dtype], shape: Shape, device: torch.device) -> Tensor:
     """The caller's `out`, checked, or a new tensor of the first of `dtypes`."""
     if out is None:
-        return torch.empty(shape, dtype=dtypes[0], device=device)
+        return torch.empty(cast(Sequence[int], shape), dtype=dtypes[0], device=device)
     expect_tensor("out", out, dtypes, shape, device)
     expect_writable("out", out)
     return out

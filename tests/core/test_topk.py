@@ -125,6 +125,21 @@ def test_page_tables_translate_in_place(device, page_size, sequences):
     assert_equal(actual_values[indices >= 0], values[indices >= 0])
 
 
+@pytest.mark.ragged
+@pytest.mark.parametrize("width", [90, large(40_000)])
+def test_out_rows_move_results_and_skip_empty_or_stray_rows(device, width):
+    scores = torch.randn(5, width, device=device)
+    lengths = torch.tensor([width, 0, 5, 70, 70], device=device)
+    out = Guarded((4, 8), torch.int32, device, gap=3)
+    expected = out.tensor.fill_(7).clone()
+    expected[[3, 0]] = expected_topk(scores, 8, lengths)[0][[0, 2]]
+    keysift.topk(scores, 8, lengths=lengths, out=out.tensor, out_rows=torch.tensor([3, 0, 0, 4, -1], device=device))
+    assert_equal(out.tensor, expected)
+    out.assert_intact()
+    with pytest.raises(ValueError, match="out_rows is given; it needs out"):
+        keysift.topk(scores, 8, out_rows=lengths)
+
+
 def test_transposed_and_expanded_scores(device):
     scores = torch.randn(50, 3, device=device)
     for view in (scores.T, scores.T.contiguous()[:1].expand(3, 50)):

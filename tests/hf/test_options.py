@@ -8,7 +8,7 @@ from tiny_models import INDEXED, LLAMA_LIKE, K, assert_close, assert_same_genera
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface, DynamicCache
 
-from keysift.hf import cache_bytes, decoder, gqa, patch
+from keysift.hf import cache_bytes, decoder, mass, patch
 
 HISA = {"selector": "hisa", "block_size": 4, "block_topk": 7}
 
@@ -35,10 +35,14 @@ def masked_attention(score, module, q, k, v, mask, scaling, sliding_window=None,
     return out.transpose(1, 2), None
 
 
+def softmax_of_the_best(logits):
+    return logits.masked_fill(logits < logits.topk(K).values[..., -1:], -torch.inf).softmax(-1)
+
+
 @pytest.mark.parametrize(
     ("options", "score"),
-    [({}, partial(torch.softmax, dim=-1)), ({"selector": "hisa"}, torch.clone)],
-    ids=["exact by probabilities", "hisa by logits"],
+    [({}, partial(torch.softmax, dim=-1)), ({"selector": "hisa"}, softmax_of_the_best)],
+    ids=["exact", "hisa"],
 )
 @pytest.mark.parametrize("name", LLAMA_LIKE)
 def test_with_no_indexer_each_kv_head_selects_by_its_keys(name, options, score):
@@ -53,7 +57,7 @@ def test_with_no_indexer_each_kv_head_selects_by_its_keys(name, options, score):
 @pytest.mark.parametrize("options", [{}, HISA], ids=["exact", "hisa"])
 @pytest.mark.parametrize("name", ["glm", "qwen2"])
 def test_decoding_equals_sparse_prefill(name, options, monkeypatch):
-    monkeypatch.setattr(gqa, "MOST_LOGITS", 4000)  # 14 rows at a time
+    monkeypatch.setattr(mass, "MOST_LOGITS", 4000)  # 14 rows at a time
     model, (ids, mask) = patch(tiny_model(name), k=K, sparse_prefill=True, **options), prompts(67, 38)
     assert_close(decode(model, ids, mask, 5), model(ids, attention_mask=mask).logits[:, -5:])
 

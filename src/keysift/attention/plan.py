@@ -100,5 +100,7 @@ def plan_decode(
     # Each warp has a ring of tiles, which later holds its partial result. Then come the queries and the inbox.
     shared_bytes = warps * max(stages * tile_bytes + 3072, 64 * dim + 1280) + 32 * dim + 640
     shared_bytes += 64 * dim + 256 * cluster if cluster > 1 else 0
+    if cluster == 2:
+        shared_bytes = max(shared_bytes, 120 << 10)  # so that no two blocks share a multiprocessor
     head_major = programs > 4 * gpu.multiprocessors
     return DecodePlan(warps, stages, _DECODE_WARPS // warps, shared_bytes, splits, cluster, most_rows, head_major)

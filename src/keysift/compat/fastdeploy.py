@@ -1,6 +1,7 @@
 """FastDeploy's top-k."""
 
-import torch
+from functools import partial
+
 from torch import Tensor
 
 import keysift
@@ -49,16 +50,11 @@ def radix_topk_ragged_transform(
         keysift.topk(input, top_k, lengths=lengths, offsets=offsets, out=output_indices[:count])
         return
 
-    if output_indices.dtype != torch.int32:
-        raise TypeError(f"output_indices has dtype {output_indices.dtype}; it must be int32")
+    # An idle sequence shares its offset with the next one, and writes nothing.
+    select = partial(keysift.topk, input, top_k, out=output_indices, out_rows=offsets)
     lengths = _first("seq_len_decoder", seq_len_decoder, count)
     if block_tables is None:
-        picks = keysift.topk(input, top_k, lengths=lengths, offsets=offsets)
+        select(lengths=lengths, offsets=offsets)
     else:
         table = _first("block_tables", block_tables, count * max_block_num).view(count, max_block_num)
-        picks = keysift.topk(input, top_k, lengths=lengths, page_table=table, page_size=_PAGE_SIZE)
-    if len(output_indices):
-        # An idle sequence shares its offset with the next one. Adding differences lets it add zero, without a race.
-        target = offsets.clamp(0, len(output_indices) - 1)
-        live = (lengths > 0) & (target == offsets)
-        output_indices.index_add_(0, target, picks.sub_(output_indices[target]).mul_(live[:, None]))
+        select(lengths=lengths, page_table=table, page_size=_PAGE_SIZE)

@@ -6,15 +6,12 @@ import torch
 from torch import Tensor
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-import keysift
 from keysift import KVCache, Rows, Store
-from keysift.hf.options import Options
+from keysift.hf.mass import heaviest
 from keysift.hf.step import Step
 
 # On a CPU, PyTorch's fused attention prefills in half of `paged_attention`'s time. It gets this many rows at a time.
 FUSED_ROWS = 256
-# The exact selector holds this many logits at a time, or one row's if that is more.
-MOST_LOGITS = 1 << 25
 
 
 def _gathered(store: Store, pages: Tensor) -> Tensor:
@@ -42,39 +39,6 @@ def _fused_prefill(q: Tensor, kv: KVCache, rows: Rows, scale: float) -> Tensor:
     return out
 
 
-def _heaviest(q: Tensor, keys: Store, rows: Rows, options: Options, scale: float) -> Tensor:
-    """For each KV head, the `k` positions that get the most attention from its query heads together."""
-    assert rows.sequences is not None and rows.max_length is not None  # noqa: PT018
-    kv_heads = keys.data.shape[2]
-    group, count = q.shape[1] // kv_heads, max(MOST_LOGITS // (q.shape[1] * rows.max_length), 1)
-    all_starts = torch.zeros_like(rows.ends) if rows.starts is None else rows.starts
-    position = torch.arange(rows.max_length, dtype=torch.int32, device=q.device)
-    indices = rows.ends.new_empty((len(q), kv_heads, options.k))
-    for first in range(0, len(q), count):
-        part = slice(first, first + count)
-        spans = torch.stack([all_starts[part], rows.ends[part], rows.sequences[part]])
-        # Each query head of a group is a row of its own, which keeps their logits apart and reads the keys once.
-        starts, ends, sequences = spans.repeat_interleave(group, 1)
-        each_head = Rows(
-            ends,
-            starts=starts,
-            sequences=sequences,
-            page_table=rows.page_table,
-            max_length=rows.max_length,
-            max_query_length=group * (rows.max_query_length or len(q)),
-        )
-        queries = q[part].unflatten(1, (kv_heads, group)).transpose(1, 2).flatten(0, 1)
-        logits = keysift.index_scores(queries, keys, each_head, relu=False).mul_(scale)
-        mass = logits.softmax(-1).unflatten(0, (-1, group)).sum(1).flatten(0, 1)
-
-        starts, ends = spans[:2].repeat_interleave(kv_heads, 1)
-        kept = (position < starts[:, None] + options.keep_first) | (position >= ends[:, None] - options.keep_last)
-        mass.masked_fill_(kept, torch.inf)
-        out = indices[part].flatten(0, 1)
-        keysift.topk(mass, options.k, lengths=ends - starts, starts=starts, offsets=starts, out=out)
-    return indices
-
-
 def attend(module: Any, step: Step, x: Tensor, cos: Tensor, sin: Tensor, shared: None) -> tuple[Tensor]:
     layer = module.layer_idx
     q, k, v = (
@@ -88,13 +52,10 @@ def attend(module: Any, step: Step, x: Tensor, cos: Tensor, sin: Tensor, shared:
     # Qwen has a window for each layer, and Mistral one for all. Llama ignores the setting.
     window = getattr(module.config if module.config.model_type == "mistral" else module, "sliding_window", None)
     rows = step.rows(q.device, window)
-    if not step.selects(window):
-        indices = None
-    elif step.options.block_topk is None:
-        indices = _heaviest(q, kv.k, rows, step.options, module.scaling)
-    else:
-        # A softmax needs every key, so here a token scores the sum of the logits that the head's queries give it.
-        indices = step.select(layer, q, kv.k, rows, relu=False)
+    indices = None
+    if step.selects(window):
+        pooled = None if step.options.block_topk is None else step.pages[layer, "pooled"]
+        indices = heaviest(q, kv.k, pooled, rows, step.options, module.scaling)
     if indices is None and q.is_cpu and step.columns >= FUSED_ROWS:
         out = _fused_prefill(q, kv, rows, module.scaling)
     else:

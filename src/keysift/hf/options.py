@@ -58,7 +58,9 @@ def _with_blocks(options: Options, indexer: Indexer | None, block_size: int | No
     # The blocks must hold k tokens, and the kept positions at either end may each straddle a boundary.
     forced = sum(-(-kept // block_size) + 1 for kept in (options.keep_first, options.keep_last))
     fewest = max(-(-options.k // block_size), forced)
-    block_topk = min(max(4 * options.k // block_size, fewest + 2), MAX_K) if block_topk is None else block_topk
+    # With no indexer, each query head chooses blocks of its own.
+    tokens = options.k * (2 if indexer is None else 4)
+    block_topk = min(max(tokens // block_size, fewest + 2), MAX_K) if block_topk is None else block_topk
     expect_int("block_topk", block_topk, fewest, MAX_K)
     return options._replace(block_size=block_size, block_topk=block_topk)
 

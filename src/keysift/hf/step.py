@@ -93,7 +93,6 @@ class Step:
 
     def select(self, layer: int, q: Tensor, keys: Store, rows: Rows, **scoring: Any) -> Tensor:
         options = self.options
-        scoring |= {"keep_first": options.keep_first, "keep_last": options.keep_last}
         if options.block_topk is None:
             return keysift.select(q, keys, rows, options.k, **scoring)
         scoring |= {"block_size": options.block_size, "block_topk": options.block_topk}

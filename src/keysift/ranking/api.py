@@ -23,10 +23,11 @@ def _topk(
     page_table: Tensor | None,
     page_size: int,
     sequences: Tensor | None,
+    out_rows: Tensor | None,
 ) -> None:
     lengths, starts, offsets, page_table = map(dense_last_axis, (lengths, starts, offsets, page_table))
-    scores, sequences = dense_last_axis(scores), dense_last_axis(sequences)
-    rank(Ranking(scores, indices, values, lengths, starts, offsets, page_table, page_size, sequences))
+    scores, sequences, out_rows = dense_last_axis(scores), dense_last_axis(sequences), dense_last_axis(out_rows)
+    rank(Ranking(scores, indices, values, lengths, starts, offsets, page_table, page_size, sequences, out_rows))
 
 
 def topk(
@@ -41,6 +42,7 @@ def topk(
     sequences: Tensor | None = None,
     return_scores: bool = False,
     out: Tensor | None = None,
+    out_rows: Tensor | None = None,
 ) -> Any:
     """Each row's best `k` candidates, as int32 `[T, k]`: in ascending order, and then `-1`.
 
@@ -55,6 +57,8 @@ def topk(
             `page_table[sequences[t]]`, by default `page_table[t]`. An absent page leaves `-1` in place.
         return_scores: return `(indices, float32 scores)`, with `-inf` at the padding.
         out: where to write the indices.
+        out_rows: write row `t` to `out[out_rows[t]]`, or nowhere if it has no candidates or `out` has no such row.
+            No two rows may be written to the same one.
     """
     expect_tensor("scores", scores, FLOATS, ("T", "N"))
     count, device = scores.shape[0], scores.device
@@ -68,9 +72,12 @@ def topk(
         raise ValueError("page_table and offsets are both given; pass only one")
     if page_table is None and sequences is not None:
         raise ValueError("sequences is given without page_table; it only chooses rows of that table")
-    indices = output(out, (torch.int32,), (count, k), device)
+    expect_optional("out_rows", out_rows, INTEGERS, (count,), device)
+    if out_rows is not None and (out is None or return_scores):
+        raise ValueError("out_rows is given; it needs out, and does not go with return_scores")
+    indices = output(out, (torch.int32,), (count if out_rows is None else "rows", k), device)
     values = torch.empty((count, k), dtype=torch.float32, device=device) if return_scores else None
-    _topk(scores, indices, values, lengths, starts, offsets, page_table, page_size, sequences)
+    _topk(scores, indices, values, lengths, starts, offsets, page_table, page_size, sequences, out_rows)
     return (indices, values) if return_scores else indices
 
 

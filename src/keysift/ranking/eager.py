@@ -54,7 +54,13 @@ def rank(job: Ranking) -> None:
             number += job.offsets[part, None]
         if job.page_table is not None:
             number = _through_table(number, job.page_table, job.page_size, sequence[part])
-        job.indices[part] = number.masked_fill(~found, -1)
+        number.masked_fill_(~found, -1)
+        if job.out_rows is None:
+            job.indices[part] = number
+        else:
+            target = job.out_rows[part]
+            writes = (high[part] > low[part])[:, 0] & (target >= 0) & (target < len(job.indices))
+            job.indices[target[writes]] = number[writes].int()
         if job.values is not None:
             job.values[part] = -torch.inf
             if width:

@@ -33,6 +33,8 @@ def _job_struct(job: Ranking) -> tuple[int, ...]:
         *nvrtc.ints(job.sequences),
         *nvrtc.ints(table),
         *((0, 0, 0, 0) if table is None else (table.stride(0), *table.shape, job.page_size)),
+        *nvrtc.ints(job.out_rows),
+        job.indices.shape[0],
         ABSENT_BITS if job.skip_absent else 0,
     )
 

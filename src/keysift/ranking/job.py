@@ -22,6 +22,7 @@ class Ranking(NamedTuple):
     page_table: Tensor | None = None
     page_size: int = 1
     sequences: Tensor | None = None
+    out_rows: Tensor | None = None  # with it, `indices` has any number of rows, and there are no `values`
     # With float32 scores: columns that hold ABSENT_BITS are never selected, even if that leaves the result short.
     skip_absent: bool = False
     # Nothing reads the scores afterwards, and their rows are whole lines of 128 bytes. They may be left undefined.
@@ -29,5 +30,5 @@ class Ranking(NamedTuple):
 
 
 def rank(job: Ranking) -> None:
-    if job.indices.numel():
+    if job.indices.numel() and job.scores.shape[0]:
         dispatch("ranking", "rank", job.scores.device, job)

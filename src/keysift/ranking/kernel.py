@@ -58,10 +58,10 @@ def _as_float(bits: tl.tensor, INFINITY: tl.constexpr) -> tl.tensor:
 @triton.jit(
     do_not_specialize=[
         "score_stride", "index_stride", "value_stride", "table_stride", "table_rows", "table_columns",
-        "width", "k", "page_size", "skip_absent", "slices", "phase",
+        "index_rows", "width", "k", "page_size", "skip_absent", "slices", "phase",
     ],
     do_not_specialize_on_alignment=[
-        "scores", "indices", "values", "lengths", "starts", "offsets", "table", "sequences",
+        "scores", "indices", "values", "lengths", "starts", "offsets", "table", "sequences", "out_rows",
     ],
 )  # fmt: skip
 def _rank(
@@ -73,6 +73,7 @@ def _rank(
     offsets: tl.tensor,
     table: tl.tensor,
     sequences: tl.tensor,
+    out_rows: tl.tensor,
     histograms: tl.tensor,
     score_stride: tl.tensor,
     index_stride: tl.tensor,
@@ -80,6 +81,7 @@ def _rank(
     table_stride: tl.tensor,
     table_rows: tl.tensor,
     table_columns: tl.tensor,
+    index_rows: tl.tensor,
     width: tl.tensor,
     k: tl.tensor,
     page_size: tl.tensor,
@@ -141,7 +143,12 @@ def _rank(
     if phase < BITS // 8:
         return
 
-    indices += row * index_stride
+    target = row
+    if out_rows is not None:
+        target = tl.load(out_rows + row).to(tl.int64)
+        if (length == 0) | (target < 0) | (target >= index_rows):
+            return
+    indices += target * index_stride
     sequence = row
     if sequences is not None:
         sequence = tl.load(sequences + row).to(tl.int64)
@@ -191,8 +198,9 @@ def rank(job: Ranking) -> None:
     for phase in range(0 if slices > 1 else size, size + 1):
         _rank[(rows * slices,)](
             job.scores.view(torch.int32 if size == 4 else torch.int16), job.indices, job.values,
-            job.lengths, job.starts, job.offsets, job.page_table, job.sequences, histograms,
+            job.lengths, job.starts, job.offsets, job.page_table, job.sequences, job.out_rows, histograms,
             *map(_row_stride, (job.scores, job.indices, job.values, job.page_table)), *table_shape,
-            width, job.indices.shape[1], job.page_size, int(job.skip_absent and size == 4), slices, phase,
+            len(job.indices), width, job.indices.shape[1], job.page_size,
+            int(job.skip_absent and size == 4), slices, phase,
             BITS=8 * size, INFINITY=_INFINITY_BITS[job.scores.dtype], TILE=2048, num_warps=8, **FUSED,
         )  # fmt: skip

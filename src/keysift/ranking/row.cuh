@@ -14,6 +14,8 @@ struct Job {
   i64 value_stride;
   Ints lengths, starts, offsets, sequences, table;
   i64 table_stride, table_rows, table_columns, page_size;  // all 0 with no table
+  Ints out_rows;
+  i64 index_rows;
   i64 absent;  // the NaN that marks a column as no candidate, or 0
 };
 
@@ -119,7 +121,9 @@ struct Row {
     const int k = job.k;
     const u32 page_size = job.page_size;
     const int columns = u64(sequence) < u64(job.table_rows) ? job.table_columns : 0;
-    int* indices = job.indices + row * job.index_stride;
+    const i64 target = job.out_rows ? job.out_rows[row] : row;
+    if (job.out_rows && (end == 0 || u64(target) >= u64(job.index_rows))) return;
+    int* indices = job.indices + target * job.index_stride;
 #pragma unroll 1
     for (int first = threadIdx.x; first < k; first += BATCH * THREADS) {
       int numbers[BATCH];

@@ -81,11 +81,8 @@ def hopper_plan(
     sets = min(ceil_div(query_length, tile_rows), 3 if key_bytes == 128 else 2)
     teams = 1 if sets > 1 else 4 if rows * heads <= 64 else 2
     # More loads in flight only slow a long stream from memory down.
-    stages = (
-        8
-        if key_bytes == 128 and (sets > 1 or length * count * groups <= 8 * gpu.multiprocessors or length <= 128)
-        else 4
-    )
+    streams = sets == 1 and length > 128 and length * count * groups > 8 * gpu.multiprocessors
+    stages = 4 if streams or key_bytes > 128 else 8
     set_bytes = ceil_div((rows * heads + 8) * (key_bytes + 4), 1024) * 1024
     shared_bytes = sets * set_bytes + stages * STAGE_KEYS * (key_bytes + 8) + 4096
     tiles = ceil_div(count, sets * tile_rows)

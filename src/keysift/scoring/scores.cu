@@ -1,4 +1,4 @@
-// Index scores on Hopper. Four producer warps stream keys through a ring. Each consumer warpgroup holds one of SETS
+// Index scores on Hopper. Producer warps stream keys through a ring. Each consumer warpgroup holds one of SETS
 // tiles of queries and, as one of TEAMS, takes its turn at the half stages of 64 keys.
 #include "scoring/writer.cuh"
 
@@ -51,7 +51,7 @@ DEVICE void begin_item(const Args& args, Shared& shared, const Item& item, int s
 DEVICE Pass next_pass(const Shared& shared, int below, const Item& item) {
   Span spans[ROWS_PER_LANE];
 #pragma unroll
-  for (int i = 0; i < ROWS_PER_LANE; i++) spans[i] = shared.spans[32 * i + threadIdx.x % 32];
+  for (int i = 0; i < ROWS_PER_LANE; i++) spans[i] = shared.spans[row_of_lane(i)];
   return next_pass(spans, below, item);
 }
 
@@ -144,15 +144,15 @@ DEVICE void prefetch_lookups(const Rows& rows, const Item& item) {
 DEVICE bool any_row_ends(const Rows& rows) {
   bool found = false;
 #pragma unroll 4
-  for (int row = threadIdx.x; row < rows.count; row += CONSUMERS + WARPGROUP) found |= rows.ends.load(row) > 0;
+  for (int row = threadIdx.x; row < rows.count; row += THREADS) found |= rows.ends.load(row) > 0;
   return __syncthreads_or(found);
 }
 
-extern "C" __global__ __launch_bounds__(CONSUMERS + WARPGROUP, 1) void scores(const __grid_constant__ Args args) {
+extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_constant__ Args args) {
   Shared& shared = shared_memory<Shared>();
   const int warpgroup = __shfl_sync(ALL_LANES, int(threadIdx.x) / WARPGROUP, 0);
-  const bool produces = warpgroup == SETS * TEAMS;
-  if (produces) prefetch_lookups(args.rows, args.schedule.item(blockIdx.x));
+  const bool produces = warpgroup >= SETS * TEAMS;
+  if (warpgroup == SETS * TEAMS) prefetch_lookups(args.rows, args.schedule.item(blockIdx.x));
   if (BOX > 0 && threadIdx.x == 0) prefetch_map(args.map);
   wait_for_earlier_kernel();
   let_next_kernel_start();
@@ -160,7 +160,7 @@ extern "C" __global__ __launch_bounds__(CONSUMERS + WARPGROUP, 1) void scores(co
   if (!produces) {
     if (lane_id() == 0 && warp_id() < STAGES) shared.ring.init(warp_id());
     fence_async_proxy();
-    arrive_named(RING_BARRIER, CONSUMERS + WARPGROUP);
+    arrive_named(RING_BARRIER, THREADS);
     if constexpr (SETS == 3) grow_registers<152>();
     consume(args, shared, warpgroup);
   } else {

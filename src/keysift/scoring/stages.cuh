@@ -8,6 +8,7 @@ enum NamedBarrier { RING_BARRIER = 1, TILE_BARRIER };
 
 constexpr int CONSUMERS = SETS * TEAMS * WARPGROUP;
 constexpr int PRODUCER_WARPS = 4;
+constexpr int THREADS = CONSUMERS + 32 * PRODUCER_WARPS;
 constexpr int PANELS = KEY_BYTES / TILE_ROW_BYTES;
 constexpr int ENTRY_SIZE = COLUMNS == TOUCHED_BLOCKS || COLUMNS == WHOLE_BLOCKS ? BLOCK_SIZE : 1;
 constexpr int KEYS_PER_LANE = STAGE_KEYS / 32;
@@ -43,8 +44,8 @@ struct Reach {
       start = min(start, from), plain_start = max(plain_start, max(from, span.head_end));
       end = max(end, to), plain_end = min(plain_end, min(to, span.tail_start));
     }
-    start = __reduce_min_sync(ALL_LANES, start), plain_start = __reduce_max_sync(ALL_LANES, plain_start);
-    end = __reduce_max_sync(ALL_LANES, end), plain_end = __reduce_min_sync(ALL_LANES, plain_end);
+    start = least_of_rows(start), plain_start = most_of_rows(plain_start);
+    end = most_of_rows(end), plain_end = least_of_rows(plain_end);
   }
 };
 
@@ -100,35 +101,28 @@ struct Producer {
     }
   }
 
-  // A lane's part of one stage.
-  struct Lookup {
-    Place box{-1, 0}, places[KEYS_PER_LANE];
-    int entries[KEYS_PER_LANE];
-  };
-
-  DEVICE Lookup look_up(const int* list, int sequence, const Reach& reach, int column) const {
-    const int lane = threadIdx.x % 32;
-    Lookup found;
+  // A whole warp loads one stage. A key that is not there holds arbitrary bytes, which reach only its own scores.
+  DEVICE void load(u32 stage, const int* list, int sequence, int group, const Reach& reach, int column) const {
+    const int lane = threadIdx.x % 32, slot = stage % STAGES;
+    const auto wait_for_slot = [&] { ring.empty[slot].wait(stage / STAGES % 2 ^ 1); };
+    // The boxes go first, as every instruction before them delays a short call.
     if constexpr (BOX > 0) {
       const int entry = entry_of(list, column + lane * BOX % STAGE_KEYS);
-      found.box = find_box(sequence, entry, lane < STAGE_KEYS / BOX && entry + BOX > reach.start && entry < reach.end);
+      const bool wanted = lane < STAGE_KEYS / BOX && entry + BOX > reach.start && entry < reach.end;
+      const Place box = find_box(sequence, entry, wanted);
+      wait_for_slot();
+      copy_boxes(slot, group, box);
     }
+    Place places[KEYS_PER_LANE];
+    int entries[KEYS_PER_LANE];
 #pragma unroll
-    for (int i = 0; i < KEYS_PER_LANE; i++) found.entries[i] = entry_of(list, column + 32 * i + lane);
+    for (int i = 0; i < KEYS_PER_LANE; i++) entries[i] = entry_of(list, column + 32 * i + lane);
 #pragma unroll
     for (int i = 0; i < KEYS_PER_LANE; i++) {
-      const int entry = found.entries[i], stored = COLUMNS == SAMPLED_TOKENS ? sampled(entry) : entry;
-      found.places[i] = rows.locate<ENTRY_SIZE>(sequence, stored, entry >= reach.start && entry < reach.end);
+      const int stored = COLUMNS == SAMPLED_TOKENS ? sampled(entries[i]) : entries[i];
+      places[i] = rows.locate<ENTRY_SIZE>(sequence, stored, entries[i] >= reach.start && entries[i] < reach.end);
     }
-    return found;
-  }
-
-  // A whole warp loads one stage. A key that is not there holds arbitrary bytes, which reach only its own scores.
-  DEVICE void load(u32 stage, int group, const Reach& reach, const Lookup& found) const {
-    const int lane = threadIdx.x % 32, slot = stage % STAGES;
-    const auto& [box, places, entries] = found;
-    ring.empty[slot].wait(stage / STAGES % 2 ^ 1);
-    if constexpr (BOX > 0) copy_boxes(slot, group, box);
+    if constexpr (BOX == 0) wait_for_slot();
     bool plain = true;
 #pragma unroll
     for (int i = 0; i < KEYS_PER_LANE; i++) {
@@ -147,9 +141,9 @@ struct Producer {
     ring.ready[slot].arrive_as_warp();
   }
 
-  // The warps take stages in turn, so that four page lookups are in flight.
+  // The warps take stages in turn, so that several page lookups are in flight.
   DEVICE void run(const Schedule& schedule) const {
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % PRODUCER_WARPS;
+    const int warp = threadIdx.x / 32 % PRODUCER_WARPS;
     u32 stage = 0;
     for (int round = 0; schedule.number(round) < schedule.items(); round++) {
       const Item item = schedule.item(schedule.number(round));
@@ -157,22 +151,12 @@ struct Producer {
       Span spans[ROWS_PER_LANE];
 #pragma unroll
       for (int i = 0; i < ROWS_PER_LANE; i++)
-        spans[i] = span_of(rows, window, item.first_row, 32 * i + lane);
-      if (round == 0) sync_named(RING_BARRIER, CONSUMERS + WARPGROUP);  // the consumers have set the ring up
+        spans[i] = span_of(rows, window, item.first_row, row_of_lane(i));
+      if (round == 0) sync_named(RING_BARRIER, THREADS);  // the consumers have set the ring up
       for (Pass pass{FAR}; (pass = next_pass(spans, pass.sequence, item)).sequence >= 0; stage += pass.stages()) {
         const Reach reach(spans, pass.sequence);
-        const auto find = [&](u32 at) { return look_up(list, pass.sequence, reach, pass.begin + at * STAGE_KEYS); };
-        // Loads return in order, so a warp looks up both of its slots before it asks for the scales of either.
-        constexpr int BATCH = SETS == 1 ? STAGES / PRODUCER_WARPS : 1;
-        for (u32 at = (warp - stage) % PRODUCER_WARPS; at < pass.stages(); at += BATCH * PRODUCER_WARPS) {
-          Lookup found[BATCH];
-#pragma unroll
-          for (int i = 0; i < BATCH; i++) found[i] = find(at + i * PRODUCER_WARPS);
-#pragma unroll
-          for (int i = 0; i < BATCH; i++)
-            if (const u32 own = at + i * PRODUCER_WARPS; own < pass.stages())
-              load(stage + own, item.group, reach, found[i]);
-        }
+        for (u32 at = (warp - stage) % PRODUCER_WARPS; at < pass.stages(); at += PRODUCER_WARPS)
+          load(stage + at, list, pass.sequence, item.group, reach, pass.begin + at * STAGE_KEYS);
       }
     }
     commit_copies();

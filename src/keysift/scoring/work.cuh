@@ -83,16 +83,21 @@ struct Pass {
 
 constexpr int ROWS_PER_LANE = ceil_div(SETS * ROWS, 32);
 
-// The pass for the highest sequence under `below`. A whole warp calls it, lane l with the spans of rows l + 32 i.
+// A warp holds a tile's spans, lane l those of rows l + 32 i. If there is only one row, every lane has it.
+DEVICE int row_of_lane(int i) { return TILE_ROWS == 1 ? 0 : 32 * i + threadIdx.x % 32; }
+DEVICE int least_of_rows(int x) { return TILE_ROWS == 1 ? x : __reduce_min_sync(ALL_LANES, x); }
+DEVICE int most_of_rows(int x) { return TILE_ROWS == 1 ? x : __reduce_max_sync(ALL_LANES, x); }
+
+// The pass for the highest sequence under `below`. A whole warp calls it.
 DEVICE Pass next_pass(const Span (&spans)[ROWS_PER_LANE], int below, const Item& item) {
   int sequence = -1, low = FAR, high = 0;
   for (const Span& span : spans) sequence = max(sequence, span.sequence < below ? span.sequence : -1);
-  sequence = __reduce_max_sync(ALL_LANES, sequence);
+  sequence = most_of_rows(sequence);
   if (sequence < 0) return {-1, 0, 0};
   for (const Span& span : spans)
     if (span.sequence == sequence) low = min(low, span.low), high = max(high, span.high);
-  const u32 first = __reduce_min_sync(ALL_LANES, low) / STAGE_KEYS;
-  const u32 stages = ceil_div(__reduce_max_sync(ALL_LANES, high), STAGE_KEYS) - first;
+  const u32 first = least_of_rows(low) / STAGE_KEYS;
+  const u32 stages = ceil_div(most_of_rows(high), STAGE_KEYS) - first;
   const auto edge = [&](u64 fraction) { return int(first + (stages * fraction >> 32)) * STAGE_KEYS; };
   return {sequence, edge(item.begin), edge(item.end)};
 }

@@ -14,6 +14,8 @@ from keysift.cli.bench.inputs import LATENT_DIM, PAGE, ROPE_DIM, Batch, Indexer
 from keysift.cli.bench.suites import selection
 from keysift.cli.bench.suites.attention import attend, dense_peer, llama_inputs
 from keysift.cli.bench.workload import Call, Case, Ours, Peer, Sizes, Workload, short
+from keysift.hf.mass import heaviest
+from keysift.hf.options import Options
 
 _LONGEST_DENSE_PREFILL = 131072  # at 1M it takes seconds a call
 
@@ -76,9 +78,15 @@ def layer(sizes: Sizes) -> Iterator[Workload]:
                 yield Workload(name, partial(case, sizes, batch), group, batch.context)
 
 
-def _llama_case(batch: Batch, k: int, block_size: int, block_topk: int) -> Case:
-    """A decode step of a model with no indexer: each KV head selects from its own keys."""
+def _llama_case(batch: Batch, k: int, block_size: int, block_topk: int, *, patched: bool = False) -> Case:
+    """A decode step of a model with no indexer: each KV head selects from its own keys.
+
+    It ranks by the sum of its query heads' logits or, as a `patched` model does, by that of their probabilities.
+    """
     q, kv, rows, cache = llama_inputs(batch)
+    if patched:
+        rows.sequences, rows.max_length = torch.arange(len(q), dtype=torch.int32), batch.context
+        rows.max_query_length = 1
     new_keys, new_values = inputs.normal(2, len(q), 8, 128, dtype=torch.float16)
     pooled = keysift.pool_keys(kv.k, rows, block_size=block_size)
     first, last = 4, k // 16
@@ -88,15 +96,24 @@ def _llama_case(batch: Batch, k: int, block_size: int, block_topk: int) -> Case:
         keysift.append(kv.k, new_keys, rows)
         keysift.append(kv.v, new_values, rows)
         keysift.pool_keys(kv.k, rows, block_size=block_size, out=pooled)
+        if patched:
+            options = Options(k, None, block_size, block_topk, first, last, False)
+            return heaviest(q, kv.k, pooled, rows, options, q.shape[2] ** -0.5)
         blocks: dict[str, Any] = {"block_size": block_size, "block_topk": block_topk, "pooled": pooled}
         return keysift.hisa_select(q, kv.k, rows, k, relu=False, keep_first=first, keep_last=last, **blocks)
 
-    check = partial(checks.hisa_select, Indexer(q, kv.k, rows, relu=False), block_size, block_topk, keep=(first, last))
+    def check(indices: Tensor) -> None:
+        if not patched:
+            checks.hisa_select(Indexer(q, kv.k, rows, relu=False), block_size, block_topk, indices, keep=(first, last))
+        elif (indices.diff() <= 0).any() or indices[..., 0].any() or (indices[..., -1] != batch.context - 1).any():
+            raise ValueError("wrong result: a selection does not ascend from the first token to the last")
+
     return Case(_then_attend(Ours(select, check), q, kv, rows), [dense_peer(q, rows, cache)])
 
 
 def llama(sizes: Sizes) -> Iterator[Workload]:
-    batch, k = selection.decode(sizes, 8, 131072), sizes.budget(1024)
-    for block_size, block_topk in ((16, sizes.budget(256)), (64, sizes.budget(128))):
-        name = f"step {batch.sequences}x{short(batch.context)}, k={k}, {block_topk} blocks of {block_size}"
-        yield Workload(name, partial(_llama_case, batch, k, block_size, block_topk))
+    batch, k, block_topk = selection.decode(sizes, 8, 131072), sizes.budget(1024), sizes.budget(128)
+    for block_size, patched in ((16, False), (64, False), (16, True)):
+        blocks = f"{'as patched, ' if patched else ''}{block_topk} blocks of {block_size}"
+        name = f"step {batch.sequences}x{short(batch.context)}, k={k}, {blocks}"
+        yield Workload(name, partial(_llama_case, batch, k, block_size, block_topk, patched=patched))
