@@ -5,11 +5,11 @@ import torch
 
 import keysift
 import oracles
-from core.cases import ATTENDERS, choose
+from core.cases import ATTENDERS, Attender, choose
 from keysift.attention import decode, hopper, plan
 from oracles import assert_attention_close
-from poison import Guarded, poison_allocations
-from scenes import Scene, normal
+from poison import Guarded, assert_same_bits, poison_allocations
+from scenes import BF16, Scene, normal
 
 pytest_plugins = ["tuned"]
 
@@ -32,3 +32,16 @@ def test_warps_splits_and_clusters(tuned_device, monkeypatch, name, warps, split
     actual = keysift.sparse_attention(q, kv, scene.rows, indices, return_lse=True, out=out.tensor, **options)
     assert_attention_close(actual, oracles.attention(scene, q, keys, values, indices, **options), q.dtype)
     out.assert_intact()
+
+
+@pytest.mark.parametrize("shared_by", ["a page", "a head"])
+def test_scales_that_several_tokens_share(tuned_device, shared_by):
+    scene = Scene(tuned_device, [(0, 0, 700)] * 9, 16, max_query_length=1)
+    q, kv, _, _ = Attender(4, 2, 128, BF16, "fp8", 16).inputs(scene)
+    pages = len(kv.k.data) if shared_by == "a page" else 1
+    scale = (0.1 + torch.rand(pages, 1, 2, 1, device=tuned_device)).expand(*kv.k.data.shape[:3], 1)
+    shared, separate = (
+        keysift.KVCache(keysift.Store(kv.k.data, each), keysift.Store(kv.v.data, each))
+        for each in (scale, scale.contiguous())
+    )
+    assert_same_bits(keysift.paged_attention(q, shared, scene.rows), keysift.paged_attention(q, separate, scene.rows))

@@ -32,6 +32,11 @@ def _is_readable(store: Tokens) -> bool:
     return scales_fit and is_aligned(store.data)
 
 
+def _has_one_scale(store: Tokens) -> bool:
+    """Whether all tokens of a head share it, and not only those of a page."""
+    return store.scale is not None and not any(store.scale.stride()[:-2])
+
+
 def _is_covered(job: Attention, v: Tokens) -> bool:
     return (
         job.rope is None
@@ -73,7 +78,7 @@ def attend(job: Attention) -> bool:
         GATE_FORMAT=-1 if gate is None or parts > 1 else FORMATS[gate.dtype],
         GROUPS=k.groups,
         HALF_SCALES=k.scale is not None and k.scale.dtype == torch.float16,
-        FIXED_SCALES=k.has_fixed_scale and v.has_fixed_scale,
+        FIXED_SCALES=_has_one_scale(k) and _has_one_scale(v),
         WARPS=plan.warps,
         INDEX_BYTES=0 if indices is None else indices.element_size(),
         SOFTCAP=job.softcap is not None,

@@ -45,7 +45,7 @@ def _takes(job: Attention) -> bool:
     q, k, rope = job.q, job.k, job.rope
     if job.v is not None or rope is None or job.mask is not None:
         return False
-    if job.indices is not None and not job.indices.shape[2]:  # it has no address, and would read as missing
+    if job.indices is not None and not job.indices.shape[2]:
         return False
     if (k.heads, k.dim, rope.dim, rope.groups, rope.data.dtype) != (1, 512, 64, 0, q.dtype):
         return False

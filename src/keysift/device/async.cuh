@@ -20,7 +20,7 @@ struct Barrier {
     __syncwarp();
     if (threadIdx.x % 32 == 0) arrive();
   }
-  // One arrival, which also makes the phase wait for `bytes` of bulk or tensor copies.
+  // One arrival, which also makes the phase wait for `bytes` of box copies or messages.
   DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
@@ -38,17 +38,11 @@ struct Barrier {
                  : "memory");
     return passed;
   }
-  // Building with WAIT_LIMIT, in clock cycles, turns a deadlock into a trap.
   DEVICE void wait(int parity) {
-#ifdef WAIT_LIMIT
-    for (const u32 began = clock(); !has_passed(parity);)
-      if (u32(clock()) - began > WAIT_LIMIT) __trap();
-#else
     asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(
                      shared_address(this)),
                  "r"(parity)
                  : "memory");
-#endif
   }
 };
 
@@ -71,14 +65,6 @@ DEVICE void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// Both addresses and `bytes` are multiples of 16.
-DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& landed) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                   shared_address(to)),
-               "l"(from), "r"(bytes), "r"(shared_address(&landed))
-               : "memory");
-}
-
 // From tensor_map.py. Put it first in an `Args` that the kernel takes as `const __grid_constant__`.
 struct alignas(64) TensorMap {
   u64 words[16];
@@ -94,7 +80,7 @@ DEVICE void copy_box(void* to, const TensorMap& map, int x, int y, int z, Barrie
       : "memory");
 }
 
-// Orders ordinary accesses to shared memory, copy_async among them, with those of wgmma and of bulk and box copies.
+// Orders ordinary accesses to shared memory, copy_async among them, with those of wgmma and of box copies.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Named barriers, for whole warps. `id` is 1 to 15, and `threads` counts those that sync and those that only arrive.

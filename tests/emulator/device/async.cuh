@@ -138,11 +138,6 @@ DEVICE void wait_copies() {
   if (copies.groups > PENDING) copies.land(copies.group_ends[(copies.groups - PENDING - 1) % copies.MOST]);
 }
 
-DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& landed) {
-  emu::start_copy(to, from, bytes, 16);
-  landed.await({.barrier = &landed, .to = static_cast<u8*>(to), .from = from, .bytes = bytes});
-}
-
 DEVICE void copy_box(void* to, const TensorMap& map, int x, int y, int z, Barrier& landed) {
   const int bytes = map.box[0] * map.box[1] * map.box[2] * map.element_bytes;
   if (shared_address(to) % 128 || x * map.element_bytes % 16) emu::fail("a box is not aligned");
