@@ -17,6 +17,7 @@ pytest.register_assert_rewrite("oracles", "poison")
 
 from hypothesis import HealthCheck, settings  # noqa: E402
 
+from keysift.device.replay import REPLAYS  # noqa: E402
 from poison import poison_allocations  # noqa: E402
 
 settings.register_profile(
@@ -75,6 +76,11 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_replays():
+    REPLAYS.clear()  # they would keep the plans that another test forced
 
 
 @pytest.fixture

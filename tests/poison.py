@@ -13,7 +13,7 @@ def poison(tensor):
 
 
 def poison_allocations(monkeypatch):
-    for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
+    for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (torch.Tensor, "new_empty")):
         allocate = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, _new=allocate, **kwargs: poison(_new(*args, **kwargs)))
 

@@ -11,6 +11,7 @@ import oracles
 from core.cases import Attender, choose
 from keysift.attention import hopper, mla
 from keysift.attention.mla import Plan
+from keysift.device.replay import REPLAYS
 from oracles import assert_attention_close
 from poison import Guarded, assert_same_bits, poison_allocations
 from scenes import BF16, F16, PACKED, Scene, decode, normal
@@ -44,7 +45,12 @@ def force(monkeypatch):
     """Sends attention to the MLA kernels, with a given plan."""
     poison_allocations(monkeypatch)
     monkeypatch.setattr(hopper, "attend", lambda job: mla.attend(job) or pytest.fail("the kernel declined"))
-    return lambda *forced: monkeypatch.setattr(mla, "plan", lambda *shape: Plan(*forced))
+
+    def use(*forced):
+        monkeypatch.setattr(mla, "plan", lambda *shape: Plan(*forced))
+        REPLAYS.clear()
+
+    return use
 
 
 def assert_right(scene, inputs, indices=None, out_dtype=None, **options):

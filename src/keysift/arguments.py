@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import cast
 
 import torch
 from torch import Tensor
+
+from keysift.recording import new_tensor
 
 FP8 = torch.float8_e4m3fn
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -66,7 +67,7 @@ def expect_writable(name: str, value: Tensor) -> None:
 def output(out: Tensor | None, dtypes: Sequence[torch.dtype], shape: Shape, device: torch.device) -> Tensor:
     """The caller's `out`, checked, or a new tensor of the first of `dtypes`."""
     if out is None:
-        return torch.empty(cast(Sequence[int], shape), dtype=dtypes[0], device=device)
+        return new_tensor(shape, dtypes[0], device)
     expect_tensor("out", out, dtypes, shape, device)
     expect_writable("out", out)
     return out

@@ -18,7 +18,7 @@ from unittest import mock
 
 from triton.runtime.cache import get_cache_manager
 
-from keysift.device import backend, nvrtc, tensor_map
+from keysift.device import backend, nvrtc, replay, tensor_map
 
 HERE = Path(__file__).parent
 AVAILABLE = platform.machine() == "x86_64" and shutil.which("g++") is not None
@@ -82,7 +82,7 @@ def _load(kernel):
     kernel._args_bytes = ctypes.c_long.in_dll(kernel._library, "args_bytes").value
 
 
-def _encode_tensor_map(address, size, shape, strides, box, swizzle):
+def _encode_tensor_map(size, shape, strides, box, swizzle, address):
     """The `TensorMap` of this folder's async.cuh, if the driver would accept it."""
     aligned = all(x % 16 == 0 for x in (address, *strides, box[0] * size))
     if not aligned or min(shape + box) < 1 or max(box) > 256 or (swizzle and box[0] * size != 128):
@@ -95,7 +95,8 @@ def emulated(multiprocessors=4, seed=0):
     """Yields a list that gains a `Launch` for each kernel run. Calls that no tuned kernel takes run in PyTorch."""
     launches = []
 
-    def submit(kernel, grid, threads, shared_bytes, cluster, dependent, parameters):
+    def submit(kernel, launch, parameters):
+        grid, threads, shared_bytes, cluster, dependent = launch
         shape = (*(*grid, 1, 1)[:3], threads, shared_bytes, cluster, dependent)
         possible = min(grid) > 0 and max(shape[1:3]) < 1 << 16 and grid[0] % cluster == 0 and cluster <= 16
         if not (possible and threads in range(32, 1025, 32) and shared_bytes <= _SHARED_BYTES):
@@ -107,6 +108,7 @@ def emulated(multiprocessors=4, seed=0):
 
     with (
         mock.patch.multiple(nvrtc.Kernel, _load=_load, _submit=submit),
+        mock.patch.dict(replay.REPLAYS, clear=True),
         mock.patch.object(tensor_map, "_encode", _encode_tensor_map),
         mock.patch.object(backend, "_choose", return_value=("hopper", "eager")),
         mock.patch.object(backend, "_INTERPRETER", backend.Gpu(90, multiprocessors, _SHARED_BYTES)),

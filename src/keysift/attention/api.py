@@ -19,6 +19,8 @@ from keysift.attention.job import Attention, Result
 from keysift.device.backend import dispatch
 from keysift.device.layout import dense_last_axis
 from keysift.device.operator import operator
+from keysift.device.replay import replayed
+from keysift.recording import new_tensor
 from keysift.rows import BoundRows, Rows, bind, max_length_of
 from keysift.store import KVCache, Store, Tokens, tokens_of
 
@@ -109,11 +111,12 @@ def _attend(
     expect_optional("sink", sink, FLOATS, (heads,), device)
     expect_optional("gate", gate, FLOATS, shape, device)
     out = output(out, (q.dtype, torch.float32), shape, device)
-    lse = torch.empty(shape[:2], dtype=torch.float32, device=device) if return_lse else None
+    lse = new_tensor(shape[:2], torch.float32, device) if return_lse else None
     _attention(q, k, v, rope, bound, indices, mask, float(scale), softcap, bool(batch_invariant), sink, gate, out, lse)
     return (out, lse) if return_lse else out
 
 
+@replayed
 def sparse_attention(
     q: Tensor,
     kv: KVCache,
@@ -147,6 +150,7 @@ def sparse_attention(
     return _attend(q, kv, rows, indices, None, scale, sink, softcap, gate, return_lse, batch_invariant, out)
 
 
+@replayed
 def paged_attention(
     q: Tensor,
     kv: KVCache,

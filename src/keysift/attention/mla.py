@@ -12,7 +12,7 @@ from keysift.attention.splits import destination, floats_struct
 from keysift.device.backend import Gpu, gpu
 from keysift.device.layout import ceil_div, ceil_pow2, is_aligned
 from keysift.device.nvrtc import kernel
-from keysift.device.struct_args import address, is_addressable, rows_form, rows_struct, strided_struct
+from keysift.device.struct_args import is_addressable, matrix_struct, rows_form, rows_struct, strided_struct
 
 _TILE = 64
 _WIDE = 64
@@ -77,8 +77,7 @@ def attend(job: Attention) -> bool:
         threads, shared_bytes = 256, (_TILE + block) * _VECTOR_BYTES + 1024
     latents = (
         *rows_struct(job.rows, k),
-        address(indices),
-        0 if indices is None else indices.stride(0),
+        *matrix_struct(indices),
         width,
         parts,
         ceil_div(ceil_div(width, _TILE), parts) * _TILE,

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from keysift.attention.job import Result
 from keysift.device.layout import ceil_div, ceil_pow2, is_aligned
-from keysift.device.nvrtc import kernel
+from keysift.device.nvrtc import Struct, kernel
+from keysift.recording import new_tensor
 
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
@@ -24,26 +25,20 @@ def can_write(result: Result) -> bool:
     return result.out.shape[2] % 4 == 0 and is_aligned(result.out) and (result.gate is None or is_aligned(result.gate))
 
 
-def floats_struct(x: Tensor | None) -> tuple[int, ...]:
+def floats_struct(x: Tensor | None) -> Struct:
     """`x`, which is `[T, H, dim]` or `[H]`, as the `Floats` of result.cuh."""
     if x is None:
-        return 0, 0, 0, 0
-    return x.data_ptr(), FORMATS[x.dtype], *(x.stride()[:2] if x.ndim == 3 else (0, 0))
+        return None, 0, 0, 0
+    return x, FORMATS[x.dtype], *(x.stride()[:2] if x.ndim == 3 else (0, 0))
 
 
-def _result_struct(result: Result) -> tuple[int, ...]:
+def _result_struct(result: Result) -> Struct:
     out, lse, sink, gate = result
-    return (
-        *floats_struct(out),
-        *floats_struct(gate),
-        *floats_struct(sink),
-        0 if lse is None else lse.data_ptr(),
-        out.shape[1],
-    )
+    return *floats_struct(out), *floats_struct(gate), *floats_struct(sink), lse, out.shape[1]
 
 
 @contextlib.contextmanager
-def destination(result: Result, parts: int) -> Iterator[tuple[int, ...]]:
+def destination(result: Result, parts: int) -> Iterator[Struct]:
     """The `Result` struct for one kernel that attends to each row in `parts` parts. Leaving the block merges them.
 
     The kernel writes every part's lse. The values of a part whose lse is infinite are ignored.
@@ -55,11 +50,9 @@ def destination(result: Result, parts: int) -> Iterator[tuple[int, ...]]:
     chunks = min(ceil_pow2(ceil_div(parts, _CHUNK)), _MOST_CHUNKS)
     shape = {"CHUNKS": chunks, "CHUNK": min(ceil_pow2(parts), _CHUNK), "VECTORS_PER_HEAD": dim // 4}
     merge = kernel("attention/merge.cu", result.out.device, **shape)
-    values = parts * count * heads * dim
-    scratch = torch.empty(values + values // dim, dtype=torch.float32, device=result.out.device)
-    outs = scratch.data_ptr()
-    lses = outs + 4 * values
-    yield (outs, FORMATS[torch.float32], heads * dim, dim, *floats_struct(None), *floats_struct(None), lses, heads)
+    outs = new_tensor((parts * count, heads, dim), torch.float32, result.out.device)
+    lses = new_tensor((parts * count, heads), torch.float32, result.out.device)
+    yield _result_struct(Result(outs, lses))
     merge.launch(
         (ceil_div(count * heads * dim // 4, _THREADS // chunks),),
         _THREADS,

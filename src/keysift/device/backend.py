@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from keysift.recording import spoil
+
 SWITCH = "KEYSIFT_KERNELS"
 L2_BYTES = 32 << 20  # how much data a kernel can expect a Hopper GPU's L2 to keep
 _SETTINGS = ("auto", "portable", "torch", "interpreter")
@@ -76,6 +78,7 @@ def attempt(family: str, function: str, device: torch.device, *args: Any) -> boo
     try:
         return tuned(*args)
     except BuildError as error:
+        spoil()
         _unbuildable.add((family, function))
         warnings.warn(f"keysift is using its portable {family} kernels: {error}", stacklevel=2)
         return False
@@ -85,6 +88,7 @@ def dispatch(family: str, function: str, device: torch.device, *args: Any) -> No
     """Runs `keysift.<family>.<backend>.<function>(*args)` on the best back end that takes the call."""
     if attempt(family, function, device, *args):
         return
+    spoil()
     if backends(device)[-1] == "eager":
         with torch.autocast(device.type, enabled=False):
             getattr(_module(family, "eager"), function)(*args)

@@ -9,17 +9,6 @@ using i64 = long long;
 
 #define DEVICE __device__ __forceinline__
 
-// A tensor of int32 or int64, which may be missing.
-struct Ints {
-  const void* data;
-  i64 wide;
-
-  DEVICE explicit operator bool() const { return data != nullptr; }
-  DEVICE i64 operator[](i64 at) const {
-    return wide ? static_cast<const i64*>(data)[at] : static_cast<const int*>(data)[at];
-  }
-};
-
 template <class T>
 DEVICE constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;

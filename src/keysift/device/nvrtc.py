@@ -15,10 +15,15 @@ import torch
 from torch import Tensor
 
 from keysift.device.backend import BuildError, gpu
+from keysift.recording import CURRENT, Derived, Words
 
 PACKAGE = Path(__file__).parent.parent
 
 Defines = tuple[tuple[str, int | str], ...]
+Struct = tuple[Tensor | int | None, ...]
+Shape = tuple[tuple[int, ...], int, int, int, bool]  # the positional arguments of `Kernel.launch`
+
+_Parameters = ctypes.c_int64 * 128  # more than any `Args` takes
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -61,27 +66,25 @@ def compile_source(source: str, defines: Defines) -> bytes:
     return bytes(cubin)
 
 
-def ints(x: Tensor | None) -> tuple[int, int]:
-    """An int32 or int64 tensor as the `Ints` of basics.cuh."""
-    return (0, 0) if x is None else (x.data_ptr(), x.element_size() == 8)
-
-
-def _words(fields: dict[str, Any]) -> list[int | float]:
-    words: list[int | float] = []
-    for value in fields.values():
-        if isinstance(value, tuple):
-            words += value
-        else:
-            words.append(value.data_ptr() if isinstance(value, Tensor) else 0 if value is None else value)
-    return words
+def _pack(fields: dict[str, Any]) -> tuple[Words, dict[int, Tensor | Derived]]:
+    """The words of `Args`, and the source of each that depends on an address."""
+    words: Words = []
+    sources: dict[int, Tensor | Derived] = {}
+    for field in fields.values():
+        for value in field if type(field) is tuple else (field,):
+            if value is None or isinstance(value, int | float):
+                words.append(0 if value is None else value)
+            else:
+                sources[len(words)] = value
+                words += value.encode(value.tensor.data_ptr()) if isinstance(value, Derived) else [value.data_ptr()]
+    return words, sources
 
 
 @functools.lru_cache(1024)
-def _launch_config(
-    grid: tuple[int, ...], threads: int, shared_bytes: int, cluster: int, dependent: bool, stream: int
-) -> Any:
+def _launch_config(shape: Shape, stream: int) -> Any:
     from cuda.bindings import driver
 
+    grid, threads, shared_bytes, cluster, dependent = shape
     attributes = []
     if cluster > 1:
         attributes.append(driver.CUlaunchAttribute())
@@ -127,7 +130,7 @@ class Kernel:
         checked(driver.cuFuncSetAttribute(self._function, named.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most))
         checked(driver.cuFuncSetAttribute(self._function, named.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1))
 
-    def _match_args(self, fields: dict[str, Any], words: list[int | float]) -> struct.Struct:
+    def _match_args(self, fields: dict[str, Any], words: Words) -> struct.Struct:
         body = re.findall(r"struct Args \{(.*?)\n\};", (PACKAGE / self.source).read_text(), re.DOTALL)[0]
         declared = re.findall(r"(\w+)[,;]", re.sub("//.*", "", body))
         layout = "".join("d" if isinstance(word, float) else "q" for word in words)
@@ -150,19 +153,22 @@ class Kernel:
 
         A `dependent` kernel may start before the one ahead of it ends, and must wait for it before touching memory.
         """
-        words = _words(fields)
+        words, sources = _pack(fields)
         self._layout = self._layout or self._match_args(fields, words)
-        # The first word is the driver's array of parameter addresses, and the rest is the one parameter.
-        parameters = (ctypes.c_int64 * (len(words) + 8))()
-        address = ctypes.addressof(parameters)
-        self._layout.pack_into(parameters, 0, address + 8, *words)
-        self._submit(grid, threads, shared_bytes, cluster, dependent, address)
+        submit = functools.partial(self._run, self._layout, (grid, threads, shared_bytes, cluster, dependent))
+        if recording := CURRENT.get():
+            recording.add_launch(submit, words, sources)
+        submit(words)
 
-    def _submit(
-        self, grid: tuple[int, ...], threads: int, shared_bytes: int, cluster: int, dependent: bool, parameters: int
-    ) -> None:
-        stream = torch._C._cuda_getCurrentRawStream(self.device.index)
-        config = _launch_config(grid, threads, shared_bytes, cluster, dependent, stream)
+    def _run(self, layout: struct.Struct, shape: Shape, words: Words) -> None:
+        # The first word is the driver's array of parameter addresses, and the rest is the one parameter.
+        parameters = _Parameters()
+        address = ctypes.addressof(parameters)
+        layout.pack_into(parameters, 0, address + 8, *words)
+        self._submit(shape, address)
+
+    def _submit(self, shape: Shape, parameters: int) -> None:
+        config = _launch_config(shape, torch._C._cuda_getCurrentRawStream(self.device.index))
         self._driver.cuCtxSetCurrent(self._context)  # a new thread has none yet
         checked(self._driver.cuLaunchKernelEx(config, self._function, parameters, 0))
 

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from keysift.device.nvrtc import Struct
 from keysift.rows import BoundRows
 from keysift.store import Tokens
 
@@ -31,17 +32,13 @@ def rows_form(rows: BoundRows) -> dict[str, int]:
     }
 
 
-def address(x: Tensor | None) -> int:
-    return 0 if x is None else x.data_ptr()
-
-
-def rows_struct(rows: BoundRows, store: Tokens) -> tuple[int, ...]:
+def rows_struct(rows: BoundRows, store: Tokens) -> Struct:
     table = rows.page_table
     return (
-        rows.ends.data_ptr(),
-        address(rows.starts),
-        address(rows.sequences),
-        address(rows.offsets if table is None else table),
+        rows.ends,
+        rows.starts,
+        rows.sequences,
+        rows.offsets if table is None else table,
         rows.size,
         rows.limit,
         rows.sequence_count,
@@ -50,9 +47,14 @@ def rows_struct(rows: BoundRows, store: Tokens) -> tuple[int, ...]:
     )
 
 
-def strided_struct(x: Tensor | None) -> tuple[int, ...]:
+def strided_struct(x: Tensor | None) -> Struct:
     """`x` is a store's data or scale."""
     if x is None:
-        return 0, 0, 0, 0
+        return None, 0, 0, 0
     strides, size = x.stride(), x.element_size()
-    return x.data_ptr(), strides[0] * size, strides[1] * size if len(strides) == 4 else 0, strides[-2] * size
+    return x, strides[0] * size, strides[1] * size if len(strides) == 4 else 0, strides[-2] * size
+
+
+def matrix_struct(x: Tensor | None) -> Struct:
+    """A pointer, and then the stride of its rows in elements."""
+    return x, 0 if x is None else x.stride(0)

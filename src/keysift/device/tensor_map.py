@@ -6,12 +6,13 @@ import functools
 from torch import Tensor
 
 from keysift.device.nvrtc import checked
+from keysift.recording import Derived
 
 Triple = tuple[int, int, int]
 
 
-def tensor_map(x: Tensor, box: Triple, *, swizzle: bool = True) -> tuple[int, ...]:
-    """The `TensorMap` of `x[z, y, x]`, as words for `Kernel.launch`. A kernel must already be loaded on its device.
+def tensor_map(x: Tensor, box: Triple, *, swizzle: bool = True) -> Derived:
+    """The `TensorMap` of `x[z, y, x]`, as a field for `Kernel.launch`. A kernel must already be loaded on its device.
 
     Args:
         x: three axes, none empty. Its address and its outer strides are multiples of 16 bytes.
@@ -21,12 +22,12 @@ def tensor_map(x: Tensor, box: Triple, *, swizzle: bool = True) -> tuple[int, ..
     size = x.element_size()
     # An axis of length 1 may have any stride, and the driver would check it.
     y_stride, z_stride = (x.stride(axis) * size if x.shape[axis] > 1 else 16 for axis in (1, 0))
-    return _encode(x.data_ptr(), size, tuple(x.shape[::-1]), (y_stride, z_stride), box[::-1], swizzle)
+    return Derived(x, functools.partial(_encode, size, tuple(x.shape[::-1]), (y_stride, z_stride), box[::-1], swizzle))
 
 
 @functools.lru_cache(1024)
 def _encode(
-    address: int, size: int, shape: Triple, strides: tuple[int, int], box: Triple, swizzle: bool
+    size: int, shape: Triple, strides: tuple[int, int], box: Triple, swizzle: bool, address: int
 ) -> tuple[int, ...]:
     from cuda.bindings import driver
 

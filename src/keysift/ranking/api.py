@@ -8,8 +8,10 @@ from torch import Tensor
 from keysift.arguments import FLOATS, INTEGERS, MAX_K, MAX_LENGTH, expect_int, expect_optional, expect_tensor, output
 from keysift.device.layout import dense_last_axis
 from keysift.device.operator import operator
+from keysift.device.replay import replayed
 from keysift.ranking.job import Ranking, rank
 from keysift.ranking.merge import merge
+from keysift.recording import new_tensor
 
 
 @operator("indices", "values")
@@ -30,6 +32,7 @@ def _topk(
     rank(Ranking(scores, indices, values, lengths, starts, offsets, page_table, page_size, sequences, out_rows))
 
 
+@replayed
 def topk(
     scores: Tensor,
     k: int,
@@ -76,7 +79,7 @@ def topk(
     if out_rows is not None and (out is None or return_scores):
         raise ValueError("out_rows is given; it needs out, and does not go with return_scores")
     indices = output(out, (torch.int32,), (count if out_rows is None else "rows", k), device)
-    values = torch.empty((count, k), dtype=torch.float32, device=device) if return_scores else None
+    values = new_tensor((count, k), torch.float32, device) if return_scores else None
     _topk(scores, indices, values, lengths, starts, offsets, page_table, page_size, sequences, out_rows)
     return (indices, values) if return_scores else indices
 

@@ -6,34 +6,35 @@ from torch import Tensor
 from keysift.device import nvrtc
 from keysift.device.backend import L2_BYTES, gpu
 from keysift.device.layout import ceil_div, is_aligned
+from keysift.device.struct_args import matrix_struct
 from keysift.ranking.job import ABSENT_BITS, Ranking
 from keysift.ranking.plan import CAPACITY, Plan, plan_ranking, sample_depth
 
 _FORMATS = {torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"}
 
 
-def _matrix(x: Tensor | None) -> tuple[int, int]:
-    return (0, 0) if x is None else (x.data_ptr(), x.stride(0))
+def _ints(x: Tensor | None) -> nvrtc.Struct:
+    """The `Ints` of row.cuh."""
+    return x, x is not None and x.element_size() == 8
 
 
-def _job_struct(job: Ranking) -> tuple[int, ...]:
+def _job_struct(job: Ranking) -> nvrtc.Struct:
     """The `Job` of row.cuh."""
-    (rows, width), (address, stride), table = job.scores.shape, _matrix(job.scores), job.page_table
+    (rows, width), table = job.scores.shape, job.page_table
     return (
-        address,
-        address + ((rows - 1) * stride + width) * job.scores.element_size(),
-        stride,
+        *matrix_struct(job.scores),
+        ((rows - 1) * job.scores.stride(0) + width) * job.scores.element_size(),
         width,
-        *_matrix(job.indices),
+        *matrix_struct(job.indices),
         job.indices.shape[1],
-        *_matrix(job.values),
-        *nvrtc.ints(job.lengths),
-        *nvrtc.ints(job.starts),
-        *nvrtc.ints(job.offsets),
-        *nvrtc.ints(job.sequences),
-        *nvrtc.ints(table),
+        *matrix_struct(job.values),
+        *_ints(job.lengths),
+        *_ints(job.starts),
+        *_ints(job.offsets),
+        *_ints(job.sequences),
+        *_ints(table),
         *((0, 0, 0, 0) if table is None else (table.stride(0), *table.shape, job.page_size)),
-        *nvrtc.ints(job.out_rows),
+        *_ints(job.out_rows),
         job.indices.shape[0],
         ABSENT_BITS if job.skip_absent else 0,
     )

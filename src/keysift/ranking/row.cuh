@@ -4,10 +4,21 @@
 #include "device/numbers.cuh"
 #include "ranking/tile.cuh"
 
+// A tensor of int32 or int64, which may be missing. Its width is no macro, as a call has up to six of them.
+struct Ints {
+  const void* data;
+  i64 wide;
+
+  DEVICE explicit operator bool() const { return data != nullptr; }
+  DEVICE i64 operator[](i64 at) const {
+    return wide ? static_cast<const i64*>(data)[at] : static_cast<const int*>(data)[at];
+  }
+};
+
 // hopper.py packs this. Strides are in elements.
 struct Job {
-  const u8 *scores, *scores_end;
-  i64 score_stride, width;
+  const u8* scores;
+  i64 score_stride, score_bytes, width;
   int* indices;
   i64 index_stride, k;
   float* values;
@@ -71,7 +82,7 @@ struct Row {
     end = begin + int(high - low);
     base = first - begin;
     safe_begin = u64(base) < u64(job.scores) ? 4 : 0;
-    safe_end = u64(base + (end + 3 & ~3)) > u64(job.scores_end) ? end & ~3 : end;
+    safe_end = u64(base + (end + 3 & ~3)) > u64(job.scores + job.score_bytes) ? end & ~3 : end;
     offset = added.low;
     sequence = job.sequences ? listed.value() : row;
   }

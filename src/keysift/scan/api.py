@@ -6,6 +6,7 @@ from torch import Tensor
 from keysift.arguments import FLOATS, INTEGERS, expect_tensor, output
 from keysift.device.backend import dispatch
 from keysift.device.operator import operator
+from keysift.device.replay import replayed
 
 
 def _scan(x: Tensor, exclusive: bool, out: Tensor) -> None:
@@ -30,6 +31,7 @@ def _cumsum_in_place(x: Tensor, exclusive: bool) -> None:
     _scan(x, exclusive, x)
 
 
+@replayed
 def cumsum(x: Tensor, *, exclusive: bool = False, out: Tensor | None = None) -> Tensor:
     """Prefix sums along the last axis, in `x`'s dtype, with the same bits on every run.
 

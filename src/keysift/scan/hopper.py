@@ -5,6 +5,7 @@ from torch import Tensor
 
 from keysift.device import nvrtc
 from keysift.device.layout import ceil_div
+from keysift.recording import new_tensor
 from keysift.scan.plan import Plan, plan_scan
 from keysift.scan.tree import tree_nodes
 
@@ -22,7 +23,7 @@ _SHARED_BYTES = 512
 
 
 def _zeros(count: int, device: torch.device) -> Tensor:
-    words = torch.empty(count, dtype=torch.int64, device=device)
+    words = new_tensor((count,), torch.int64, device)
     nvrtc.kernel("scan/clear.cu", device).launch((ceil_div(count, 256),), 256, 0, 1, True, words=words, count=count)
     return words
 

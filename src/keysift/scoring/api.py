@@ -6,6 +6,8 @@ from torch import Tensor
 from keysift.arguments import FLOATS, FP8, expect_int, expect_optional, expect_tensor, output
 from keysift.device.layout import ceil_div, dense_last_axis
 from keysift.device.operator import operator
+from keysift.device.replay import replayed
+from keysift.recording import new_tensor
 from keysift.rows import BoundRows, Rows, bind, max_length_of
 from keysift.scoring.job import Query, Scoring, score
 from keysift.store import Store, Tokens, tokens_of
@@ -44,6 +46,7 @@ def _index_scores(
     score(Scoring(make_query(q, weights, rows, relu, batch_invariant), keys, out, fill=fill))
 
 
+@replayed
 def index_scores(
     q: Tensor,
     keys: Store | Tensor,
@@ -73,7 +76,7 @@ def index_scores(
     width = max_length_of(rows, bound)
     if out is None:
         padded = (bound.size, tokens.heads, ceil_div(width, 16) * 16)  # so that every row is aligned
-        out = torch.empty(padded, dtype=torch.float32, device=q.device)[..., :width]
+        out = new_tensor(padded, torch.float32, q.device)[..., :width]
     else:
         output(out, (torch.float32,), (bound.size, tokens.heads, width), q.device)
     _index_scores(q, tokens, bound, weights, bool(relu), bool(fill), bool(batch_invariant), out)

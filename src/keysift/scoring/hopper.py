@@ -9,9 +9,10 @@ from torch import Tensor
 from keysift.arguments import FP8
 from keysift.device.backend import L2_BYTES, gpu
 from keysift.device.layout import ceil_div, is_aligned
-from keysift.device.nvrtc import Kernel, kernel
-from keysift.device.struct_args import is_addressable, rows_form, rows_struct, strided_struct
+from keysift.device.nvrtc import Kernel, Struct, kernel
+from keysift.device.struct_args import is_addressable, matrix_struct, rows_form, rows_struct, strided_struct
 from keysift.device.tensor_map import tensor_map
+from keysift.recording import Derived
 from keysift.scoring.job import Columns, Query, Scoring
 from keysift.scoring.plan import STAGE_KEYS, HopperPlan, hopper_plan
 from keysift.store import Tokens
@@ -34,12 +35,11 @@ class Sifting(NamedTuple):
     sizes: Tensor  # int32 [T, 32] of zeros; column 0 is counted up, even past the capacity
 
 
-def _sifting_struct(sifting: Sifting | None) -> tuple[int, ...]:
+def _sifting_struct(sifting: Sifting | None) -> Struct:
     if sifting is None:
         return (0,) * 6
     blocks, scores, stride, lists, sizes = sifting
-    best = (blocks.data_ptr(), scores.data_ptr(), blocks.shape[1], stride)
-    return *best, lists.data_ptr(), sizes.data_ptr()
+    return blocks, scores, blocks.shape[1], stride, lists, sizes
 
 
 def covers(query: Query, keys: Tokens) -> bool:
@@ -65,7 +65,7 @@ def _box_keys(job: Scoring) -> int:
     return box if box >= _LEAST_BOX and heads_inside_tokens and data.stride(0) else 0
 
 
-def _key_map(job: Scoring, box: int) -> tuple[int, ...]:
+def _key_map(job: Scoring, box: int) -> Derived | Struct:
     if not box:
         return _NO_MAP
     data = job.keys.data if job.keys.paged else job.keys.data[None]
@@ -113,15 +113,15 @@ def _build(job: Scoring, tiles: HopperPlan, box: int, **modes: int) -> Kernel:
 def _inputs(job: Scoring, tiles: HopperPlan, box: int) -> dict[str, Any]:
     query, keys = job.query, job.keys
     q, size = query.q, query.q.element_size()
-    weights = (0, 0) if query.weights is None else (query.weights.data_ptr(), query.weights.stride(0))
-    blocks = (0, 0) if job.blocks is None else (job.blocks.data_ptr(), job.blocks.shape[2])
+    weights = matrix_struct(query.weights)
+    blocks = (job.blocks, 0 if job.blocks is None else job.blocks.shape[2])
     return {
         "map": _key_map(job, box),
         "rows": rows_struct(query.rows, keys),
         "window": (job.first_column, job.out.shape[2], query.keep_first, query.keep_last, *blocks),
         "schedule": (tiles.tiles, tiles.whole, tiles.splits, ceil_div(1 << 32, tiles.splits)),
         "keys": (*strided_struct(keys.data), *strided_struct(keys.scale), keys.data.stride(-2)),
-        "queries": (q.data_ptr(), q.stride(0) * size, q.stride(1) * size, *weights, q.shape[1] // keys.heads),
+        "queries": (q, q.stride(0) * size, q.stride(1) * size, *weights, q.shape[1] // keys.heads),
     }
 
 

@@ -8,7 +8,9 @@ from torch import Tensor
 from keysift.arguments import INTEGERS, MAX_K, expect_int, expect_tensor
 from keysift.device.layout import ceil_div
 from keysift.device.operator import operator
+from keysift.device.replay import replayed
 from keysift.quant.pooling import MAX_BLOCK_SIZE, pooled_shape, pooled_tokens
+from keysift.recording import new_tensor
 from keysift.rows import BoundRows, Rows, bind
 from keysift.scoring.api import expect_query, make_query
 from keysift.selection import compose
@@ -28,8 +30,8 @@ def _new_selection(
     expect_int("keep_last", keep_last, 0, MAX_K)
     if keep_first + keep_last > k:
         raise ValueError(f"keep_first + keep_last is {keep_first + keep_last}; it must fit in k, which is {k}")
-    indices = torch.empty((q.shape[0], keys.heads, k), dtype=torch.int32, device=q.device)
-    return indices, torch.empty_like(indices, dtype=torch.float32) if return_scores else None
+    indices = new_tensor((q.shape[0], keys.heads, k), torch.int32, q.device)
+    return indices, new_tensor(indices.shape, torch.float32, q.device) if return_scores else None
 
 
 @operator("indices", "values")
@@ -51,6 +53,7 @@ def _select(
         compose.flat(query, keys, scratch_bytes, indices, values)
 
 
+@replayed
 def select(
     q: Tensor,
     keys: Store | Tensor,
@@ -113,6 +116,7 @@ def _most_forced_blocks(rows: Rows, block_size: int, keep_first: int, keep_last:
     return leading + ceil_div(last - 1, block_size) + 1
 
 
+@replayed
 def hisa_select(
     q: Tensor,
     keys: Store | Tensor,

@@ -11,13 +11,14 @@ from keysift.device.lookup import pieces
 from keysift.quant.pooling import new_pooled, pool
 from keysift.ranking.job import Ranking, rank
 from keysift.ranking.merge import merge
+from keysift.recording import new_tensor
 from keysift.scoring.job import COLUMN_ALIGNMENT, Columns, Query, Scoring, score
 from keysift.selection.plan import plan_pieces
 from keysift.store import Tokens
 
 
 def _score_and_rank(job: Scoring, indices: Tensor, values: Tensor | None) -> None:
-    ranges = torch.empty((3, indices.shape[0]), dtype=torch.int32, device=indices.device)
+    ranges = new_tensor((3, indices.shape[0]), torch.int32, indices.device)
     score(job._replace(ranges=ranges))
     starts, lengths, numbers = ranges.unbind()
     ranking = Ranking(job.out.flatten(0, 1), indices, values, lengths, starts, numbers, skip_absent=True, spent=True)
@@ -58,7 +59,7 @@ def _best_columns(
     if blocks is not None and piece.columns < width:
         step = math.lcm(COLUMN_ALIGNMENT, block_size)  # a window of listed tokens holds whole blocks
         piece = piece._replace(columns=max(piece.columns // step, 1) * step)
-    scratch = torch.empty((piece.rows, groups, piece.columns), dtype=torch.float32, device=indices.device)
+    scratch = new_tensor((piece.rows, groups, piece.columns), torch.float32, indices.device)
     whole = Scoring(query, keys, scratch, columns, block_size, blocks)
     for part in pieces(count, piece.rows):
         job, best, best_values = whole, indices, values
@@ -85,7 +86,7 @@ def _block_lists(query: Query, groups: int, length: int, scratch_bytes: int) -> 
     """Pieces of rows, room for one piece's lists of blocks, and the scratch that is left."""
     count = query.rows.size
     most = min(max(scratch_bytes // (8 * 4 * groups * length), 1), count)
-    lists = torch.empty((most, groups, length), dtype=torch.int32, device=query.q.device)
+    lists = new_tensor((most, groups, length), torch.int32, query.q.device)
     return list(pieces(count, most)), lists, scratch_bytes - lists.nbytes
 
 
