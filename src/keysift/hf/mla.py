@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.models.deepseek_v32.modeling_deepseek_v32 import apply_rotary_pos_emb, apply_rotary_pos_emb_interleave
 
+import keysift
 from keysift import KVCache
 from keysift.hf.step import Step
 
@@ -24,7 +25,14 @@ def _select(
     # Stock also multiplies all scores by two positive constants, which changes no rank.
     weights = indexer.weights_proj(x.to(indexer.weights_proj.weight.dtype)).float()
     keys = step.append_keys((indexer.layer_idx, "index"), k)
-    return step.select(indexer.layer_idx, q, keys, step.rows(q.device), weights=weights) if step.selects() else None
+    if not step.selects():
+        return None
+    rows, options = step.rows(q.device), step.options
+    if options.block_topk is None:
+        return keysift.select(q, keys, rows, options.k, weights=weights)
+    blocks: dict[str, Any] = {"block_size": options.block_size, "block_topk": options.block_topk}
+    pooled = step.pages[indexer.layer_idx, "pooled"]
+    return keysift.hisa_select(q, keys, rows, options.k, pooled=pooled, weights=weights, **blocks)
 
 
 def _up_projections(module: Any, like: Tensor) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """One pass of a few columns through the layers, and what their attention modules share."""
 
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -90,13 +89,6 @@ class Step:
             pooled = self.store((name[0], "pooled"), x, block_size=self._pooled_size)
             keysift.pool_keys(keys, self.rows(x.device), block_size=self._pooled_size, out=pooled)
         return keys
-
-    def select(self, layer: int, q: Tensor, keys: Store, rows: Rows, **scoring: Any) -> Tensor:
-        options = self.options
-        if options.block_topk is None:
-            return keysift.select(q, keys, rows, options.k, **scoring)
-        scoring |= {"block_size": options.block_size, "block_topk": options.block_topk}
-        return keysift.hisa_select(q, keys, rows, options.k, pooled=self.pages[layer, "pooled"], **scoring)
 
     def attend(
         self,
