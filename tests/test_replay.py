@@ -8,8 +8,10 @@ import pytest
 import torch
 
 import keysift
+import oracles
 from core.cases import ATTENDERS, INDEXERS, choose
 from keysift.device import backend, nvrtc, replay
+from keysift.selection import hopper as selection
 from poison import assert_same_bits, poison_allocations
 from scenes import Scene, causal, decode, normal
 
@@ -87,6 +89,18 @@ def test_other_tensors_of_the_same_shapes_are_not_planned_again(tuned_device, pl
     assert_same_bits(second(), expected)
     assert_same_bits(first(), earlier)
     assert not planned.called
+
+
+@pytest.mark.ragged
+def test_a_sifted_selection_is_replayed_with_its_retries(tuned_device, planned, monkeypatch):
+    monkeypatch.setattr(selection, "L2_BYTES", 0)
+    monkeypatch.setattr(selection, "_depth", lambda k: 1)
+    for _ in range(2):
+        scene = Scene(tuned_device, decode(2000, 30), 64, capacity=32768)
+        q, store, keys, options = INDEXERS["v32"].inputs(scene)
+        actual = keysift.select(q, store, scene.rows, 500, return_scores=True, **options)
+        oracles.assert_equal(actual, oracles.select(scene, q, keys, 500, **options))
+    assert planned.call_count == 6
 
 
 def test_out_is_written_and_returned_even_when_it_is_the_input(tuned_device, planned):

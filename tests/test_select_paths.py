@@ -11,7 +11,7 @@ from keysift.ranking.plan import CAPACITY
 from keysift.selection import hopper
 from oracles import assert_equal
 from poison import poison_allocations
-from scenes import Scene, causal
+from scenes import Scene, causal, decode
 
 pytest_plugins = ["tuned"]
 
@@ -22,13 +22,12 @@ LONG = {"capacity": 4 * CAPACITY, "max_query_length": 128}
 def retried(monkeypatch):
     """Sends even a few rows through the lists, and gathers which of them had to be scored again."""
     poison_allocations(monkeypatch)
-    monkeypatch.setattr(hopper, "_LEAST_ROWS", 1)
+    monkeypatch.setattr(hopper, "L2_BYTES", 0)
     rows, rank_lists = [], ranking.rank_lists
 
-    def record(*arguments):
-        retry_ends = rank_lists(*arguments)
+    def record(job, lists, sizes, retry_ends):
+        rank_lists(job, lists, sizes, retry_ends)
         rows.extend((retry_ends > 0).tolist())
-        return retry_ends
 
     monkeypatch.setattr(ranking, "rank_lists", record)
     return rows
@@ -49,6 +48,23 @@ def test_windows_absent_pages_and_kept_positions(tuned_device, retried, name):
     assert_exact(scene, INDEXERS[name].inputs(scene), 50, keep_first=3, keep_last=5)
     assert len(retried) == len(spans)
     assert not any(retried[:7])
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("rows", [1, 2, 4])
+@pytest.mark.parametrize("name", ["v32", "glm"])
+def test_decode_and_speculative_rows(tuned_device, retried, name, rows):
+    spans = decode(4000, 1, 0, 700) if rows == 1 else causal((rows, 4000), (rows, rows), (rows, 700))
+    scene = Scene(tuned_device, spans, INDEXERS[name].page_size, absent=0.1, capacity=4 * CAPACITY)
+    assert_exact(scene, INDEXERS[name].inputs(scene), 50, keep_last=2)
+    assert len(retried) == len(spans)
+    assert not retried[0]
+
+
+def test_a_row_that_could_not_be_scored_again_in_the_scratch_is_not_sifted(tuned_device, retried):
+    scene = Scene(tuned_device, decode(300), 64, capacity=1 << 18)
+    assert_exact(scene, INDEXERS["v32"].inputs(scene), 50, max_scratch_bytes=1 << 20)
+    assert not retried
 
 
 @pytest.mark.ragged
@@ -95,9 +111,7 @@ def test_nan_scores_fill_up_a_short_selection(tuned_device, retried):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["v32-packed", "glm", "glm-bf16"])
-def test_many_rows_in_pieces_and_past_one_window_of_the_bitmap(retried, name):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
-    scene = Scene(torch.device("cuda", 0), causal((150, 300_000), (1700, 9000)), INDEXERS[name].page_size)
+def test_many_rows_in_pieces_and_past_one_window_of_the_bitmap(hopper_gpu, retried, name):
+    scene = Scene(hopper_gpu, causal((150, 300_000), (1700, 9000)), INDEXERS[name].page_size)
     assert_exact(scene, INDEXERS[name].inputs(scene), 2048, max_scratch_bytes=64 << 20)
     assert retried == [False] * 1850

@@ -6,13 +6,18 @@ import torch
 import emulator
 
 
+@pytest.fixture
+def hopper_gpu():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    return torch.device("cuda", 0)
+
+
 @pytest.fixture(params=["emulator", pytest.param("auto", marks=pytest.mark.gpu)])
 def tuned_device(request):
     """A device that runs the Hopper kernels: such a GPU, or the CPU where there is none."""
     if request.param == "auto":
-        if torch.cuda.get_device_capability() != (9, 0):
-            pytest.skip("needs a Hopper GPU")
-        yield torch.device("cuda", 0)
+        yield request.getfixturevalue("hopper_gpu")
     elif torch.cuda.is_available() or not emulator.AVAILABLE:
         pytest.skip("the emulator runs where there is g++ and no GPU")
     else:

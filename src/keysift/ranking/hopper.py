@@ -76,12 +76,13 @@ def rank(job: Ranking, wanted: Tensor | None = None) -> bool:
     return plan is not None
 
 
-def rank_lists(lists: Tensor, sizes: Tensor, ranges: Tensor, indices: Tensor, values: Tensor | None) -> Tensor:
-    """Ranks the lists that scoring has sifted, for `k` up to a quarter of their capacity. All tensors are contiguous.
+def rank_lists(job: Ranking, lists: Tensor, sizes: Tensor, retry_ends: Tensor) -> None:
+    """Ranks the lists that scoring has sifted, in the place of `job.scores`, for `k` up to a quarter of their capacity.
 
-    A row whose list overflowed or came short is not written. The result has its end, and 0 for the other rows.
+    A row whose list overflowed or came short is not written. `retry_ends` gets its end, and 0 for the other rows. All
+    tensors are contiguous.
     """
-    retry_ends, plan = sizes.new_empty(len(sizes)), Plan(True, 512, CAPACITY // 512, 2)
+    plan = Plan(True, 512, CAPACITY // 512, 2)
     nvrtc.kernel("ranking/topk_list.cu", lists.device, **_defines(torch.float32, plan)).launch(
         (len(sizes),),
         plan.threads,
@@ -90,11 +91,10 @@ def rank_lists(lists: Tensor, sizes: Tensor, ranges: Tensor, indices: Tensor, va
         True,
         lists=lists,
         sizes=sizes,
-        starts=ranges[0],
-        lengths=ranges[1],
-        indices=indices,
-        values=values,
-        k=indices.shape[1],
+        starts=job.starts,
+        lengths=job.lengths,
+        indices=job.indices,
+        values=job.values,
+        k=job.indices.shape[1],
         retry_ends=retry_ends,
     )
-    return retry_ends

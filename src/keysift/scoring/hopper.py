@@ -31,8 +31,9 @@ class Sifting(NamedTuple):
     best_blocks: Tensor  # int32 [T, depth]
     best_scores: Tensor  # float32 [T, depth]
     stride: int  # tokens in a sampled block
-    lists: Tensor  # int32 [T, capacity, 2] of at most 2^33, written: a score's bits and its column, in no order
-    sizes: Tensor  # int32 [T, 32] of zeros; column 0 is counted up, even past the capacity
+    # int32 [T, capacity, 2] of at most 2^33, written: a score's bits and its column, in no order. None while sampling.
+    lists: Tensor | None
+    sizes: Tensor  # int32 [T, 32]. Sampling sets column 0 to 0, and sifting counts it up, even past the capacity.
 
 
 def _sifting_struct(sifting: Sifting | None) -> Struct:
@@ -126,14 +127,14 @@ def _inputs(job: Scoring, tiles: HopperPlan, box: int) -> dict[str, Any]:
 
 
 def launch(job: Scoring, sifting: Sifting | None = None, *, seldom: bool = False) -> None:
-    """With `sifting`, `job.out` gives only a shape. With `seldom`, nothing at all is written if every end is 0."""
+    """With `sifting.lists`, `job.out` gives only a shape. With `seldom`, nothing is written if every end is 0."""
     q, (count, groups, width) = job.query.q, job.out.shape
     query_length = job.query.rows.query_length if job.blocks is None else 1
     key_bytes = job.keys.dim * q.element_size()
     heads, length = q.shape[1] // groups, ceil_div(width, STAGE_KEYS)
     tiles = hopper_plan(gpu(q.device), count, groups, heads, length, key_bytes, query_length)
     box = _box_keys(job)
-    capacity = 0 if sifting is None else sifting.lists.shape[1]
+    capacity = 0 if sifting is None or sifting.lists is None else sifting.lists.shape[1]
     _build(job, tiles, box, LIST_CAPACITY=capacity, SELDOM=seldom).launch(
         (tiles.blocks,),
         128 * (tiles.sets * tiles.teams + 1),

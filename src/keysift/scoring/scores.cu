@@ -34,6 +34,7 @@ DEVICE void begin_item(const Args& args, Shared& shared, const Item& item, int s
     int* range = args.ranges + i64(item.first_row + row) * GROUPS + item.group;
     const i64 stride = args.rows.count * GROUPS;
     range[0] = span.low - int(args.window.first), range[stride] = span.high - span.low, range[2 * stride] = span.low;
+    if constexpr (COLUMNS == SAMPLED_TOKENS) args.sifting.sizes[(item.first_row + row) * i64(32)] = 0;
   }
   if (LIST_CAPACITY && warp_id() < rows) {
     const Bar bar = find_bar(args.sifting, item.first_row + warp_id());
@@ -151,13 +152,12 @@ DEVICE bool any_row_ends(const Rows& rows) {
 extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_constant__ Args args) {
   Shared& shared = shared_memory<Shared>();
   const int warpgroup = __shfl_sync(ALL_LANES, int(threadIdx.x) / WARPGROUP, 0);
-  const bool produces = warpgroup >= SETS * TEAMS;
   if (warpgroup == SETS * TEAMS) prefetch_lookups(args.rows, args.schedule.item(blockIdx.x));
   if (BOX > 0 && threadIdx.x == 0) prefetch_map(args.map);
   wait_for_earlier_kernel();
   let_next_kernel_start();
   if (SELDOM && !any_row_ends(args.rows)) return;
-  if (!produces) {
+  if (warpgroup < SETS * TEAMS) {
     if (lane_id() == 0 && warp_id() < STAGES) shared.ring.init(warp_id());
     fence_async_proxy();
     arrive_named(RING_BARRIER, THREADS);

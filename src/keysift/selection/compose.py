@@ -9,24 +9,19 @@ from keysift.device.backend import attempt, dispatch
 from keysift.device.layout import ceil_div
 from keysift.device.lookup import pieces
 from keysift.quant.pooling import new_pooled, pool
-from keysift.ranking.job import Ranking, rank
+from keysift.ranking.job import rank
 from keysift.ranking.merge import merge
 from keysift.recording import new_tensor
 from keysift.scoring.job import COLUMN_ALIGNMENT, Columns, Query, Scoring, score
+from keysift.selection.job import ranking_of, with_ranges
 from keysift.selection.plan import plan_pieces
 from keysift.store import Tokens
 
 
 def _score_and_rank(job: Scoring, indices: Tensor, values: Tensor | None) -> None:
-    ranges = new_tensor((3, indices.shape[0]), torch.int32, indices.device)
-    score(job._replace(ranges=ranges))
-    starts, lengths, numbers = ranges.unbind()
-    ranking = Ranking(job.out.flatten(0, 1), indices, values, lengths, starts, numbers, skip_absent=True, spent=True)
-    if job.blocks is not None:
-        # The list of blocks is a page table from columns to positions.
-        table = job.blocks.flatten(0, 1)[:, job.first_column // job.block_size :]
-        ranking = ranking._replace(offsets=None, page_table=table, page_size=job.block_size)
-    rank(ranking)
+    job = with_ranges(job)
+    score(job)
+    rank(ranking_of(job, indices, values))
 
 
 def _score_and_rank_in_windows(job: Scoring, width: int, indices: Tensor, values: Tensor | None) -> None:
