@@ -1,6 +1,5 @@
 """One pass of a few columns through the layers, and what their attention modules share."""
 
-
 import torch
 from torch import Tensor
 
