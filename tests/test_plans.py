@@ -72,6 +72,7 @@ def test_scoring_tiles_cover_the_rows_and_fit(gpu):
         assert (plan.tiles - 1) * plan.tile_rows < count <= plan.tiles * plan.tile_rows
         assert plan.whole % gpu.multiprocessors == 0
         assert 1 <= plan.splits <= length
+        assert not plan.brief or plan.blocks == plan.tiles * groups * plan.splits
         assert plan.blocks == min(plan.whole + (plan.tiles * groups - plan.whole) * plan.splits, gpu.multiprocessors)
 
 

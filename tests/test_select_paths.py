@@ -23,6 +23,7 @@ def retried(monkeypatch):
     """Sends even a few rows through the lists, and gathers which of them had to be scored again."""
     poison_allocations(monkeypatch)
     monkeypatch.setattr(hopper, "L2_BYTES", 0)
+    monkeypatch.setattr(hopper, "_LEAST_PREFILL_ROWS", 1)
     rows, rank_lists = [], ranking.rank_lists
 
     def record(job, lists, sizes, retry_ends):

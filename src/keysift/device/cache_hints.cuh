@@ -7,6 +7,11 @@ DEVICE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
+// As copy_box, but only as far as L2.
+DEVICE void prefetch_box(const TensorMap& map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x), "r"(y), "r"(z));
+}
+
 // The policy for data that is read once: L2 drops it first, and keeps what other kernels will read.
 DEVICE u64 evict_first() {
   u64 policy;

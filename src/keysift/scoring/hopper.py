@@ -81,6 +81,12 @@ def _folds(query: Query, tiles: HopperPlan) -> bool:
     return shaped and query.rows.limit >= _LEAST_FOLDED_LENGTH and query.relu and not query.batch_invariant
 
 
+def _takes_turns(job: Scoring, tiles: HopperPlan, box: int) -> bool:
+    """Whether a block can find its first pages without the row's end. Turns slow a long stream down."""
+    from_zero = job.columns == Columns.TOKENS and job.first_column == 0 and job.query.rows.starts is None
+    return tiles.brief and box > 0 and job.keys.paged and from_zero
+
+
 def _build(job: Scoring, tiles: HopperPlan, box: int, **modes: int) -> Kernel:
     q, weights = job.query.q, job.query.weights
     key_bytes = job.keys.dim * q.element_size()
@@ -104,6 +110,7 @@ def _build(job: Scoring, tiles: HopperPlan, box: int, **modes: int) -> Kernel:
         SHARED_BYTES=tiles.shared_bytes,
         SETS=tiles.sets,
         TEAMS=tiles.teams,
+        IN_TURNS=_takes_turns(job, tiles, box),
         FOLDS=_folds(job.query, tiles),
         GROUPS=job.keys.heads,
         READ_ONCE=job.query.rows.query_length <= tiles.tile_rows and job.out.numel() * key_bytes > L2_BYTES,

@@ -69,7 +69,7 @@ DEVICE void score_pass(Ring& ring, Products& products, Writer writer, Pass pass,
   Sums sums;
   const auto write = [&](u32 stage, int half) {
     const int slot = stage % STAGES, key = first_key(half) + own_key();
-    const int column = pass.begin + (stage - first_stage) * STAGE_KEYS + key;
+    const int column = pass.column(stage - first_stage) + key;
     const bool plain = ring.plain[slot];
     Scores scores;
     finish(scores, sums, &ring.scales[slot][key]);
@@ -131,7 +131,7 @@ DEVICE void consume(const Args& args, Shared& shared, int warpgroup) {
   }
 }
 
-// A short call is bound by the chain of loads from ends to page table to keys. This starts the first two together.
+// The chain of loads from ends to page table to keys delays every call. This starts the first two together.
 // Without the ends a block cannot know its own pages, but those that split a sequence fetch all of them between them.
 DEVICE void prefetch_lookups(const Rows& rows, const Item& item) {
   const u32 thread = threadIdx.x % WARPGROUP;
@@ -149,12 +149,17 @@ DEVICE bool any_row_ends(const Rows& rows) {
   return __syncthreads_or(found);
 }
 
+// A consumer warp, idle at the start, asks for this many boxes sooner than the producers can. More gain nothing.
+constexpr u32 EARLY_BOXES = 4;
+
 extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_constant__ Args args) {
   Shared& shared = shared_memory<Shared>();
   const int warpgroup = __shfl_sync(ALL_LANES, int(threadIdx.x) / WARPGROUP, 0);
-  if (warpgroup == SETS * TEAMS) prefetch_lookups(args.rows, args.schedule.item(blockIdx.x));
+  const Producer producer{shared.ring, args.rows, args.window, args.keys, args.map};
+  if (!IN_TURNS && warpgroup == SETS * TEAMS) prefetch_lookups(args.rows, args.schedule.item(blockIdx.x));
   if (BOX > 0 && threadIdx.x == 0) prefetch_map(args.map);
   wait_for_earlier_kernel();
+  if (IN_TURNS && threadIdx.x - 32 < EARLY_BOXES) producer.prefetch(args.schedule.item(blockIdx.x), threadIdx.x - 32);
   let_next_kernel_start();
   if (SELDOM && !any_row_ends(args.rows)) return;
   if (warpgroup < SETS * TEAMS) {
@@ -165,6 +170,6 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_con
     consume(args, shared, warpgroup);
   } else {
     if constexpr (SETS == 3) shrink_registers<56>();
-    Producer{shared.ring, args.rows, args.window, args.keys, args.map}.run(args.schedule);
+    producer.run(args.schedule);
   }
 }

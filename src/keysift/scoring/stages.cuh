@@ -86,6 +86,24 @@ struct Producer {
     return {wanted && token > -BOX && token < rows.store_size ? 0 : -1, int(token)};
   }
 
+  DEVICE int box_x(int group, int panel) const {
+    return group * int(keys.box_head_stride) + panel * (TILE_ROW_BYTES / ELEMENT_BYTES);
+  }
+
+  // With IN_TURNS, brings an item's so-manyth box into L2. The end and the page are looked up together.
+  DEVICE void prefetch(const Item& item, u32 number) const {
+    const u32 key = number * BOX, column = (item.split + key / STAGE_KEYS * item.splits) * STAGE_KEYS + key % STAGE_KEYS;
+    const auto end = rows.ends.load(item.first_row);
+    const auto sequence = rows.sequences.load(item.first_row, item.first_row);
+    if (sequence < 0 || sequence >= rows.sequence_count) return;
+    const Place box = rows.locate(sequence, column, column < u32(rows.limit));
+    if (!box.present() || int(column) >= end) return;
+#pragma unroll
+    for (int panel = 0; panel < PANELS; panel++) prefetch_box(map, box_x(item.group, panel), box.slot, box.page);
+#pragma unroll
+    for (int i = 0; SCALED && i < BOX; i += 32) prefetch_line(keys.scales.at({box.page, box.slot + i}, item.group));
+  }
+
   // Each lane has at most one box.
   DEVICE void copy_boxes(int slot, int group, Place box) const {
     const int lane = threadIdx.x % 32, boxes = __popc(__ballot_sync(ALL_LANES, box.present()));
@@ -94,7 +112,7 @@ struct Producer {
     if (!box.present()) return;
 #pragma unroll
     for (int panel = 0; panel < PANELS; panel++) {
-      const int x = group * int(keys.box_head_stride) + panel * (TILE_ROW_BYTES / ELEMENT_BYTES);
+      const int x = box_x(group, panel);
       u8* to = &ring.keys[slot][panel][lane * BOX * TILE_ROW_BYTES];
       if constexpr (READ_ONCE) copy_box_once(to, map, x, box.slot, box.page, ring.ready[slot]);
       else copy_box(to, map, x, box.slot, box.page, ring.ready[slot]);
@@ -155,8 +173,8 @@ struct Producer {
       if (round == 0) sync_named(RING_BARRIER, THREADS);  // the consumers have set the ring up
       for (Pass pass{FAR}; (pass = next_pass(spans, pass.sequence, item)).sequence >= 0; stage += pass.stages()) {
         const Reach reach(spans, pass.sequence);
-        for (u32 at = (warp - stage) % PRODUCER_WARPS; at < pass.stages(); at += PRODUCER_WARPS)
-          load(stage + at, list, pass.sequence, item.group, reach, pass.begin + at * STAGE_KEYS);
+        for (u32 at = (warp - stage) % PRODUCER_WARPS; pass.column(at) < u32(pass.stop); at += PRODUCER_WARPS)
+          load(stage + at, list, pass.sequence, item.group, reach, pass.column(at));
       }
     }
     commit_copies();

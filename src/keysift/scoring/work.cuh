@@ -42,9 +42,11 @@ DEVICE Span span_of(const Rows& rows, const Window& window, int first_row, int i
 }
 
 // A share of the columns of one tile of rows, for one key head. `begin` and `end` are fractions, in units of 2^-32.
+// With IN_TURNS the splits take stages in turn instead, so that each knows its first ones without the row's end.
 struct Item {
   int first_row, group;
   u64 begin, end;
+  u32 split, splits;
 };
 
 // Of the tiles, counted once for each key head, the first `whole` are one item each, and the others are split.
@@ -63,13 +65,15 @@ struct Schedule {
   DEVICE Item item(u32 number) const {
     constexpr u64 ALL = u64(1) << 32;
     u64 begin = 0, end = ALL;
-    if (number >= u32(whole)) {
-      const u32 split = (number - u32(whole)) / split_tiles();
+    u32 split = 0;
+    const bool is_split = number >= u32(whole);
+    if (is_split) {
+      split = (number - u32(whole)) / split_tiles();
       number -= split * split_tiles();
       begin = min(split * u64(split_share), ALL), end = min(begin + split_share, ALL);
     }
     const u32 group = GROUPS > 1 ? number / u32(tiles) : 0;
-    return {int(number - group * u32(tiles)) * TILE_ROWS, int(group), begin, end};
+    return {int(number - group * u32(tiles)) * TILE_ROWS, int(group), begin, end, split, is_split ? u32(splits) : 1};
   }
 };
 
@@ -77,8 +81,11 @@ struct Schedule {
 struct Pass {
   int sequence;  // -1 when there are no more
   int begin, stop;
+  u32 splits;
 
-  DEVICE u32 stages() const { return u32(stop - begin) / STAGE_KEYS; }
+  DEVICE u32 step() const { return (IN_TURNS ? splits : 1) * STAGE_KEYS; }
+  DEVICE u32 column(u32 stage) const { return begin + stage * step(); }
+  DEVICE u32 stages() const { return (stop - begin + step() - STAGE_KEYS) / step(); }
 };
 
 constexpr int ROWS_PER_LANE = ceil_div(SETS * ROWS, 32);
@@ -98,6 +105,7 @@ DEVICE Pass next_pass(const Span (&spans)[ROWS_PER_LANE], int below, const Item&
     if (span.sequence == sequence) low = min(low, span.low), high = max(high, span.high);
   const u32 first = least_of_rows(low) / STAGE_KEYS;
   const u32 stages = ceil_div(most_of_rows(high), STAGE_KEYS) - first;
+  if (IN_TURNS) return {sequence, int(first + item.split) * STAGE_KEYS, int(first + stages) * STAGE_KEYS, item.splits};
   const auto edge = [&](u64 fraction) { return int(first + (stages * fraction >> 32)) * STAGE_KEYS; };
   return {sequence, edge(item.begin), edge(item.end)};
 }

@@ -19,6 +19,9 @@ from keysift.store import Tokens
 
 _STRIDE = 64  # tokens to a sample
 _LEAST_LENGTH = 3 * CAPACITY  # below this, lists are hardly shorter than rows
+# A decode step's rows are mostly far shorter than its limit, and it feels the extra launches.
+_LEAST_DECODE_LENGTH = 1 << 19
+_LEAST_PREFILL_ROWS = 64
 _MOST_LIST_BYTES = 1 << 34  # the kernel numbers entries in 32 bits
 _LEAST_PIECE = 512  # cutting rows any finer does not repay the extra launches
 
@@ -61,7 +64,8 @@ def _retry(query: Query, keys: Tokens, piece: Pieces, indices: Tensor, values: T
 
 def flat(query: Query, keys: Tokens, scratch_bytes: int, indices: Tensor, values: Tensor | None) -> bool:
     (count, groups, k), limit = indices.shape, query.rows.limit
-    if 4 * count * limit <= L2_BYTES or limit < _LEAST_LENGTH or groups > 1 or query.q.shape[1] <= 16:
+    least = _LEAST_LENGTH if query.rows.query_length >= _LEAST_PREFILL_ROWS else _LEAST_DECODE_LENGTH
+    if 4 * count * limit <= L2_BYTES or limit < least or groups > 1 or query.q.shape[1] <= 16:
         return False
     # A row needs room for its samples, and then for its list.
     piece = plan_pieces(count, 1, max(limit // _STRIDE, 2 * CAPACITY), k, min(scratch_bytes, _MOST_LIST_BYTES))
