@@ -26,6 +26,7 @@ FORMATS = {
     "bf16": Format(BF16),
     "fp8": Format(FP8, F32),
     "fp8/128": Format(FP8, F32, 128),
+    "fp8/64": Format(FP8, F32, 64),
     "fp8/16": Format(FP8, F32, 16),
     "fp8/tensor": Format(FP8, F32, per_tensor=True),
     "fp8/bare": Format(FP8),

@@ -45,3 +45,29 @@ def test_scales_that_several_tokens_share(tuned_device, shared_by):
         for each in (scale, scale.contiguous())
     )
     assert_same_bits(keysift.paged_attention(q, shared, scene.rows), keysift.paged_attention(q, separate, scene.rows))
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(("dim", "form"), [(256, "int8/64"), (128, "int8/64"), (256, "fp8/128"), (256, "fp8/64")])
+def test_scales_at_any_alignment(tuned_device, dim, form):
+    scene = Scene(tuned_device, [(0, 0, 700)] * 9, 16, absent=0.1, max_query_length=1)
+    q, kv, keys, values = Attender(4, 2, dim, BF16, form, 16).inputs(scene)
+    shifted = (keysift.Store(x.data, torch.nn.functional.pad(x.scale, (1, 0))[..., 1:]) for x in (kv.k, kv.v))
+    actual = keysift.paged_attention(q, kv, scene.rows, return_lse=True)
+    assert_attention_close(actual, oracles.attention(scene, q, keys, values), q.dtype)
+    assert_same_bits(keysift.paged_attention(q, keysift.KVCache(*shifted), scene.rows), actual[0])
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("name", ["qwen-int8", "smollm"])
+def test_padding_at_the_end_and_in_the_middle_of_a_list(tuned_device, monkeypatch, name):
+    monkeypatch.setattr(plan, "_share_out", lambda *shape: (2, 1, 1))
+    monkeypatch.setattr(decode, "plan_decode", plan.plan_decode.__wrapped__)
+    gaps = [(0, 500), (1, 500), (33, 500), (320, 500), (321, 500), (0, 499), (16, 330)]
+    scene = Scene(tuned_device, [(0, 0, 500)] * len(gaps), ATTENDERS[name].page_size)
+    q, kv, keys, values = ATTENDERS[name].inputs(scene)
+    indices = torch.arange(500, dtype=torch.int32, device=tuned_device).repeat(len(gaps), 1, 1)
+    for row, (start, stop) in zip(indices, gaps, strict=True):
+        row[:, start:stop] = -1
+    actual = keysift.sparse_attention(q, kv, scene.rows, indices, return_lse=True)
+    assert_attention_close(actual, oracles.attention(scene, q, keys, values, indices), q.dtype)

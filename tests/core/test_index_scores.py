@@ -35,6 +35,14 @@ def test_decode_and_speculative_decode(device, name, rows_each):
 
 
 @pytest.mark.ragged
+@pytest.mark.parametrize("case", named({name: INDEXERS[name] for name in ("v32", "glm", "llama")}, simulated={"v32"}))
+def test_a_few_rows_that_are_each_split_over_absent_pages(device, case):
+    spans = [(1, 0, 40_000 if device.type == "cuda" else 1500), (-1, 0, 9), (0, 0, 130), (1000, 0, 9), (0, 0, -5)]
+    scene = Scene(device, spans, case.page_size, absent=0.2, wild=True, ints=torch.int64, max_query_length=1)
+    assert_exact(scene, case)
+
+
+@pytest.mark.ragged
 @pytest.mark.parametrize("window", [None, 50])
 def test_prefill_over_one_packed_sequence(device, window):
     count = 333 if device.type == "cuda" else 11

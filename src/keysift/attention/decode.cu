@@ -44,11 +44,14 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
   stream.list_positions(positions, 0);
   const int own_head = first_head + min(int(threadIdx.x / QUERY_LANES), heads - 1);
   const RawQueries raw(args.q, row, own_head);
-  stream.look_up(positions, args.rows, range, 0);
-  u32 scales[SCALES];
-  stream.load_scales(stream.place(0, threadIdx.x % TILE), scales);
+  stream.look_up<true>(positions, args.rows, range, 0);
+  ScaleBits scales;
+  stream.load_scales(0, scales);
 #pragma unroll 1
-  for (int tile = 0; tile < STAGES; tile++) stream.copy(tile, tile, false), stream.copy(tile, tile, true);
+  for (int tile = 0; tile < STAGES; tile++) {
+    if (tile) stream.copy(tile, tile, false);
+    stream.copy(tile, tile, true);
+  }
   if (const int at = threadIdx.x % QUERY_LANES * 128; at < args.gate_bytes && blockIdx.x == 0)
     prefetch_line(args.gate_ahead + row * args.gate_row_bytes + own_head * args.gate_head_bytes + at);
   const float softcap = args.softcap;
@@ -60,19 +63,20 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
     const u32 ahead = tile + STAGES;
     if (ahead % BATCH == 0 && stream.has(ahead)) {
       stream.list_positions(positions, ahead);
-      stream.look_up(positions, args.rows, range, ahead);
+      stream.look_up<false>(positions, args.rows, range, ahead);
     }
     const Place place = stream.place(tile, threadIdx.x % TILE);
     const u32 present = __ballot_sync(ALL_LANES, place.present());
     Logits dots[SCALES] = {}, logits;
     wait_copies<2 * STAGES - 1>();
     __syncwarp();
+    if constexpr (COPIES_SCALES) scales = buffers.copied_scales[stage][threadIdx.x % 32];
     if (present) multiply_keys(dots, shared.queries, buffers.tiles[stage][0]);
     __syncwarp();
     stream.copy(ahead, stage, false);
     const float unit_change = softmax.share_scales(buffers, scales, place.present());
     // Every warp asking again for the one line of a per-tensor scale would queue up in L2.
-    if (!FIXED_SCALES && stream.has(tile + 1)) stream.load_scales(stream.place(tile + 1, threadIdx.x % TILE), scales);
+    if (!FIXED_SCALES && stream.has(tile + 1)) stream.load_scales(tile + 1, scales);
     if (present) {
       make_logits(logits, dots, buffers, shared.queries, present, softcap);
       softmax.update(logits, unit_change);

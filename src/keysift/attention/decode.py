@@ -37,6 +37,12 @@ def _has_one_scale(store: Tokens) -> bool:
     return store.scale is not None and not any(store.scale.stride()[:-2])
 
 
+def _can_copy_scales(store: Tokens) -> bool:
+    """Whether a token's scales make one aligned piece that `cp.async` can take."""
+    size = 0 if store.scale is None else store.groups * store.scale.element_size()
+    return store.scale is not None and size >= 4 and is_aligned(store.scale, size) and not _has_one_scale(store)
+
+
 def _is_covered(job: Attention, v: Tokens) -> bool:
     return (
         job.rope is None
@@ -79,6 +85,7 @@ def attend(job: Attention) -> bool:
         GROUPS=k.groups,
         HALF_SCALES=k.scale is not None and k.scale.dtype == torch.float16,
         FIXED_SCALES=_has_one_scale(k) and _has_one_scale(v),
+        COPIES_SCALES=_can_copy_scales(k) and _can_copy_scales(v),
         WARPS=plan.warps,
         INDEX_BYTES=0 if indices is None else indices.element_size(),
         SOFTCAP=job.softcap is not None,

@@ -137,13 +137,13 @@ struct Softmax {
   float unit = GROUPS ? 0x1p-100f : 1;
 
   // Publishes this lane's scales, the values' in the new unit. Returns what the sums must be multiplied by.
-  DEVICE float share_scales(Buffers& buffers, const u32 (&bits)[SCALES], bool present) {
+  DEVICE float share_scales(Buffers& buffers, const ScaleBits& bits, bool present) {
     if constexpr (GROUPS == 0) return 1;
     const bool is_value = threadIdx.x % 32 >= TILE;
     float scales[SCALES], largest = 0;
 #pragma unroll
     for (int group = 0; group < GROUPS; group++) {
-      scales[group] = !present ? 0 : HALF_SCALES ? unpack_f16(bits[group]).x : __uint_as_float(bits[group]);
+      scales[group] = present ? bits.value(group) : 0;
       largest = fmaxf(largest, fabsf(scales[group]));
     }
     constexpr u32 HEADROOM = 14 - PEAK_SLACK;

@@ -30,10 +30,24 @@ struct Tile {
   DEVICE u8* piece(u32 row, u32 piece) { return bytes + piece / 8 * TILE * TILE_ROW_BYTES + swizzled(row, piece % 8); }
 };
 
+// A lane's scales for one token. If they are copied they lie as in memory, and otherwise each has a word.
+constexpr bool PAIRED_SCALES = COPIES_SCALES && HALF_SCALES;
+constexpr int SCALE_WORDS = PAIRED_SCALES ? SCALES / 2 : SCALES;
+struct alignas(4 * SCALE_WORDS) ScaleBits {
+  u32 words[SCALE_WORDS];
+
+  DEVICE float value(int group) const {
+    if constexpr (!HALF_SCALES) return __uint_as_float(words[group]);
+    const float2 pair = unpack_f16(words[PAIRED_SCALES ? group / 2 : group]);
+    return PAIRED_SCALES && group % 2 ? pair.y : pair.x;
+  }
+};
+
 struct Buffers {
   Tile<VECTOR_BYTES> tiles[STAGES][2];  // keys, then values
   Place places[2 * BATCH][TILE];        // the next batch is looked up before this one is done
   float scales[2][SCALES][TILE];
+  ScaleBits copied_scales[STAGES][32];
 };
 
 // A warp takes the tiles that start at `first`, `step` tokens apart, up to `stop`.
@@ -57,28 +71,50 @@ struct Stream {
     }
   }
 
-  DEVICE void look_up(const Position (&positions)[BATCH / 2], const Rows& rows, Range range, u32 tile) const {
+  // The FIRST batch also starts tile 0's keys, without waiting for the other lookups.
+  template <bool FIRST>
+  DEVICE void look_up(const Position (&positions)[BATCH / 2], const Rows& rows, Range range, u32 tile) {
     Place* places = buffers.places[tile % (2 * BATCH)] + threadIdx.x % 32;
     Place found[BATCH / 2];
 #pragma unroll
     for (int i = 0; i < BATCH / 2; i++) found[i] = rows.locate(range.sequence, positions[i], range.holds(positions[i]));
+    if constexpr (FIRST) {
+      places[0] = found[0];
+      __syncwarp();
+      copy(0, 0, false);
+    }
+    u32 used = FIRST;
 #pragma unroll
-    for (int i = 0; i < BATCH / 2; i++) places[32 * i] = found[i];
+    for (int i = 0; i < BATCH / 2; i++) {
+      if (i || !FIRST) places[32 * i] = found[i];
+      if (found[i].present()) used = 2 * i + threadIdx.x % 32 / TILE + 1;
+    }
+    // Tiles of padding at the end of a list would hold the whole block up.
+    if (SPARSE && !has(tile + BATCH)) stop = min(stop, first + (tile + __reduce_max_sync(ALL_LANES, used)) * step);
     __syncwarp();
   }
 
   // The low lanes stand for a tile's keys, and the high lanes for its values.
   DEVICE const u8* scales_of(Place at) const {
-    return threadIdx.x % 32 < TILE ? keys.scales.at(at, head) : values.scales.at(at, head);
+    const u8 *of_key = keys.scales.at(at, head), *of_value = values.scales.at(at, head);
+    return threadIdx.x % 32 < TILE ? of_key : of_value;
   }
 
-  // Always commits one group. A token that is not there reads as zeros.
+  // Always commits one group. A token that is not there reads as zeros. With COPIES_SCALES, all go with the keys.
   DEVICE void copy(u32 tile, int stage, bool is_value) const {
     const u32 lane = threadIdx.x % 32;
     if (has(tile)) {
+      // Read first, as the compiler moves no load past a copy.
+      Place places[4];
+#pragma unroll
+      for (int i = 0; i < 4; i++) places[i] = place(tile, 4 * i + lane / 8);
+      if (COPIES_SCALES && !is_value) {
+        const Place at = place(tile, lane % TILE);
+        copy_async<sizeof(ScaleBits)>(&buffers.copied_scales[stage][lane], scales_of(at), at.present());
+      }
 #pragma unroll
       for (int i = 0; i < 4; i++) {
-        const Place at = place(tile, 4 * i + lane / 8);
+        const Place at = places[i];
         const u8* from = (is_value ? values : keys).data.at(at, head) + lane % 8 * 16;
         u8* to = buffers.tiles[stage][is_value].piece(4 * i + lane / 8, lane % 8);
 #pragma unroll
@@ -89,11 +125,11 @@ struct Stream {
     commit_copies();
   }
 
-  // The bits of this lane's scales, which are arbitrary for a token that is not there.
-  DEVICE void load_scales(Place at, u32 (&bits)[SCALES]) const {
+  // Scales that are not copied. They are arbitrary for a token that is not there.
+  DEVICE void load_scales(u32 tile, ScaleBits& bits) const {
+    const u8* from = scales_of(place(tile, threadIdx.x % TILE));
 #pragma unroll
-    for (int group = 0; group < GROUPS; group++)
-      bits[group] = HALF_SCALES ? reinterpret_cast<const u16*>(scales_of(at))[group]
-                                : reinterpret_cast<const u32*>(scales_of(at))[group];
+    for (int i = 0; i < (COPIES_SCALES ? 0 : GROUPS); i++)
+      bits.words[i] = HALF_SCALES ? reinterpret_cast<const u16*>(from)[i] : reinterpret_cast<const u32*>(from)[i];
   }
 };

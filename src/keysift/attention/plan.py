@@ -45,6 +45,10 @@ class Splits(NamedTuple):
     rows: int  # the most rows in one launch
 
 
+def _fitting_rows(rows: int, parts: int, row_bytes: int) -> int:
+    return min(max(PARTIAL_BYTES // (parts * row_bytes), 1), rows)
+
+
 def plan_splits(
     slots: int, rows: int, programs: int, length: int, least_span: int, row_bytes: int, fixed: int = 0
 ) -> Splits:
@@ -53,7 +57,7 @@ def plan_splits(
     `row_bytes` is the size of one row's partial result.
     """
     if fixed:
-        return Splits(fixed, min(max(PARTIAL_BYTES // (fixed * row_bytes), 1), rows))
+        return Splits(fixed, _fitting_rows(rows, fixed, row_bytes))
     count = min(slots // programs, ceil_div(length, least_span), PARTIAL_BYTES // (rows * row_bytes))
     return Splits(max(count, 1), rows)
 
@@ -77,8 +81,6 @@ _DECODE_TILE = 16
 
 def _share_out(multiprocessors: int, programs: int, length: int) -> tuple[int, int, int]:
     """The warps of a block, the splits of a program, and those of a cluster, so that all blocks run at once."""
-    if programs > 4 * multiprocessors:
-        return 4, 1, 1
     if programs > multiprocessors // 2:
         return min(floor_pow2(_DECODE_WARPS * multiprocessors // programs), 8), 1, 1
     # Large clusters do not fill the GPU, as each must lie within one group of multiprocessors.
@@ -93,14 +95,18 @@ def plan_decode(
     gpu: Gpu, rows: int, kv_heads: int, group: int, dim: int, itemsize: int, length: int, fixed_splits: int
 ) -> DecodePlan:
     programs, row_bytes = rows * kv_heads * ceil_div(group, 16), kv_heads * group * (dim + 1) * 4
-    warps, splits, cluster = (4, fixed_splits, 1) if fixed_splits else _share_out(gpu.multiprocessors, programs, length)
-    most_rows = min(rows if splits == cluster else max(PARTIAL_BYTES // (splits * row_bytes), 1), rows, 65535)
+    head_major = programs > 4 * gpu.multiprocessors
+    if fixed_splits or head_major:
+        warps, splits, cluster = 4, fixed_splits or 1, 1
+    else:
+        warps, splits, cluster = _share_out(gpu.multiprocessors, programs, length)
+    most_rows = min(rows if splits == cluster else _fitting_rows(rows, splits, row_bytes), 65535)
     tile_bytes = 2 * _DECODE_TILE * dim * itemsize
     stages = max(8192 // tile_bytes, 1)
     # Each warp has a ring of tiles, which later holds its partial result. Then come the queries and the inbox.
-    shared_bytes = warps * max(stages * tile_bytes + 3072, 64 * dim + 1280) + 32 * dim + 640
+    stage_bytes = tile_bytes + (512 if itemsize == 1 else 0)  # with the scales
+    shared_bytes = warps * max(stages * stage_bytes + 3072, 64 * dim + 1280) + 32 * dim + 640
     shared_bytes += 64 * dim + 256 * cluster if cluster > 1 else 0
     if cluster == 2:
         shared_bytes = max(shared_bytes, 120 << 10)  # so that no two blocks share a multiprocessor
-    head_major = programs > 4 * gpu.multiprocessors
     return DecodePlan(warps, stages, _DECODE_WARPS // warps, shared_bytes, splits, cluster, most_rows, head_major)

@@ -92,7 +92,8 @@ struct Producer {
 
   // With IN_TURNS, brings an item's so-manyth box into L2. The end and the page are looked up together.
   DEVICE void prefetch(const Item& item, u32 number) const {
-    const u32 key = number * BOX, column = (item.split + key / STAGE_KEYS * item.splits) * STAGE_KEYS + key % STAGE_KEYS;
+    const u32 key = number * BOX;
+    const u32 column = (item.split + key / STAGE_KEYS * item.splits) * STAGE_KEYS + key % STAGE_KEYS;
     const auto end = rows.ends.load(item.first_row);
     const auto sequence = rows.sequences.load(item.first_row, item.first_row);
     if (sequence < 0 || sequence >= rows.sequence_count) return;
