@@ -1,4 +1,4 @@
-"""The Hopper selection that sifts scores into lists, and its way back. core/test_select.py holds the contract."""
+"""The ways in which Hopper's selection keeps scores out of memory. core/test_select.py holds the contract."""
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ import oracles
 from core.cases import INDEXERS
 from keysift.ranking import hopper as ranking
 from keysift.ranking.plan import CAPACITY
+from keysift.scoring import hopper as scoring
 from keysift.selection import hopper
 from oracles import assert_equal
 from poison import poison_allocations
@@ -60,6 +61,15 @@ def test_decode_and_speculative_rows(tuned_device, retried, name, rows):
     assert_exact(scene, INDEXERS[name].inputs(scene), 50, keep_last=2)
     assert len(retried) == len(spans)
     assert not retried[0]
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("k", [50, CAPACITY // 2 + 1])
+def test_a_decode_step_whose_scores_l2_holds(tuned_device, monkeypatch, k):
+    poison_allocations(monkeypatch)
+    monkeypatch.setattr(scoring, "L2_BYTES", 1 << 20)  # room for the scores, but not for the keys
+    scene = Scene(tuned_device, decode(5000, 0, 700), 64, absent=0.1, capacity=5 * CAPACITY)
+    assert_exact(scene, INDEXERS["v32"].inputs(scene), k, keep_last=2)
 
 
 def test_a_row_that_could_not_be_scored_again_in_the_scratch_is_not_sifted(tuned_device, retried):

@@ -1,4 +1,4 @@
-// Prefetches, and copies that tell the caches what will not be read again.
+// Prefetches, and accesses that tell the caches what will be read again.
 #pragma once
 #include "device/async.cuh"
 
@@ -27,6 +27,13 @@ DEVICE void copy_word_once(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], 4, %2;" ::"r"(address), "l"(from),
                "l"(evict_first())
                : "memory");
+}
+
+// A store that L2 holds on to while other data streams through. Its reader must release it, by an evict-first load.
+DEVICE void store_held(float& to, float value) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("st.global.L2::cache_hint.f32 [%0], %1, %2;" ::"l"(&to), "f"(value), "l"(policy));
 }
 
 // Tells L2 that nothing will read the aligned line at `at` again, so that it need not be written back.

@@ -90,6 +90,7 @@ def _takes_turns(job: Scoring, tiles: HopperPlan, box: int) -> bool:
 def _build(job: Scoring, tiles: HopperPlan, box: int, **modes: int) -> Kernel:
     q, weights = job.query.q, job.query.weights
     key_bytes = job.keys.dim * q.element_size()
+    read_once = job.query.rows.query_length <= tiles.tile_rows and job.out.numel() * key_bytes > L2_BYTES
     return kernel(
         "scoring/scores.cu",
         q.device,
@@ -113,7 +114,9 @@ def _build(job: Scoring, tiles: HopperPlan, box: int, **modes: int) -> Kernel:
         IN_TURNS=_takes_turns(job, tiles, box),
         FOLDS=_folds(job.query, tiles),
         GROUPS=job.keys.heads,
-        READ_ONCE=job.query.rows.query_length <= tiles.tile_rows and job.out.numel() * key_bytes > L2_BYTES,
+        READ_ONCE=read_once,
+        # Only scores that top-k reads next have `ranges`.
+        HOLDS_SCORES=read_once and job.ranges is not None and job.out.nbytes <= L2_BYTES,
         **modes,
     )
 

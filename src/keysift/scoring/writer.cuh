@@ -1,5 +1,6 @@
 // Where one thread's scores go during a pass: all into a matrix or, with a LIST_CAPACITY, the best into lists.
 #pragma once
+#include "device/cache_hints.cuh"
 #include "device/lanes.cuh"
 #include "scoring/products.cuh"
 
@@ -12,6 +13,11 @@ DEVICE float edge_score(float score, const Span& span, int column, int entry, bo
   return entry < 0 ? __uint_as_float(marks_absent ? 0xffffffff : 0xff800000) : kept ? infinity : score;
 }
 
+DEVICE void store_score(float& to, float score) {
+  if constexpr (HOLDS_SCORES) store_held(to, score);
+  else to = score;
+}
+
 // A thread's rows lie four apart, and its keys eight. `column` is that of its first key.
 struct MatrixWriter {
   float* out;  // at column 0 of its first row
@@ -22,14 +28,14 @@ struct MatrixWriter {
 
   DEVICE void write(const Scores& scores, int column, bool plain, const int* entries, int) const {
     each(column, [&](int i, int key, float& to) {
-      if (plain) to = scores[i][key];
+      if (plain) store_score(to, scores[i][key]);
     });
     if (plain) return;
     each(column, [&](int i, int key, float& to) {
       const Span& span = spans[4 * i];
       const int own = column + 8 * key;
       if (own >= span.low && own < span.high)
-        to = edge_score(scores[i][key], span, own, entries[8 * key], marks_absent);
+        store_score(to, edge_score(scores[i][key], span, own, entries[8 * key], marks_absent));
     });
   }
 
