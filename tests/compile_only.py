@@ -114,6 +114,13 @@ def sparse_gqa():
     ks.sparse_attention(queries(2, 24, 256), kv, paged_rows(2, 2), indices(2), gate=queries(2, 24, 256))
 
 
+def narrow_gqa_in_clusters():
+    kv = ks.KVCache(store(8, 128, BF16), store(8, 128, BF16))
+    ks.sparse_attention(queries(8, 32, 128), kv, paged_rows(8, 8), indices(8))
+    kv = ks.KVCache(store(3, 64, BF16), store(3, 64, BF16))
+    ks.sparse_attention(queries(1, 9, 64), kv, paged_rows(1, 1), indices(1))
+
+
 def sparse_mla():
     kv = ks.KVCache(store(1, 512, FP8, 4), rope=store(1, 64, BF16))
     ks.sparse_attention(queries(2, 64, 576), kv, paged_rows(2, 2), indices(2))
@@ -139,6 +146,7 @@ CALLS = [
     qwen_selection,
     widest_scores,
     sparse_gqa,
+    narrow_gqa_in_clusters,
     sparse_mla,
     dense_prefill,
     masked_decode,

@@ -18,5 +18,5 @@ def test_kernels_compile_and_fit(target):
     done = subprocess.run([sys.executable, script, target], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     built = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len({kernel["call"] for kernel in built}) == 10
+    assert len({kernel["call"] for kernel in built}) == 11
     assert [kernel for kernel in built if kernel["shared"] > SHARED_BYTES[target]] == []

@@ -1,5 +1,7 @@
 """The ways in which Hopper's selection keeps scores out of memory. core/test_select.py holds the contract."""
 
+import math
+
 import pytest
 import torch
 
@@ -9,9 +11,9 @@ from core.cases import INDEXERS
 from keysift.ranking import hopper as ranking
 from keysift.ranking.plan import CAPACITY
 from keysift.scoring import hopper as scoring
-from keysift.selection import hopper
+from keysift.selection import compose, hopper
 from oracles import assert_equal
-from poison import poison_allocations
+from poison import poison, poison_allocations
 from scenes import Scene, causal, decode
 
 pytest_plugins = ["tuned"]
@@ -64,12 +66,27 @@ def test_decode_and_speculative_rows(tuned_device, retried, name, rows):
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("k", [50, CAPACITY // 2 + 1])
-def test_a_decode_step_whose_scores_l2_holds(tuned_device, monkeypatch, k):
-    poison_allocations(monkeypatch)
-    monkeypatch.setattr(scoring, "L2_BYTES", 1 << 20)  # room for the scores, but not for the keys
-    scene = Scene(tuned_device, decode(5000, 0, 700), 64, absent=0.1, capacity=5 * CAPACITY)
-    assert_exact(scene, INDEXERS["v32"].inputs(scene), k, keep_last=2)
+@pytest.mark.parametrize(
+    ("k", "return_scores", "into_line", "held"),
+    [(50, False, 0, True), (50, True, 0, False), (4097, False, 0, False), (50, False, 64, False)],
+)
+def test_l2_holds_only_the_scores_that_top_k_discards(tuned_device, monkeypatch, k, return_scores, into_line, held):
+    def placed(shape, dtype, device):
+        size = math.prod(shape) * dtype.itemsize
+        room = torch.empty(size + 128, dtype=torch.uint8, device=device)
+        start = (into_line - room.data_ptr()) % 128
+        return poison(room[start : start + size].view(dtype).view(shape))
+
+    monkeypatch.setattr(compose, "new_tensor", placed)
+    monkeypatch.setattr(scoring, "L2_BYTES", 0)
+    builds, kernel = [], scoring.kernel
+    monkeypatch.setattr(scoring, "kernel", lambda *args, **defines: builds.append(defines) or kernel(*args, **defines))
+    scene = Scene(tuned_device, decode(CAPACITY + 500, 70), 64, absent=0.1, capacity=5 * CAPACITY)
+    q, store, keys, options = INDEXERS["v32"].inputs(scene)
+    actual = keysift.select(q, store, scene.rows, k, return_scores=return_scores, **options)
+    expected = oracles.select(scene, q, keys, k, **options)
+    assert_equal(actual, expected if return_scores else expected[0])
+    assert [build["HOLDS_SCORES"] for build in builds] == [held]
 
 
 def test_a_row_that_could_not_be_scored_again_in_the_scratch_is_not_sifted(tuned_device, retried):

@@ -11,6 +11,8 @@ from keysift.cli.bench.measure import measure
 from keysift.cli.bench.suites import SUITES, workloads
 from keysift.cli.bench.workload import Case, Ours, Peer, Work
 from keysift.cli.timing import CpuTimer, Trial
+from keysift.device import backend
+from keysift.scan import hopper
 
 CPU = torch.device("cpu")
 
@@ -74,6 +76,19 @@ def test_a_wrong_result_is_not_timed():
     record = measure(case, ClaimedTime(), CPU, {}, timed=True)
     assert "ratio" not in record
     assert "us" not in record["calls"][0]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_fallback_is_not_timed_in_the_place_of_a_tuned_kernel(monkeypatch):
+    def unbuildable(*args):
+        raise backend.BuildError("no compiler")
+
+    monkeypatch.setattr(backend, "backends", lambda device: ("hopper", "eager"))
+    monkeypatch.setattr(hopper, "cumsum", unbuildable)
+    for _, workload in workloads(["scan"], [], True)[:2]:
+        (ours, _) = measure(workload.build(), CpuTimer(), CPU, {}, timed=True)["calls"]
+        assert "no compiler" in ours["error"]
+        assert "us" not in ours
 
 
 def test_a_crash_costs_one_workload(tmp_path, monkeypatch):

@@ -31,13 +31,15 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
   const int first_head = kv_head * GROUP + member, heads = min(GROUP - member, HEADS);
   Buffers& buffers = shared.warps[warp].buffers;
   if constexpr (CLUSTER > 1) shared.inbox.open(heads);
-  wait_for_earlier_kernel();
-  let_next_kernel_start();
 
   // Tiles are dealt to the warps of all splits in turn, which balances any length and any padding.
   const Position* list = args.indices + row * args.index_row_stride + kv_head * args.index_head_stride;
   const u32 first = (blockIdx.x * WARPS + warp) * TILE, step = gridDim.x * WARPS * TILE;
   Stream stream{buffers, args.keys, args.values, list, kv_head, first, step, u32(args.width)};
+  stream.prefetch_lookups(args.rows, row);
+  wait_for_earlier_kernel();
+  let_next_kernel_start();
+
   const Range range = args.rows.range(row);
   if constexpr (!SPARSE) stream.first += range.start / TILE * TILE, stream.stop = range.end;
   Position positions[BATCH / 2];
@@ -52,6 +54,7 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
     if (tile) stream.copy(tile, tile, false);
     stream.copy(tile, tile, true);
   }
+  stream.prefetch_keys(STAGES);
   if (const int at = threadIdx.x % QUERY_LANES * 128; at < args.gate_bytes && blockIdx.x == 0)
     prefetch_line(args.gate_ahead + row * args.gate_row_bytes + own_head * args.gate_head_bytes + at);
   const float softcap = args.softcap;

@@ -13,8 +13,13 @@ union alignas(128) WarpMemory {
   Partial partial;
 };
 
+constexpr int LANES_PER_HEAD = clamp(WARPS * (GROUP <= 4 ? 8 : GROUP <= 8 ? 4 : 2), 1, DIM / 4);
+
 // Each block of a cluster finishes one slice of the dimensions, which all blocks send it.
 constexpr int SLICE = DIM / CLUSTER / 4;
+// In a pair, a block's own slice needs no message if the threads that sum it are those that finish it.
+constexpr bool KEEPS_OWN_SLICE = CLUSTER == 2 && SLICE >= LANES_PER_HEAD;
+
 struct Inbox {
   float4 sums[CLUSTER][CLUSTER > 1 ? HEADS : 1][CLUSTER > 1 ? SLICE : 1];
   float4 softmaxes[CLUSTER][HEADS];  // peak and total, and padding
@@ -23,7 +28,7 @@ struct Inbox {
   DEVICE void open(int heads) {
     if (threadIdx.x == 0) {
       landed.init(1);
-      landed.arrive_expecting(CLUSTER * heads * (SLICE + 1) * sizeof(float4));
+      landed.arrive_expecting(heads * (CLUSTER * (SLICE + 1) - (KEEPS_OWN_SLICE ? SLICE : 0)) * sizeof(float4));
       publish_barriers();
     }
     cluster_arrive_relaxed();
@@ -88,8 +93,6 @@ struct Blend {
   }
 };
 
-constexpr int LANES_PER_HEAD = clamp(WARPS * (GROUP <= 4 ? 8 : GROUP <= 8 ? 4 : 2), 1, DIM / 4);
-
 // Writes this thread's share of VECTORS groups of four dimensions. The gate's loads go out before it waits to blend.
 template <int VECTORS, class MakeBlend, class Get>
 DEVICE void finish(const Target& target, MakeBlend make_blend, int first_vector, Get values) {
@@ -138,11 +141,28 @@ DEVICE void combine(const WarpMemory (&warps)[WARPS], Inbox& inbox, const Target
   const Blend<WARPS> blend = blend_warps();
   for (int rank = lane; rank < CLUSTER; rank += LANES_PER_HEAD)
     send(rank, &inbox.softmaxes[own][head], float4{blend.peak, blend.total}, inbox.landed);
+  const auto sum_of = [&](int vector) { return blend.sum([&](int warp) { return of_warp(warp, vector); }); };
+  if constexpr (KEEPS_OWN_SLICE) {
+    constexpr int STEPS = ceil_div(SLICE, LANES_PER_HEAD);
+    // The other block's slice goes first, and travels while this one's is summed.
 #pragma unroll
-  for (int i = 0; i < DIM / 4 / LANES_PER_HEAD; i++) {
-    const int vector = lane + LANES_PER_HEAD * i;
-    const float4 sum = blend.sum([&](int warp) { return of_warp(warp, vector); });
-    send(vector / SLICE, &inbox.sums[own][head][vector % SLICE], sum, inbox.landed);
+    for (int other = 1; other >= 0; other--) {
+      float4 sums[STEPS];
+#pragma unroll
+      for (int i = 0; i < STEPS; i++) sums[i] = sum_of((own ^ other) * SLICE + lane + LANES_PER_HEAD * i);
+#pragma unroll
+      for (int i = 0; i < STEPS; i++) {
+        float4* to = &inbox.sums[own][head][lane + LANES_PER_HEAD * i];
+        if (other) send(own ^ 1, to, sums[i], inbox.landed);
+        else *to = sums[i];
+      }
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < DIM / 4 / LANES_PER_HEAD; i++) {
+      const int vector = lane + LANES_PER_HEAD * i;
+      send(vector / SLICE, &inbox.sums[own][head][vector % SLICE], sum_of(vector), inbox.landed);
+    }
   }
   const auto blend_blocks = [&] {
     inbox.landed.wait(0);

@@ -62,6 +62,21 @@ struct Stream {
   DEVICE bool has(u32 tile) const { return first + tile * step < stop; }
   DEVICE Place place(u32 tile, u32 token) const { return buffers.places[tile % (2 * BATCH)][token]; }
 
+  // Starts the chain of lookups. The kernel ahead may still be writing these lines, as they go no further than L2.
+  DEVICE void prefetch_lookups(const Rows& rows, int row) const {
+    const u32 lane = threadIdx.x % 32;
+    if (SPARSE && lane < BATCH && has(lane)) prefetch_line(list + first + lane * step);
+    if (threadIdx.x == 0) prefetch_line(rows.ends.data + row);
+    if (SEQUENCES_BYTES && threadIdx.x == 0) prefetch_line(rows.sequences.data + row);
+  }
+
+  // Two lines of each key, to keep memory busy while the first tile is worked on.
+  DEVICE void prefetch_keys(u32 tile) const {
+    const Place at = place(tile, threadIdx.x % TILE);
+    const int offset = threadIdx.x % 32 / TILE * TILE_ROW_BYTES;
+    if (has(tile) && at.present() && offset < VECTOR_BYTES) prefetch_line(keys.data.at(at, head) + offset);
+  }
+
   DEVICE void list_positions(Position (&positions)[BATCH / 2], u32 tile) const {
 #pragma unroll
     for (int i = 0; i < BATCH / 2; i++) {

@@ -13,6 +13,7 @@ import torch
 from keysift.recording import spoil
 
 SWITCH = "KEYSIFT_KERNELS"
+FALLBACK_WARNING = "keysift is using its portable"
 L2_BYTES = 32 << 20  # how much data a kernel can expect a Hopper GPU's L2 to keep
 _SETTINGS = ("auto", "portable", "torch", "interpreter")
 
@@ -79,8 +80,8 @@ def attempt(family: str, function: str, device: torch.device, *args: Any) -> boo
         return tuned(*args)
     except BuildError as error:
         spoil()
-        _unbuildable.add((family, function))
-        warnings.warn(f"keysift is using its portable {family} kernels: {error}", stacklevel=2)
+        warnings.warn(f"{FALLBACK_WARNING} {family} kernels: {error}", stacklevel=2)
+        _unbuildable.add((family, function))  # not reached if the warning is an error, so each such call raises
         return False
 
 

@@ -29,7 +29,8 @@ DEVICE void copy_word_once(void* to, const void* from) {
                : "memory");
 }
 
-// A store that L2 holds on to while other data streams through. Its reader must release it, by an evict-first load.
+// A store that L2 holds on to while other data streams through. Its reader must discard the line, as loads
+// do not always release it.
 DEVICE void store_held(float& to, float value) {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));

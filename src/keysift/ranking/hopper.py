@@ -11,6 +11,7 @@ from keysift.ranking.job import ABSENT_BITS, Ranking
 from keysift.ranking.plan import CAPACITY, Plan, plan_ranking, sample_depth
 
 _FORMATS = {torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"}
+_LINE_BYTES = 128
 
 
 def _ints(x: Tensor | None) -> nvrtc.Struct:
@@ -51,6 +52,11 @@ def _defines(dtype: torch.dtype, plan: Plan) -> dict[str, int | str]:
     }
 
 
+def _may_discard(job: Ranking) -> bool:
+    """L2 discards whole lines, so a row must share none with other data."""
+    return job.spent and job.values is None and job.scores.nbytes <= L2_BYTES and is_aligned(job.scores, _LINE_BYTES)
+
+
 def launch(job: Ranking, plan: Plan, wanted: Tensor | None = None) -> None:
     """With a long plan, rows that have 0 in `wanted` are left as they are."""
     scores, rows = job.scores, job.scores.shape[0]
@@ -58,8 +64,7 @@ def launch(job: Ranking, plan: Plan, wanted: Tensor | None = None) -> None:
     grid = (plan.cluster, rows) if plan.cluster > 1 else (rows,)
     shape = (grid, plan.threads, plan.shared_bytes, plan.cluster, True)
     if plan.long:
-        discard = job.spent and job.values is None and scores.nbytes <= L2_BYTES
-        defines |= {"CAPACITY": CAPACITY, "CLUSTERED": plan.cluster > 1, "DISCARD": discard}
+        defines |= {"CAPACITY": CAPACITY, "CLUSTERED": plan.cluster > 1, "DISCARD": _may_discard(job)}
         kernel = nvrtc.kernel("ranking/topk_long.cu", scores.device, **defines)
         depth, share = sample_depth(job.indices.shape[1]), ceil_div(1 << 32, plan.cluster)
         kernel.launch(*shape, job=_job_struct(job), depth=depth, share=share, wanted=wanted)
@@ -67,10 +72,20 @@ def launch(job: Ranking, plan: Plan, wanted: Tensor | None = None) -> None:
         nvrtc.kernel("ranking/topk_short.cu", scores.device, **defines).launch(*shape, job=_job_struct(job))
 
 
-def rank(job: Ranking, wanted: Tensor | None = None) -> bool:
+def _plan(job: Ranking) -> Plan | None:
     scores = job.scores
     width = scores.shape[1] + (0 if is_aligned(scores, 4 * scores.element_size()) else 3)
-    plan = plan_ranking(scores.shape[0], width, job.indices.shape[1], gpu(scores.device).multiprocessors)
+    return plan_ranking(scores.shape[0], width, job.indices.shape[1], gpu(scores.device).multiprocessors)
+
+
+def discards(job: Ranking) -> bool:
+    """Only a cluster has idle blocks to do it."""
+    plan = _plan(job)
+    return plan is not None and plan.cluster > 1 and _may_discard(job)
+
+
+def rank(job: Ranking, wanted: Tensor | None = None) -> bool:
+    plan = _plan(job)
     if plan is not None:
         launch(job, plan, wanted)
     return plan is not None

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from keysift.device.backend import dispatch
+from keysift.device.backend import attempt, dispatch
 
 # A float32 NaN that no arithmetic yields (as int32 bits). It marks a column that is no candidate at all.
 ABSENT_BITS = -1
@@ -27,6 +27,11 @@ class Ranking(NamedTuple):
     skip_absent: bool = False
     # Nothing reads the scores afterwards, and their rows are whole lines of 128 bytes. They may be left undefined.
     spent: bool = False
+
+
+def discards(job: Ranking) -> bool:
+    """Whether `rank` will drop the scores of long rows from L2, so that they are never written back."""
+    return attempt("ranking", "discards", job.scores.device, job)
 
 
 def rank(job: Ranking) -> None:

@@ -25,10 +25,9 @@ def _load_keys(
     skip_absent: tl.tensor,
     BITS: tl.constexpr,
     INFINITY: tl.constexpr,
-    EVICTION: tl.constexpr,
 ) -> tl.tuple:
     """The scores' bits, unsigned keys in the order of the ranking, and which of `number` are candidates."""
-    bits = tl.load(row + number, number < end, 0, eviction_policy=EVICTION).to(tl.int32)
+    bits = tl.load(row + number, number < end, 0).to(tl.int32)
     magnitude = bits & ((1 << (BITS - 1)) - 1)
     key = tl.where(bits < 0, -magnitude, magnitude).to(tl.uint32, bitcast=True) + (1 << (BITS - 1))
     key = tl.where(magnitude > INFINITY, 0, key)
@@ -119,7 +118,7 @@ def _rank(
         if (slices == 1) | (byte == phase):
             at = begin
             while at < end:
-                _, key, valid = _load_keys(scores, at + lane, end, skip_absent, BITS, INFINITY, "")
+                _, key, valid = _load_keys(scores, at + lane, end, skip_absent, BITS, INFINITY)
                 digit = ((key >> shift) & (_BINS - 1)).to(tl.int32)
                 counts += tl.histogram(digit, _BINS, valid & ((key & known) == threshold))
                 at += TILE
@@ -156,8 +155,7 @@ def _rank(
     at = begin
     while at < end:
         number = at + lane
-        # The last read releases the scores that scoring had L2 hold.
-        bits, key, valid = _load_keys(scores, number, end, skip_absent, BITS, INFINITY, "evict_first")
+        bits, key, valid = _load_keys(scores, number, end, skip_absent, BITS, INFINITY)
         above, tie = valid & ((key & known) > threshold), valid & ((key & known) == threshold)
         both = above.to(tl.int32) + (tie.to(tl.int32) << 16)
         earlier, total = tl.cumsum(both) - both, tl.sum(both)

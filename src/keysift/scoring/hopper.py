@@ -115,8 +115,7 @@ def _build(job: Scoring, tiles: HopperPlan, box: int, **modes: int) -> Kernel:
         FOLDS=_folds(job.query, tiles),
         GROUPS=job.keys.heads,
         READ_ONCE=read_once,
-        # Only scores that top-k reads next have `ranges`.
-        HOLDS_SCORES=read_once and job.ranges is not None and job.out.nbytes <= L2_BYTES,
+        HOLDS_SCORES=read_once and job.discarded,
         **modes,
     )
 

@@ -52,6 +52,7 @@ class Scoring(NamedTuple):
     # Contiguous int32 [3, T * G], written: where the range starts in `out`, its length, and its first column's number.
     # With it, a column that is not there holds ABSENT_BITS (but a touched block holds -inf); without, -inf.
     ranges: Tensor | None = None
+    discarded: bool = False  # the next kernel reads `out` and drops it from L2, which may hold it until then
 
 
 COLUMN_ALIGNMENT = 256

@@ -9,7 +9,7 @@ from keysift.device.backend import attempt, dispatch
 from keysift.device.layout import ceil_div
 from keysift.device.lookup import pieces
 from keysift.quant.pooling import new_pooled, pool
-from keysift.ranking.job import rank
+from keysift.ranking.job import discards, rank
 from keysift.ranking.merge import merge
 from keysift.recording import new_tensor
 from keysift.scoring.job import COLUMN_ALIGNMENT, Columns, Query, Scoring, score
@@ -20,8 +20,9 @@ from keysift.store import Tokens
 
 def _score_and_rank(job: Scoring, indices: Tensor, values: Tensor | None) -> None:
     job = with_ranges(job)
-    score(job)
-    rank(ranking_of(job, indices, values))
+    ranking = ranking_of(job, indices, values)
+    score(job._replace(discarded=discards(ranking)))
+    rank(ranking)
 
 
 def _score_and_rank_in_windows(job: Scoring, width: int, indices: Tensor, values: Tensor | None) -> None:

@@ -1,6 +1,7 @@
 """Checks and times one case, and measures the ceilings that its floor comes from."""
 
 import time
+import warnings
 
 import torch
 
@@ -8,6 +9,7 @@ from keysift.cli.bench.launch import Record
 from keysift.cli.bench.workload import Call, Case, Ours, Peer, Work
 from keysift.cli.terminal import describe
 from keysift.cli.timing import CpuTimer
+from keysift.device.backend import FALLBACK_WARNING
 
 
 def ceilings(timer: CpuTimer) -> dict[str, float]:
@@ -47,7 +49,9 @@ def _first_run(contender: Ours | Peer, timer: CpuTimer, device: torch.device, en
             call = contender.call
         timer.synchronize()
         start = time.perf_counter()
-        result = call()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", FALLBACK_WARNING)  # its time would pass for the tuned kernel's
+            result = call()
         timer.synchronize()
         entry["first_call_s"] = round(time.perf_counter() - start, 3)
         if isinstance(contender, Ours):
