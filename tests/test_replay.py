@@ -104,6 +104,17 @@ def test_a_sifted_selection_is_replayed_with_its_retries(tuned_device, planned, 
     assert planned.call_count == 6
 
 
+@pytest.mark.ragged
+@pytest.mark.parametrize("spans", [decode(*range(300, 320)), causal((9, 300), (11, 200))], ids=["decode", "prefill"])
+def test_pieces_of_the_rows_are_replayed(tuned_device, planned, spans):
+    for _ in range(2):
+        scene = Scene(tuned_device, spans, 64, capacity=32768)
+        q, store, keys, options = INDEXERS["v32"].inputs(scene)
+        actual = keysift.select(q, store, scene.rows, 50, return_scores=True, max_scratch_bytes=1 << 20, **options)
+        oracles.assert_equal(actual, oracles.select(scene, q, keys, 50, **options))
+    assert planned.call_count == 3 * 2
+
+
 def test_out_is_written_and_returned_even_when_it_is_the_input(tuned_device, planned):
     for in_place in (True, False, True, False):
         x = torch.randint(9, (500,), device=tuned_device)
@@ -152,7 +163,7 @@ def test_what_was_refused_is_still_refused(tuned_device):
 
 
 def test_replays_are_bounded_and_hold_no_tensor(tuned_device, monkeypatch):
-    monkeypatch.setattr(replay, "_MOST_REPLAYS", 2)
+    monkeypatch.setattr(replay, "_MOST_LAUNCHES", 2)
     storages = []
     for width in range(100, 105):
         scores = torch.randn(1, width, device=tuned_device)

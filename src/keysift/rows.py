@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from keysift.arguments import INTEGERS, MAX_LENGTH, expect_int, expect_optional, expect_tensor
+from keysift.recording import rows_of
 from keysift.store import Tokens
 
 MAX_ROWS = 1 << 30
@@ -148,7 +149,7 @@ class BoundRows(NamedTuple):
     def cut(self, part: slice) -> "BoundRows":
         """The same rows, restricted to `part`."""
         sliced = ["ends", "starts", "sequences"] + (["page_table", "offsets"] if self.one_per_sequence else [])
-        return self._replace(**{name: getattr(self, name)[part] for name in sliced if getattr(self, name) is not None})
+        return self._replace(**{name: rows_of(x, part) for name in sliced if (x := getattr(self, name)) is not None})
 
     def contiguous(self) -> "BoundRows":
         """The same rows with unit strides along their last axes, which is what kernels read."""

@@ -18,7 +18,7 @@ from keysift.store import KVCache, Store
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_MOST_REPLAYS = 4096
+_MOST_LAUNCHES = 8192  # in all recordings
 _VECTOR_BYTES = 16  # no plan depends on any wider alignment of an argument
 _BUFFER_ALIGNMENT = 512  # as torch's allocator gives
 
@@ -103,8 +103,26 @@ def _describe(values: Iterable[Any], facts: list[object], addresses: dict[int, i
     return True
 
 
-# None stands for a call that cannot be replayed.
-REPLAYS: dict[tuple[object, ...], _Replay | None] = {}
+class _Replays(dict[tuple[object, ...], _Replay | None]):
+    """None stands for a call that cannot be replayed."""
+
+    _launches = 0
+
+    def add(self, key: tuple[object, ...], recording: Recording, returned: Any) -> None:
+        launches = max(len(recording.launches), 1)
+        replay = None if recording.spoilt or launches > _MOST_LAUNCHES else _Replay(recording, returned)
+        size = launches if replay else 1
+        if self._launches + size > _MOST_LAUNCHES:
+            self.clear()
+        self[key] = replay
+        self._launches += size
+
+    def clear(self) -> None:
+        super().clear()
+        self._launches = 0
+
+
+REPLAYS = _Replays()
 
 
 def replayed(operation: Callable[P, R]) -> Callable[P, R]:
@@ -131,9 +149,7 @@ def replayed(operation: Callable[P, R]) -> Callable[P, R]:
             returned: Any = operation(*args, **keywords)
         finally:
             CURRENT.reset(token)
-        if len(REPLAYS) >= _MOST_REPLAYS:
-            REPLAYS.clear()
-        REPLAYS[key] = None if recording.spoilt else _Replay(recording, returned)
+        REPLAYS.add(key, recording, returned)
         return returned
 
     return call

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from keysift.device.backend import dispatch
+from keysift.recording import rows_of
 from keysift.rows import BoundRows
 from keysift.store import Tokens
 
@@ -34,8 +35,8 @@ class Query(NamedTuple):
     keep_last: int = 0
 
     def cut(self, part: slice) -> "Query":
-        weights = None if self.weights is None else self.weights[part]
-        return self._replace(q=self.q[part], weights=weights, rows=self.rows.cut(part))
+        weights = None if self.weights is None else rows_of(self.weights, part)
+        return self._replace(q=rows_of(self.q, part), weights=weights, rows=self.rows.cut(part))
 
 
 class Scoring(NamedTuple):
