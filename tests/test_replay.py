@@ -93,8 +93,7 @@ def test_other_tensors_of_the_same_shapes_are_not_planned_again(tuned_device, pl
 
 @pytest.mark.ragged
 def test_a_sifted_selection_is_replayed_with_its_retries(tuned_device, planned, monkeypatch):
-    monkeypatch.setattr(selection, "L2_BYTES", 0)
-    monkeypatch.setattr(selection, "_LEAST_PREFILL_ROWS", 1)
+    monkeypatch.setattr(selection, "_L2_SCORES", 0)
     monkeypatch.setattr(selection, "_depth", lambda k: 1)
     for _ in range(2):
         scene = Scene(tuned_device, decode(2000, 30), 64, capacity=32768)

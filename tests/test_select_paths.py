@@ -11,7 +11,7 @@ from core.cases import INDEXERS
 from keysift.ranking import hopper as ranking
 from keysift.ranking.plan import CAPACITY
 from keysift.scoring import hopper as scoring
-from keysift.selection import compose, hopper
+from keysift.selection import hopper, matrix
 from oracles import assert_equal
 from poison import poison, poison_allocations
 from scenes import Scene, causal, decode
@@ -25,8 +25,7 @@ LONG = {"capacity": 4 * CAPACITY, "max_query_length": 128}
 def retried(monkeypatch):
     """Sends even a few rows through the lists, and gathers which of them had to be scored again."""
     poison_allocations(monkeypatch)
-    monkeypatch.setattr(hopper, "L2_BYTES", 0)
-    monkeypatch.setattr(hopper, "_LEAST_PREFILL_ROWS", 1)
+    monkeypatch.setattr(hopper, "_L2_SCORES", 0)
     rows, rank_lists = [], ranking.rank_lists
 
     def record(job, lists, sizes, retry_ends):
@@ -68,7 +67,7 @@ def test_decode_and_speculative_rows(tuned_device, retried, name, rows):
 @pytest.mark.ragged
 @pytest.mark.parametrize(
     ("k", "return_scores", "into_line", "held"),
-    [(50, False, 0, True), (50, True, 0, False), (4097, False, 0, False), (50, False, 64, False)],
+    [(50, False, 0, True), (50, True, 0, True), (4097, False, 0, False), (50, False, 64, False)],
 )
 def test_l2_holds_only_the_scores_that_top_k_discards(tuned_device, monkeypatch, k, return_scores, into_line, held):
     def placed(shape, dtype, device):
@@ -77,7 +76,7 @@ def test_l2_holds_only_the_scores_that_top_k_discards(tuned_device, monkeypatch,
         start = (into_line - room.data_ptr()) % 128
         return poison(room[start : start + size].view(dtype).view(shape))
 
-    monkeypatch.setattr(compose, "new_tensor", placed)
+    monkeypatch.setattr(matrix, "new_tensor", placed)
     monkeypatch.setattr(scoring, "L2_BYTES", 0)
     builds, kernel = [], scoring.kernel
     monkeypatch.setattr(scoring, "kernel", lambda *args, **defines: builds.append(defines) or kernel(*args, **defines))
@@ -87,6 +86,34 @@ def test_l2_holds_only_the_scores_that_top_k_discards(tuned_device, monkeypatch,
     expected = oracles.select(scene, q, keys, k, **options)
     assert_equal(actual, expected if return_scores else expected[0])
     assert [build["HOLDS_SCORES"] for build in builds] == [held]
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("return_scores", [False, True])
+@pytest.mark.parametrize(("room", "sifted"), [(3000, True), (4000, False)])
+def test_the_actual_lengths_decide_between_lists_and_l2(
+    tuned_device, retried, monkeypatch, room, sifted, return_scores
+):
+    monkeypatch.setattr(hopper, "_L2_SCORES", room)
+    spans = [(0, 0, 2000), (1, 0, 0), (2, 4000, 5200), (3, 0, 1)]
+    scene = Scene(tuned_device, spans, 64, capacity=4 * CAPACITY)
+    q, store, keys, options = INDEXERS["v32"].inputs(scene)
+    actual = keysift.select(q, store, scene.rows, 50, return_scores=return_scores, **options)
+    expected = oracles.select(scene, q, keys, 50, **options)
+    assert_equal(actual, expected if return_scores else expected[0])
+    assert retried == ([False] * 4 if sifted else [True, False, True, True])
+
+
+@pytest.mark.ragged
+def test_short_rows_go_in_pieces_that_l2_can_hold(tuned_device, retried, monkeypatch):
+    monkeypatch.setattr(hopper, "_PIECE_BYTES", 1 << 19)
+    sizes, score = [], matrix.score
+    monkeypatch.setattr(matrix, "score", lambda job: sizes.append(job.out.nbytes) or score(job))
+    scene = Scene(tuned_device, causal((13, 300), (4, 70)), 64, absent=0.1, capacity=2 * CAPACITY)
+    assert_exact(scene, INDEXERS["glm"].inputs(scene), 50)
+    assert len(sizes) == 3
+    assert max(sizes) <= 1 << 19
+    assert not retried
 
 
 def test_a_row_that_could_not_be_scored_again_in_the_scratch_is_not_sifted(tuned_device, retried):

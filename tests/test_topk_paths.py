@@ -16,6 +16,7 @@ from poison import Guarded
 
 pytest_plugins = ["tuned"]
 
+SHORT = Plan(long=False, threads=512, items=32, resident=2)
 ALONE = Plan(long=True, threads=512, items=32, resident=2)
 CLUSTER = Plan(long=True, threads=1024, items=8, resident=1, cluster=2)
 GUESSES = {"planned": sample_depth, "too high": lambda k: 1, "too low": lambda k: 31}
@@ -35,6 +36,26 @@ def assert_plan_is_exact(plan, scores, k, lengths=None, starts=None):
 def test_a_long_row_is_exact_whatever_the_guess(tuned_device, monkeypatch, plan, guess):
     monkeypatch.setattr(hopper, "sample_depth", GUESSES[guess])
     assert_plan_is_exact(plan, hostile_rows(35_001, torch.float32, tuned_device), 2048)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("with_values", [False, True])
+@pytest.mark.parametrize("plan", [SHORT, ALONE, CLUSTER], ids=["short", "alone", "cluster"])
+def test_spent_scores_are_discarded_only_once_they_are_read(tuned_device, monkeypatch, plan, with_values):
+    monkeypatch.setattr(hopper, "sample_depth", lambda k: 4)  # so that some rows are read twice
+    width, k = 12_288, 1800
+    room = torch.empty(5 * width + 32, device=tuned_device)
+    scores = room[-room.data_ptr() % 128 // 4 :][: 5 * width].view(5, width).normal_()
+    scores[0] = 1
+    lengths = torch.tensor([width, width, 0, 70, CAPACITY + 1], device=tuned_device)
+    before, expected = scores.clone(), expected_topk(scores, k, lengths)
+    indices, values = (torch.empty(5, k, dtype=dtype, device=tuned_device) for dtype in (torch.int32, torch.float32))
+    hopper.launch(Ranking(scores, indices, values if with_values else None, lengths, spent=True), plan)
+    assert_equal((indices, values) if with_values else indices, expected if with_values else expected[0])
+    read = torch.arange(width, device=tuned_device) // 32 * 32 < lengths[:, None]
+    assert_equal(scores[~read], before[~read])
+    if tuned_device.type == "cpu":  # the emulator overwrites what a GPU leaves undefined
+        assert (scores != before)[read].all()
 
 
 @pytest.mark.parametrize("k", [1, CAPACITY // 2])

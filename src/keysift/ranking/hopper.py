@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from keysift.device import nvrtc
-from keysift.device.backend import L2_BYTES, gpu
+from keysift.device.backend import gpu
 from keysift.device.layout import ceil_div, is_aligned
 from keysift.device.struct_args import matrix_struct
 from keysift.ranking.job import ABSENT_BITS, Ranking
@@ -41,8 +41,9 @@ def _job_struct(job: Ranking) -> nvrtc.Struct:
     )
 
 
-def _defines(dtype: torch.dtype, plan: Plan) -> dict[str, int | str]:
+def _defines(dtype: torch.dtype, plan: Plan, discard: bool = False) -> dict[str, int | str]:
     return {
+        "DISCARD": discard,
         "FORMAT": _FORMATS[dtype],
         "SCORE_BYTES": dtype.itemsize,
         "THREADS": plan.threads,
@@ -54,17 +55,17 @@ def _defines(dtype: torch.dtype, plan: Plan) -> dict[str, int | str]:
 
 def _may_discard(job: Ranking) -> bool:
     """L2 discards whole lines, so a row must share none with other data."""
-    return job.spent and job.values is None and job.scores.nbytes <= L2_BYTES and is_aligned(job.scores, _LINE_BYTES)
+    return job.spent and is_aligned(job.scores, _LINE_BYTES)
 
 
 def launch(job: Ranking, plan: Plan, wanted: Tensor | None = None) -> None:
     """With a long plan, rows that have 0 in `wanted` are left as they are."""
     scores, rows = job.scores, job.scores.shape[0]
-    defines = _defines(scores.dtype, plan)
+    defines = _defines(scores.dtype, plan, _may_discard(job))
     grid = (plan.cluster, rows) if plan.cluster > 1 else (rows,)
     shape = (grid, plan.threads, plan.shared_bytes, plan.cluster, True)
     if plan.long:
-        defines |= {"CAPACITY": CAPACITY, "CLUSTERED": plan.cluster > 1, "DISCARD": _may_discard(job)}
+        defines |= {"CAPACITY": CAPACITY, "CLUSTERED": plan.cluster > 1}
         kernel = nvrtc.kernel("ranking/topk_long.cu", scores.device, **defines)
         depth, share = sample_depth(job.indices.shape[1]), ceil_div(1 << 32, plan.cluster)
         kernel.launch(*shape, job=_job_struct(job), depth=depth, share=share, wanted=wanted)
@@ -79,9 +80,7 @@ def _plan(job: Ranking) -> Plan | None:
 
 
 def discards(job: Ranking) -> bool:
-    """Only a cluster has idle blocks to do it."""
-    plan = _plan(job)
-    return plan is not None and plan.cluster > 1 and _may_discard(job)
+    return _plan(job) is not None and _may_discard(job)
 
 
 def rank(job: Ranking, wanted: Tensor | None = None) -> bool:

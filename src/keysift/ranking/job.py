@@ -25,12 +25,12 @@ class Ranking(NamedTuple):
     out_rows: Tensor | None = None  # with it, `indices` has any number of rows, and there are no `values`
     # With float32 scores: columns that hold ABSENT_BITS are never selected, even if that leaves the result short.
     skip_absent: bool = False
-    # Nothing reads the scores afterwards, and their rows are whole lines of 128 bytes. They may be left undefined.
+    # The scores lie in L2, in rows of whole lines, and nothing reads them afterwards. They may be left undefined.
     spent: bool = False
 
 
 def discards(job: Ranking) -> bool:
-    """Whether `rank` will drop the scores of long rows from L2, so that they are never written back."""
+    """Whether `rank` will drop the scores from L2, so that they are never written back."""
     return attempt("ranking", "discards", job.scores.device, job)
 
 

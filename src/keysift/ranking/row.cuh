@@ -125,6 +125,14 @@ struct Row {
       discard_line(reinterpret_cast<const void*>(line));
   }
 
+  // The last thing that a block does with a row that no other block still reads.
+  DEVICE void release() const {
+    if constexpr (DISCARD) {
+      if (job.values) __syncthreads();  // writing them reads the row
+      discard(0, 1);
+    }
+  }
+
   // Writes the result: the slots `slot_of(0)` to `slot_of(found - 1)`, and then padding.
   template <class SlotOf>
   DEVICE void write(int found, SlotOf slot_of) const {

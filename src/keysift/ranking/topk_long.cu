@@ -21,6 +21,7 @@ __device__ __noinline__ void recover(const Job& job, i64 index, int at, int size
     sieve.finish_alone();
   } while (sieve.is_short());
   sieve.write_best({});
+  row.release();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const __grid_constant__ Args args) {
@@ -51,12 +52,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
 
   const bool joined = split && sieve.join();
   sieve.at = joined ? row.end : min(sieve.at, sieve.stop);
-  // With a joined list of k or more, no block reads the row again.
-  if (DISCARD && rank && joined && !sieve.is_short()) row.discard(rank - 1, cluster_size() - 1);
+  // With a joined list of k or more and no values to write, no block reads the row again, and the idle ones discard it.
+  const bool spent = DISCARD && joined && !sieve.is_short() && !args.job.values;
+  if (spent && rank) row.discard(rank - 1, cluster_size() - 1);
   if (rank) return;
   if (sieve.at < row.end || sieve.is_short()) {
     if (joined) shared.slots_landed.wait(0);
     return recover(args.job, row.row, sieve.at, sieve.size, sieve.bar);
   }
   sieve.write_best(sampled ? shared.sampler.window() : Window{}, joined);
+  if (!spent) row.release();
 }

@@ -26,4 +26,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_short(const
   }
   const Winners winners = shared.selector.select(tile, row.end, args.job.k, shared.order, count);
   row.write(winners.count, [&](int at) { return shared.order[at]; });
+  row.release();
 }

@@ -135,8 +135,12 @@ def _inputs(job: Scoring, tiles: HopperPlan, box: int) -> dict[str, Any]:
     }
 
 
-def launch(job: Scoring, sifting: Sifting | None = None, *, seldom: bool = False) -> None:
-    """With `sifting.lists`, `job.out` gives only a shape. With `seldom`, nothing is written if every end is 0."""
+def launch(job: Scoring, sifting: Sifting | None = None, *, least_scores: int = 0) -> None:
+    """With `sifting.lists`, `job.out` gives only a shape.
+
+    If the rows see fewer than `least_scores` tokens in all, each counted in whole stages, none is scored. Samples and
+    lists are then empty, and otherwise not even the ranges are written. `least_scores` is at most 2^27.
+    """
     q, (count, groups, width) = job.query.q, job.out.shape
     query_length = job.query.rows.query_length if job.blocks is None else 1
     key_bytes = job.keys.dim * q.element_size()
@@ -144,7 +148,7 @@ def launch(job: Scoring, sifting: Sifting | None = None, *, seldom: bool = False
     tiles = hopper_plan(gpu(q.device), count, groups, heads, length, key_bytes, query_length)
     box = _box_keys(job)
     capacity = 0 if sifting is None or sifting.lists is None else sifting.lists.shape[1]
-    _build(job, tiles, box, LIST_CAPACITY=capacity, SELDOM=seldom).launch(
+    _build(job, tiles, box, LIST_CAPACITY=capacity, MAY_SKIP=least_scores > 0).launch(
         (tiles.blocks,),
         128 * (tiles.sets * tiles.teams + 1),
         tiles.shared_bytes,
@@ -156,6 +160,7 @@ def launch(job: Scoring, sifting: Sifting | None = None, *, seldom: bool = False
         group_stride=job.out.stride(1),
         ranges=job.ranges,
         sifting=_sifting_struct(sifting),
+        least_stages=ceil_div(least_scores, STAGE_KEYS),
     )
 
 

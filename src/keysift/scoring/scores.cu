@@ -13,6 +13,7 @@ struct Args {
   i64 row_stride, group_stride;
   int* ranges;
   Sifting sifting;
+  i64 least_stages;  // with MAY_SKIP, rows that have fewer in all are not scored
 };
 
 struct Shared {
@@ -20,8 +21,16 @@ struct Shared {
   alignas(1024) Ring ring;
   Span spans[ROWS_PER_LANE * 32];
   Bar bars[CONSUMERS / 32];
+  u32 stages_by_warp[THREADS / 32];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+DEVICE void write_range(const Args& args, int row, int group, int low, int high) {
+  int* range = args.ranges + i64(row) * GROUPS + group;
+  const i64 stride = args.rows.count * GROUPS;
+  range[0] = low - int(args.window.first), range[stride] = high - low, range[2 * stride] = low;
+  if constexpr (COLUMNS == SAMPLED_TOKENS) args.sifting.sizes[row * i64(32)] = 0;
+}
 
 DEVICE void begin_item(const Args& args, Shared& shared, const Item& item, int set) {
   const int rows = min(TILE_ROWS, int(args.rows.count) - item.first_row), row = threadIdx.x;
@@ -30,12 +39,8 @@ DEVICE void begin_item(const Args& args, Shared& shared, const Item& item, int s
   commit_copies();
   const Span span = span_of(args.rows, args.window, item.first_row, row);
   if (row < ROWS_PER_LANE * 32) shared.spans[row] = span;
-  if (args.ranges && item.begin == 0 && row < rows) {
-    int* range = args.ranges + i64(item.first_row + row) * GROUPS + item.group;
-    const i64 stride = args.rows.count * GROUPS;
-    range[0] = span.low - int(args.window.first), range[stride] = span.high - span.low, range[2 * stride] = span.low;
-    if constexpr (COLUMNS == SAMPLED_TOKENS) args.sifting.sizes[(item.first_row + row) * i64(32)] = 0;
-  }
+  if (args.ranges && item.begin == 0 && row < rows)
+    write_range(args, item.first_row + row, item.group, span.low, span.high);
   if (LIST_CAPACITY && warp_id() < rows) {
     const Bar bar = find_bar(args.sifting, item.first_row + warp_id());
     if (lane_id() == 0) shared.bars[warp_id()] = bar;
@@ -142,11 +147,27 @@ DEVICE void prefetch_lookups(const Rows& rows, const Item& item) {
   }
 }
 
-DEVICE bool any_row_ends(const Rows& rows) {
-  bool found = false;
+// The stages of tokens that all rows see, or at least 2^20 if there are more.
+DEVICE u32 count_stages(const Rows& rows, Shared& shared) {
+  u32 stages = 0;
 #pragma unroll 4
-  for (int row = threadIdx.x; row < rows.count; row += THREADS) found |= rows.ends.load(row) > 0;
-  return __syncthreads_or(found);
+  for (int row = threadIdx.x; row < rows.count; row += THREADS) {
+    const Range range = rows.range(row);
+    stages = min(stages + ceil_div(range.end - range.start, STAGE_KEYS), 1u << 20);
+  }
+  stages = __reduce_add_sync(ALL_LANES, stages);
+  if (lane_id() == 0) shared.stages_by_warp[warp_id()] = stages;
+  __syncthreads();
+  return __reduce_add_sync(ALL_LANES, lane_id() < THREADS / 32 ? shared.stages_by_warp[lane_id()] : 0);
+}
+
+// Rows that are skipped have no samples, and empty lists.
+DEVICE void skip(const Args& args) {
+  if (COLUMNS != SAMPLED_TOKENS && !LIST_CAPACITY) return;
+  for (int row = blockIdx.x * THREADS + threadIdx.x; row < args.rows.count; row += gridDim.x * THREADS) {
+    const Range range = LIST_CAPACITY ? args.rows.range(row) : Range{};
+    write_range(args, row, 0, range.start, range.end);
+  }
 }
 
 // A consumer warp, idle at the start, asks for this many boxes sooner than the producers can. More gain nothing.
@@ -161,7 +182,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_con
   wait_for_earlier_kernel();
   if (IN_TURNS && threadIdx.x - 32 < EARLY_BOXES) producer.prefetch(args.schedule.item(blockIdx.x), threadIdx.x - 32);
   let_next_kernel_start();
-  if (SELDOM && !any_row_ends(args.rows)) return;
+  if (MAY_SKIP && count_stages(args.rows, shared) < args.least_stages) return skip(args);
   if (warpgroup < SETS * TEAMS) {
     if (lane_id() == 0 && warp_id() < STAGES) shared.ring.init(warp_id());
     fence_async_proxy();

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from keysift.device.backend import L2_BYTES
 from keysift.ranking.job import Ranking
 from keysift.recording import new_tensor
 from keysift.scoring.job import Scoring
@@ -16,7 +17,8 @@ def with_ranges(job: Scoring) -> Scoring:
 def ranking_of(job: Scoring, indices: Tensor, values: Tensor | None) -> Ranking:
     assert job.ranges is not None
     starts, lengths, numbers = job.ranges.unbind()
-    ranking = Ranking(job.out.flatten(0, 1), indices, values, lengths, starts, numbers, skip_absent=True, spent=True)
+    spent = job.out.nbytes <= L2_BYTES
+    ranking = Ranking(job.out.flatten(0, 1), indices, values, lengths, starts, numbers, skip_absent=True, spent=spent)
     if job.blocks is None:
         return ranking
     # The list of blocks is a page table from columns to positions.

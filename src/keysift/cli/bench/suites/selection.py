@@ -75,6 +75,13 @@ def _speculative_case(batch: Batch, k: int) -> Case:
     return select_case(batch, 64, k)._replace(peers=[one_row])
 
 
+def _mostly_empty_case(batch: Batch, length: int, k: int) -> Case:
+    """As in a graph that was captured for the longest context."""
+    x = inputs.fp8_indexer(batch, 64)
+    x.rows.ends.fill_(length)
+    return Case(exact(x, k), [_pair(x, k)], _flat_work(x, batch._replace(context=length)))
+
+
 def select(sizes: Sizes) -> Iterator[Workload]:
     k = sizes.budget(2048)
     for batch, heads in _standard(sizes):
@@ -82,6 +89,10 @@ def select(sizes: Sizes) -> Iterator[Workload]:
         yield Workload(label(batch, heads), partial(select_case, batch, heads, k), group)
     for batch in (prefill(sizes, 32768), prefill(sizes, 131072), decode(sizes, 32, 131072)):
         yield Workload(f"{label(batch, 64)}, rising", partial(select_case, batch, 64, k, rising=True))
+    for batch in (prefill(sizes, 8192), decode(sizes, 128, 131072)):
+        yield Workload(label(batch, 64), partial(select_case, batch, 64, k))
+    batch, length = decode(sizes, 64, 163840), sizes.tokens(4096)
+    yield Workload(f"{label(batch, 64)}, lengths of {short(length)}", partial(_mostly_empty_case, batch, length, k))
     for rows in (2, 4):
         batch = decode(sizes, 32, 131072, rows)
         yield Workload(f"{label(batch, 64)}, {rows} speculative rows", partial(_speculative_case, batch, k))
