@@ -11,7 +11,7 @@ import keysift
 import oracles
 from core.cases import ATTENDERS, INDEXERS, choose
 from keysift.device import backend, nvrtc, replay
-from keysift.selection import hopper as selection
+from keysift.selection import sifting
 from poison import assert_same_bits, poison_allocations
 from scenes import Scene, causal, decode, normal
 
@@ -52,6 +52,12 @@ def scores(device):
     return lambda: run()[..., :700]
 
 
+def qsa(device):
+    scene = Scene(device, decode(701, 702), 64)
+    q, (store, _) = normal(2, 4, 128, dtype=torch.bfloat16, device=device), scene.block_store(1, 128, "bf16", 4)
+    return lambda: keysift.qsa_select(q, store, scene.rows, block_topk=9)
+
+
 def attending(name, spans, width=None):
     def build(device):
         scene = Scene(device, spans, ATTENDERS[name].page_size)
@@ -72,6 +78,7 @@ CALLS = {
     "index_scores": scores,
     "select": indexing(keysift.select, 50, return_scores=True),
     "hisa_select": indexing(keysift.hisa_select, 50, block_size=32, block_topk=4, return_scores=True),
+    "qsa_select": qsa,
     "gqa": attending("qwen-int8", decode(300), 200),
     "mla": attending("mla-64-fp8", decode(300), 200),
     "prefill": attending("llama", causal((20, 100))),
@@ -93,8 +100,8 @@ def test_other_tensors_of_the_same_shapes_are_not_planned_again(tuned_device, pl
 
 @pytest.mark.ragged
 def test_a_sifted_selection_is_replayed_with_its_retries(tuned_device, planned, monkeypatch):
-    monkeypatch.setattr(selection, "_L2_SCORES", 0)
-    monkeypatch.setattr(selection, "_depth", lambda k: 1)
+    monkeypatch.setattr(sifting, "_L2_SCORES", 0)
+    monkeypatch.setattr(sifting, "_depth", lambda k: 1)
     for _ in range(2):
         scene = Scene(tuned_device, decode(2000, 30), 64, capacity=32768)
         q, store, keys, options = INDEXERS["v32"].inputs(scene)

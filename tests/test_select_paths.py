@@ -11,7 +11,7 @@ from core.cases import INDEXERS
 from keysift.ranking import hopper as ranking
 from keysift.ranking.plan import CAPACITY
 from keysift.scoring import hopper as scoring
-from keysift.selection import hopper, matrix
+from keysift.selection import matrix, sifting
 from oracles import assert_equal
 from poison import poison, poison_allocations
 from scenes import Scene, causal, decode
@@ -25,7 +25,7 @@ LONG = {"capacity": 4 * CAPACITY, "max_query_length": 128}
 def retried(monkeypatch):
     """Sends even a few rows through the lists, and gathers which of them had to be scored again."""
     poison_allocations(monkeypatch)
-    monkeypatch.setattr(hopper, "_L2_SCORES", 0)
+    monkeypatch.setattr(sifting, "_L2_SCORES", 0)
     rows, rank_lists = [], ranking.rank_lists
 
     def record(job, lists, sizes, retry_ends):
@@ -94,7 +94,7 @@ def test_l2_holds_only_the_scores_that_top_k_discards(tuned_device, monkeypatch,
 def test_the_actual_lengths_decide_between_lists_and_l2(
     tuned_device, retried, monkeypatch, room, sifted, return_scores
 ):
-    monkeypatch.setattr(hopper, "_L2_SCORES", room)
+    monkeypatch.setattr(sifting, "_L2_SCORES", room)
     spans = [(0, 0, 2000), (1, 0, 0), (2, 4000, 5200), (3, 0, 1)]
     scene = Scene(tuned_device, spans, 64, capacity=4 * CAPACITY)
     q, store, keys, options = INDEXERS["v32"].inputs(scene)
@@ -106,7 +106,7 @@ def test_the_actual_lengths_decide_between_lists_and_l2(
 
 @pytest.mark.ragged
 def test_short_rows_go_in_pieces_that_l2_can_hold(tuned_device, retried, monkeypatch):
-    monkeypatch.setattr(hopper, "_PIECE_BYTES", 1 << 19)
+    monkeypatch.setattr(sifting, "_PIECE_BYTES", 1 << 19)
     sizes, score = [], matrix.score
     monkeypatch.setattr(matrix, "score", lambda job: sizes.append(job.out.nbytes) or score(job))
     scene = Scene(tuned_device, causal((13, 300), (4, 70)), 64, absent=0.1, capacity=2 * CAPACITY)
@@ -125,7 +125,7 @@ def test_a_row_that_could_not_be_scored_again_in_the_scratch_is_not_sifted(tuned
 @pytest.mark.ragged
 @pytest.mark.parametrize("depth", [1, 200])
 def test_a_list_that_comes_short_or_overflows_is_scored_again(tuned_device, retried, monkeypatch, depth):
-    monkeypatch.setattr(hopper, "_depth", lambda k: depth)
+    monkeypatch.setattr(sifting, "_depth", lambda k: depth)
     scene = Scene(tuned_device, [(0, 0, CAPACITY + 1), (0, 5, 60), (0, 0, 0)], 64, **LONG)
     assert_exact(scene, INDEXERS["v32"].inputs(scene), 2048)
     assert retried == [True, False, False]

@@ -139,14 +139,20 @@ def test_qsa_around_the_budget_and_every_tail(device):
     assert_qsa_exact(Scene(device, [(0, 0, end) for end in (1, 3, 4, 5, 35, 36, 37, 39, 40, 43)], SINGLE), 4, 9)
 
 
+@pytest.mark.ragged
+def test_qsa_with_a_wide_result(device):
+    assert_qsa_exact(Scene(device, decode(1022, 1027, 2051, 2500), 64), 4, 512)
+
+
 def test_qsa_with_block_offsets(device):
     scene = Scene(device, decode(61, 90), PACKED)
     q, _, block_keys = qsa_inputs(scene, 4)
-    store = torch.full((60, 1, 128), torch.nan, dtype=BF16, device=device)
-    store[40:55], store[1:23] = block_keys[0, :15], block_keys[1, :22]
-    block_offsets = torch.tensor([40, 1], dtype=torch.int32, device=device)
-    actual = keysift.qsa_select(q, store, scene.rows, block_topk=9, block_offsets=block_offsets)
-    assert_equal(actual, oracles.qsa_select(scene, q, block_keys, 4, 9))
+    for first, second in ((40, 1), (3, 30)):
+        store = torch.full((60, 1, 128), torch.nan, dtype=BF16, device=device)
+        store[first : first + 15], store[second : second + 22] = block_keys[0, :15], block_keys[1, :22]
+        block_offsets = torch.tensor([first, second], dtype=torch.int32, device=device)
+        actual = keysift.qsa_select(q, store, scene.rows, block_topk=9, block_offsets=block_offsets)
+        assert_equal(actual, oracles.qsa_select(scene, q, block_keys, 4, 9))
 
 
 @pytest.mark.large

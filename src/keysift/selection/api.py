@@ -184,6 +184,7 @@ def _qsa_select(
         compose.whole_blocks(query, block_keys, block_size, block_topk, scratch_bytes, indices)
 
 
+@replayed
 def qsa_select(
     q: Tensor,
     block_keys: Store | Tensor,
@@ -218,7 +219,7 @@ def qsa_select(
             raise ValueError("block_offsets is given, but rows has no offsets; it is only for packed sequences")
         expect_tensor("block_offsets", block_offsets, INTEGERS, bound.offsets.shape, q.device)
     shape = (bound.size, tokens.heads, block_topk * block_size + block_size - 1)
-    indices = torch.empty(shape, dtype=torch.int32, device=q.device)
+    indices = new_tensor(shape, torch.int32, q.device)
     options = (block_size, block_topk, bool(batch_invariant), max_scratch_bytes)
     _qsa_select(q, tokens, bound, block_offsets, *options, indices)
     return indices
