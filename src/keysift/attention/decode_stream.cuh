@@ -1,8 +1,8 @@
 // One warp's stream of keys and values: it looks tokens up a batch at a time, and copies them a tile at a time.
 #pragma once
-#include "device/numbers.cuh"
+#include "attention/positions.cuh"
 #include "device/cache_hints.cuh"
-#include "device/rows.cuh"
+#include "device/numbers.cuh"
 #include "device/tiles.cuh"
 #include "device/warp.cuh"
 
@@ -13,10 +13,7 @@ constexpr int BATCH = 10;  // tiles
 constexpr int VECTOR_BYTES = STORED == STORED_16_BIT ? 2 * DIM : DIM;
 constexpr int PIECES = VECTOR_BYTES / 16;
 constexpr int SCALES = GROUPS ? GROUPS : 1;
-constexpr bool SPARSE = INDEX_BYTES > 0;
 static_assert(STAGES < BATCH);
-
-using Position = Integers<INDEX_BYTES>::Type;
 
 struct Source {
   Strided data, scales;

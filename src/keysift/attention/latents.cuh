@@ -1,8 +1,8 @@
 // Gathers tiles of MLA latents into shared memory, for mla_wide.cu and mla_narrow.cu. mla.py packs these structs.
 // With the macro QUANTISED, a latent is 512 e4m3 codes and four float32 scales.
 #pragma once
+#include "attention/positions.cuh"
 #include "attention/softmax.cuh"
-#include "device/rows.cuh"
 
 constexpr int TILE = 64;  // tokens
 constexpr int LATENT_DIM = 512;
@@ -25,9 +25,6 @@ struct Share {
   int first, count;
   i64 offset;  // of the sequence, in a packed store
 };
-
-constexpr bool SPARSE = INDEX_BYTES > 0;
-using Position = Integers<INDEX_BYTES>::Type;
 
 struct Latents {
   Rows rows;
