@@ -106,7 +106,7 @@ def test_the_actual_lengths_decide_between_lists_and_l2(
 
 @pytest.mark.ragged
 def test_short_rows_go_in_pieces_that_l2_can_hold(tuned_device, retried, monkeypatch):
-    monkeypatch.setattr(sifting, "_PIECE_BYTES", 1 << 19)
+    monkeypatch.setattr(sifting, "L2_BYTES", 1 << 19)
     sizes, score = [], matrix.score
     monkeypatch.setattr(matrix, "score", lambda job: sizes.append(job.out.nbytes) or score(job))
     scene = Scene(tuned_device, causal((13, 300), (4, 70)), 64, absent=0.1, capacity=2 * CAPACITY)
@@ -165,6 +165,7 @@ def test_nan_scores_fill_up_a_short_selection(tuned_device, retried):
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("memory")
 @pytest.mark.parametrize("name", ["v32-packed", "glm", "glm-bf16"])
 def test_many_rows_in_pieces_and_past_one_window_of_the_bitmap(hopper_gpu, retried, name):
     scene = Scene(hopper_gpu, causal((150, 300_000), (1700, 9000)), INDEXERS[name].page_size)

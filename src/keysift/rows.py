@@ -1,6 +1,6 @@
 """Rows: what each query token sees, and where those tokens lie."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -149,7 +149,8 @@ class BoundRows(NamedTuple):
     def cut(self, part: slice) -> "BoundRows":
         """The same rows, restricted to `part`."""
         sliced = ["ends", "starts", "sequences"] + (["page_table", "offsets"] if self.one_per_sequence else [])
-        return self._replace(**{name: rows_of(x, part) for name in sliced if (x := getattr(self, name)) is not None})
+        cuts: dict[str, Any] = {name: rows_of(x, part) for name in sliced if (x := getattr(self, name)) is not None}
+        return self._replace(**cuts)
 
     def contiguous(self) -> "BoundRows":
         """The same rows with unit strides along their last axes, which is what kernels read."""

@@ -49,14 +49,13 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
   stream.look_up<true>(positions, args.rows, range, 0);
   ScaleBits scales;
   stream.load_scales(0, scales);
+  if constexpr (CLUSTER == 2) __syncthreads();  // no warp's first keys queue behind another's values
 #pragma unroll 1
   for (int tile = 0; tile < STAGES; tile++) {
     if (tile) stream.copy(tile, tile, false);
     stream.copy(tile, tile, true);
   }
   stream.prefetch_keys(STAGES);
-  if (const int at = threadIdx.x % QUERY_LANES * 128; at < args.gate_bytes && blockIdx.x == 0)
-    prefetch_line(args.gate_ahead + row * args.gate_row_bytes + own_head * args.gate_head_bytes + at);
   const float softcap = args.softcap;
   shared.queries.fill(raw, SOFTCAP ? float(args.scale) / softcap : float(args.scale) * LOG2_E);
   __syncthreads();
@@ -77,6 +76,10 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
     if (present) multiply_keys(dots, shared.queries, buffers.tiles[stage][0]);
     __syncwarp();
     stream.copy(ahead, stage, false);
+    // Any sooner, the keys and values would push the gate out of L2 again.
+    const int in_gate = threadIdx.x % QUERY_LANES * 128;
+    if (!stream.has(tile + 1) && in_gate < args.gate_bytes && blockIdx.x == 0)
+      prefetch_line(args.gate_ahead + row * args.gate_row_bytes + own_head * args.gate_head_bytes + in_gate);
     const float unit_change = softmax.share_scales(buffers, scales, place.present());
     // Every warp asking again for the one line of a per-tensor scale would queue up in L2.
     if (!FIXED_SCALES && stream.has(tile + 1)) stream.load_scales(tile + 1, scales);

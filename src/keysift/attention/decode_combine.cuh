@@ -93,7 +93,7 @@ struct Blend {
   }
 };
 
-// Writes this thread's share of VECTORS groups of four dimensions. The gate's loads go out before it waits to blend.
+// Writes this thread's share of VECTORS groups of four dimensions. The gate is made ready before it waits to blend.
 template <int VECTORS, class MakeBlend, class Get>
 DEVICE void finish(const Target& target, MakeBlend make_blend, int first_vector, Get values) {
   constexpr int STEPS = ceil_div(VECTORS, LANES_PER_HEAD);
@@ -107,6 +107,8 @@ DEVICE void finish(const Target& target, MakeBlend make_blend, int first_vector,
   if constexpr (GATE_FORMAT >= 0) {
 #pragma unroll
     for (int i = 0; i < STEPS; i++) gates[i] = load4(result.gate, gate + 4 * LANES_PER_HEAD * i);
+#pragma unroll
+    for (float4& g : gates) g = {sigmoid(g.x), sigmoid(g.y), sigmoid(g.z), sigmoid(g.w)};
   }
   const auto blend = make_blend();
   const float factor = result.factor(head, blend.peak, blend.total);
@@ -114,8 +116,7 @@ DEVICE void finish(const Target& target, MakeBlend make_blend, int first_vector,
   for (int i = 0; i < STEPS; i++) {
     float4 x = blend.sum([&](int part) { return values(part, lane + LANES_PER_HEAD * i); });
     x = {x.x * factor, x.y * factor, x.z * factor, x.w * factor};
-    if (const float4 g = gates[i]; GATE_FORMAT >= 0 && factor != 0)
-      x = {x.x * sigmoid(g.x), x.y * sigmoid(g.y), x.z * sigmoid(g.z), x.w * sigmoid(g.w)};
+    if (const float4 g = gates[i]; GATE_FORMAT >= 0 && factor != 0) x = {x.x * g.x, x.y * g.y, x.z * g.z, x.w * g.w};
     result.out.store4(out + 4 * LANES_PER_HEAD * i, x);
   }
   if (first_vector + lane == 0) result.store_lse(target.row, head, blend.peak, blend.total);

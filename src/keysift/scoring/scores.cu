@@ -72,19 +72,18 @@ DEVICE void score_pass(Ring& ring, Products& products, Writer writer, Pass pass,
   const u32 begin = first_stage + (team / 2 - first_stage) % STAGE_STEP, stop = first_stage + pass.stages();
   const auto first_key = [=](int half) { return 64 * (half + team % 2); };
   Sums sums;
-  const auto write = [&](u32 stage, int half) {
+  const auto write = [&](u32 stage, int half, int turn = 0) {
     const int slot = stage % STAGES, key = first_key(half) + own_key();
     const int column = pass.column(stage - first_stage) + key;
     const bool plain = ring.plain[slot];
     Scores scores;
     finish(scores, sums, &ring.scales[slot][key]);
-    writer.write(scores, column, plain, &ring.entries[slot][key], half);
+    writer.write(scores, column, plain, &ring.entries[slot][key], half + turn);
     if (half == HALVES - 1) ring.empty[slot].arrive_as_warp();
   };
 
   const auto wait = [&](u32 stage) { ring.ready[stage % STAGES].wait(stage / STAGES % 2); };
-  if (OVERLAPS && begin < stop) wait(begin);
-  for (u32 stage = begin; stage < stop; stage += STAGE_STEP) {
+  const auto score_stage = [&](u32 stage, int turn) {
     if (!OVERLAPS) wait(stage);
     if constexpr (BOX == 0) fence_async_proxy();
 #pragma unroll
@@ -93,7 +92,16 @@ DEVICE void score_pass(Ring& ring, Products& products, Writer writer, Pass pass,
       if (OVERLAPS && half && stage + 1 < stop) wait(stage + 1);
       if (OVERLAPS && (half || stage > begin)) write(stage - 1 + half, 1 - half);
       products.add_heads(sums);
-      if (!OVERLAPS) write(stage, half);
+      if (!OVERLAPS) write(stage, half, turn);
+    }
+  };
+  if (OVERLAPS && begin < stop) wait(begin);
+  for (u32 stage = begin; stage < stop; stage += STAGE_STEP) {
+    score_stage(stage, 0);
+    // A list's writer needs two halves in hand to hide its atomics. A team gets them from two stages.
+    if constexpr (LIST_CAPACITY && HALVES == 1) {
+      if ((stage += STAGE_STEP) >= stop) break;
+      score_stage(stage, 1);
     }
   }
   if (OVERLAPS && begin < stop) write(stop - 1, 1);
@@ -110,8 +118,8 @@ DEVICE auto writer_for(const Args& args, const Shared& shared, const Item& item,
 #if LIST_CAPACITY
   const Bar bar = rows ? shared.bars[row] : Bar{not_a_number(), not_a_number()};
   ListWriter writer{args.sifting, u32(flat_row), shared.spans + row, bar};
-  for (auto& half : writer.places)
-    for (u32& place : half) place = ~0u;
+  for (auto& turn : writer.places)
+    for (u32& place : turn) place = ~0u;
   return writer;
 #else
   float* out = args.out + flat_row * args.row_stride + item.group * args.group_stride - args.window.first;

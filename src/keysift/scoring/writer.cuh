@@ -94,17 +94,17 @@ DEVICE Bar find_bar(const Sifting& sifting, i64 row) {
 }
 
 #if LIST_CAPACITY
-// For threads that have one row. A score is stored a stage later than its place is asked for, so nothing waits.
+// For threads that have one row. A score is stored two writes after its place is asked for, so nothing waits.
 struct ListWriter {
   const Sifting& to;
   u32 row;
   const Span* span;
   Bar bar;
-  u32 places[2][KEYS_PER_THREAD];  // for each half of a stage
+  u32 places[2][KEYS_PER_THREAD];  // for the even writes, and the odd
   uint2 waiting[2][KEYS_PER_THREAD];
 
-  DEVICE void write(const Scores& scores, int column, bool plain, const int* entries, int half) {
-    flush(half);
+  DEVICE void write(const Scores& scores, int column, bool plain, const int* entries, int turn) {
+    flush(turn);
     float own[KEYS_PER_THREAD];
 #pragma unroll
     for (int key = 0; key < KEYS_PER_THREAD; key++) own[key] = scores[0][key];
@@ -118,16 +118,16 @@ struct ListWriter {
     }
 #pragma unroll
     for (int key = 0; key < KEYS_PER_THREAD; key++) {
-      waiting[half][key] = {__float_as_uint(own[key]), u32(column + 8 * key)};
-      if (bar.is_cleared(own[key], column + 8 * key)) places[half][key] = atomicAdd(to.sizes + row * 32, 1);
+      waiting[turn][key] = {__float_as_uint(own[key]), u32(column + 8 * key)};
+      if (bar.is_cleared(own[key], column + 8 * key)) places[turn][key] = atomicAdd(to.sizes + row * 32, 1);
     }
   }
 
-  DEVICE void flush(int half) {
+  DEVICE void flush(int turn) {
 #pragma unroll
     for (int key = 0; key < KEYS_PER_THREAD; key++) {
-      if (places[half][key] < LIST_CAPACITY) to.lists[row * LIST_CAPACITY + places[half][key]] = waiting[half][key];
-      places[half][key] = ~0u;
+      if (places[turn][key] < LIST_CAPACITY) to.lists[row * LIST_CAPACITY + places[turn][key]] = waiting[turn][key];
+      places[turn][key] = ~0u;
     }
   }
 };

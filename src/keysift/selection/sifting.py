@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from keysift.device.backend import L2_BYTES
 from keysift.device.layout import ceil_div
 from keysift.device.lookup import pieces
 from keysift.ranking import hopper as ranking
@@ -17,8 +18,7 @@ from keysift.selection.matrix import best_columns
 from keysift.selection.plan import Pieces, plan_pieces
 from keysift.store import Tokens
 
-_PIECE_BYTES = 25 << 20  # half of L2, which writes back much of a larger matrix before it is read
-_L2_SCORES = _PIECE_BYTES // 4
+_L2_SCORES = L2_BYTES // 4
 _STRIDE = 64  # tokens to a sample
 _LEAST_LENGTH = 3 * CAPACITY  # below this, lists are hardly shorter than rows
 _MOST_LIST_BYTES = 1 << 34  # the kernel numbers entries in 32 bits
@@ -68,7 +68,7 @@ def flat(query: Query, keys: Tokens, scratch_bytes: int, indices: Tensor, values
     if count * limit <= _L2_SCORES or groups > 1 or query.q.shape[1] <= 16 or not scoring.covers(query, keys):
         return False
     if limit < _LEAST_LENGTH:
-        best_columns(query, keys, min(scratch_bytes, _PIECE_BYTES), indices, values)
+        best_columns(query, keys, min(scratch_bytes, L2_BYTES), indices, values)
         return True
     # A row needs room for its samples, and then for its list.
     piece = plan_pieces(count, 1, max(limit // _STRIDE, 2 * CAPACITY), k, min(scratch_bytes, _MOST_LIST_BYTES))
