@@ -1,6 +1,8 @@
 """A call that repeats an earlier one's launches gives what planning it afresh gives."""
 
+import functools
 import gc
+import math
 import weakref
 from unittest import mock
 
@@ -119,6 +121,26 @@ def test_pieces_of_the_rows_are_replayed(tuned_device, planned, spans):
         actual = keysift.select(q, store, scene.rows, 50, return_scores=True, max_scratch_bytes=1 << 20, **options)
         oracles.assert_equal(actual, oracles.select(scene, q, keys, 50, **options))
     assert planned.call_count == 3 * 2
+
+
+@pytest.mark.ragged
+def test_a_replay_discards_whole_lines_wherever_its_scratch_was_allocated(tuned_device, planned):
+    empty = torch.empty
+
+    def placed(into_line, shape, *, dtype, device):
+        size = (shape if isinstance(shape, int) else math.prod(shape)) * dtype.itemsize
+        room = empty(size + 1024, dtype=torch.uint8, device=device)
+        part = room[-room.data_ptr() % 512 + into_line :][:size]
+        return torch.from_dlpack(part).view(dtype).view(shape)  # a storage of its own, as a new tensor has
+
+    scene = Scene(tuned_device, decode(*[512] * 8), 64, capacity=512)
+    q, store, keys, options = INDEXERS["v32"].inputs(scene)
+    expected, _ = oracles.select(scene, q, keys, 50, **options)
+    for into_line in (0, 64):
+        with mock.patch.object(torch, "empty", functools.partial(placed, into_line)):
+            actual = keysift.select(q, store, scene.rows, 50, **options)
+        oracles.assert_equal(actual, expected)
+    assert planned.call_count == 2
 
 
 def test_out_is_written_and_returned_even_when_it_is_the_input(tuned_device, planned):

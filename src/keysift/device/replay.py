@@ -20,7 +20,7 @@ R = TypeVar("R")
 
 _MOST_LAUNCHES = 8192  # in all recordings
 _VECTOR_BYTES = 16  # no plan depends on any wider alignment of an argument
-_BUFFER_ALIGNMENT = 512  # as torch's allocator gives
+_BUFFER_ALIGNMENT = 512  # a plan may count on the alignment that its scratch had
 
 
 class _Replay:
@@ -47,7 +47,7 @@ class _Replay:
                 start = ceil_div(max([ends[other] for other in buffer.beside], default=0), _BUFFER_ALIGNMENT)
                 places.append((first + len(results), start * _BUFFER_ALIGNMENT))
                 ends[number] = start * _BUFFER_ALIGNMENT + buffer.size
-        self._scratch_bytes = max(ends, default=0)
+        self._scratch_bytes = max(ends) + _BUFFER_ALIGNMENT if any(ends) else 0
         self._launches = [
             (
                 submit,
@@ -69,7 +69,7 @@ class _Replay:
         scratch = (
             torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device) if self._scratch_bytes else None
         )
-        bases.append(0 if scratch is None else scratch.data_ptr())
+        bases.append(0 if scratch is None else ceil_div(scratch.data_ptr(), _BUFFER_ALIGNMENT) * _BUFFER_ALIGNMENT)
         for submit, recorded, pointers in self._launches:
             words = recorded.copy()
             for word, base, offset, encode in pointers:
