@@ -49,13 +49,14 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
   stream.look_up<true>(positions, args.rows, range, 0);
   ScaleBits scales;
   stream.load_scales(0, scales);
-  if constexpr (CLUSTER == 2) __syncthreads();  // no warp's first keys queue behind another's values
+  if constexpr (!PACED) {
 #pragma unroll 1
-  for (int tile = 0; tile < STAGES; tile++) {
-    if (tile) stream.copy(tile, tile, false);
-    stream.copy(tile, tile, true);
+    for (int tile = 0; tile < STAGES; tile++) {
+      if (tile) stream.copy(tile, tile, false);
+      stream.copy(tile, tile, true);
+    }
+    stream.prefetch_keys(STAGES);
   }
-  stream.prefetch_keys(STAGES);
   const float softcap = args.softcap;
   shared.queries.fill(raw, SOFTCAP ? float(args.scale) / softcap : float(args.scale) * LOG2_E);
   __syncthreads();
@@ -70,8 +71,9 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
     const Place place = stream.place(tile, threadIdx.x % TILE);
     const u32 present = __ballot_sync(ALL_LANES, place.present());
     Logits dots[SCALES] = {}, logits;
-    wait_copies<2 * STAGES - 1>();
+    wait_copies<PACED ? 0 : 2 * STAGES - 1>();
     __syncwarp();
+    if constexpr (PACED) stream.copy(tile, stage, true);
     if constexpr (COPIES_SCALES) scales = buffers.copied_scales[stage][threadIdx.x % 32];
     if (present) multiply_keys(dots, shared.queries, buffers.tiles[stage][0]);
     __syncwarp();
@@ -91,7 +93,7 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
     __syncwarp();
     if (present) softmax.add_values(logits, buffers, buffers.tiles[stage][1]);
     __syncwarp();
-    stream.copy(ahead, stage, true);
+    if constexpr (!PACED) stream.copy(ahead, stage, true);
   }
 
   publish(shared.warps[warp].partial, softmax);

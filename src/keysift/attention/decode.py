@@ -90,6 +90,7 @@ def attend(job: Attention) -> bool:
         INDEX_BYTES=0 if indices is None else indices.element_size(),
         SOFTCAP=job.softcap is not None,
         STAGES=plan.stages,
+        PACED=indices is not None and plan.is_paced,
         BLOCKS=plan.blocks,
         CLUSTER=plan.cluster,
         SHARED_BYTES=plan.shared_bytes,

@@ -13,7 +13,7 @@ constexpr int BATCH = 10;  // tiles
 constexpr int VECTOR_BYTES = STORED == STORED_16_BIT ? 2 * DIM : DIM;
 constexpr int PIECES = VECTOR_BYTES / 16;
 constexpr int SCALES = GROUPS ? GROUPS : 1;
-static_assert(STAGES < BATCH);
+static_assert(STAGES < BATCH && (STAGES == 1 || !PACED));
 
 struct Source {
   Strided data, scales;
@@ -116,22 +116,23 @@ struct Stream {
   DEVICE void copy(u32 tile, int stage, bool is_value) const {
     const u32 lane = threadIdx.x % 32;
     if (has(tile)) {
-      // Read first, as the compiler moves no load past a copy.
-      Place places[4];
+      // A lane works out one token's address, and eight lanes copy each token.
+      const Place at = place(tile, lane % TILE);
+      const u64 own = u64((is_value ? values : keys).data.at(at, head));
+      const u32 present = __ballot_sync(ALL_LANES, at.present()) >> lane / 8;
+      const u8* from[4];
 #pragma unroll
-      for (int i = 0; i < 4; i++) places[i] = place(tile, 4 * i + lane / 8);
-      if (COPIES_SCALES && !is_value) {
-        const Place at = place(tile, lane % TILE);
+      for (int i = 0; i < 4; i++)
+        from[i] = reinterpret_cast<const u8*>(__shfl_sync(ALL_LANES, own, 4 * i + lane / 8)) + lane % 8 * 16;
+      if (COPIES_SCALES && !is_value)
         copy_async<sizeof(ScaleBits)>(&buffers.copied_scales[stage][lane], scales_of(at), at.present());
-      }
+      const u32 first_piece = swizzled(lane / 8, lane % 8);
 #pragma unroll
       for (int i = 0; i < 4; i++) {
-        const Place at = places[i];
-        const u8* from = (is_value ? values : keys).data.at(at, head) + lane % 8 * 16;
-        u8* to = buffers.tiles[stage][is_value].piece(4 * i + lane / 8, lane % 8);
+        u8* to = buffers.tiles[stage][is_value].bytes + (first_piece ^ i % 2 * swizzled(4, 0)) + i / 2 * swizzled(8, 0);
 #pragma unroll
         for (int panel = 0; panel < PIECES / 8; panel++)
-          copy_async(to + panel * TILE * TILE_ROW_BYTES, from + panel * TILE_ROW_BYTES, at.present());
+          copy_async(to + panel * TILE * TILE_ROW_BYTES, from[i] + panel * TILE_ROW_BYTES, present >> 4 * i & 1);
       }
     }
     commit_copies();

@@ -74,6 +74,11 @@ class DecodePlan(NamedTuple):
     rows: int  # the most in one launch
     head_major: bool  # all rows take one KV head before any takes the next, which halves what L2 must hold
 
+    @property
+    def is_paced(self) -> bool:
+        """Whether a tile's values are asked for only once its keys have landed. That suits warps with many tiles."""
+        return self.stages == 1 and self.splits == self.cluster
+
 
 _DECODE_WARPS = 8  # on one multiprocessor
 _DECODE_TILE = 16
