@@ -18,6 +18,14 @@ def poison_allocations(monkeypatch):
         monkeypatch.setattr(owner, name, lambda *args, _new=allocate, **kwargs: poison(_new(*args, **kwargs)))
 
 
+def placed(into_line, shape, dtype, device):
+    """A poisoned tensor with a storage of its own, which starts `into_line` bytes after a multiple of 512."""
+    size = (shape if isinstance(shape, int) else math.prod(shape)) * dtype.itemsize
+    room = torch.zeros(size + 1024, dtype=torch.uint8, device=device)
+    part = room[-room.data_ptr() % 512 + into_line :][:size]
+    return poison(torch.from_dlpack(part).view(dtype).view(shape))
+
+
 def bits(tensor):
     return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
 

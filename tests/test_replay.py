@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import math
 import weakref
 from unittest import mock
 
@@ -14,7 +13,7 @@ import oracles
 from core.cases import ATTENDERS, INDEXERS, choose
 from keysift.device import backend, nvrtc, replay
 from keysift.selection import sifting
-from poison import assert_same_bits, poison_allocations
+from poison import assert_same_bits, placed, poison_allocations
 from scenes import Scene, causal, decode, normal
 
 pytest_plugins = ["tuned"]
@@ -125,14 +124,6 @@ def test_pieces_of_the_rows_are_replayed(tuned_device, planned, spans):
 
 @pytest.mark.ragged
 def test_a_replay_discards_whole_lines_wherever_its_scratch_was_allocated(tuned_device, planned):
-    empty = torch.empty
-
-    def placed(into_line, shape, *, dtype, device):
-        size = (shape if isinstance(shape, int) else math.prod(shape)) * dtype.itemsize
-        room = empty(size + 1024, dtype=torch.uint8, device=device)
-        part = room[-room.data_ptr() % 512 + into_line :][:size]
-        return torch.from_dlpack(part).view(dtype).view(shape)  # a storage of its own, as a new tensor has
-
     scene = Scene(tuned_device, decode(*[512] * 8), 64, capacity=512)
     q, store, keys, options = INDEXERS["v32"].inputs(scene)
     expected, _ = oracles.select(scene, q, keys, 50, **options)

@@ -1,6 +1,6 @@
 """The ways in which Hopper's selection keeps scores out of memory. core/test_select.py holds the contract."""
 
-import math
+import functools
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ from keysift.ranking.plan import CAPACITY
 from keysift.scoring import hopper as scoring
 from keysift.selection import matrix, sifting
 from oracles import assert_equal
-from poison import poison, poison_allocations
+from poison import placed, poison_allocations
 from scenes import Scene, causal, decode
 
 pytest_plugins = ["tuned"]
@@ -70,13 +70,7 @@ def test_decode_and_speculative_rows(tuned_device, retried, name, rows):
     [(50, False, 0, True), (50, True, 0, True), (4097, False, 0, False), (50, False, 64, False)],
 )
 def test_l2_holds_only_the_scores_that_top_k_discards(tuned_device, monkeypatch, k, return_scores, into_line, held):
-    def placed(shape, dtype, device):
-        size = math.prod(shape) * dtype.itemsize
-        room = torch.empty(size + 128, dtype=torch.uint8, device=device)
-        start = (into_line - room.data_ptr()) % 128
-        return poison(room[start : start + size].view(dtype).view(shape))
-
-    monkeypatch.setattr(matrix, "new_tensor", placed)
+    monkeypatch.setattr(matrix, "new_tensor", functools.partial(placed, into_line))
     monkeypatch.setattr(scoring, "L2_BYTES", 0)
     builds, kernel = [], scoring.kernel
     monkeypatch.setattr(scoring, "kernel", lambda *args, **defines: builds.append(defines) or kernel(*args, **defines))

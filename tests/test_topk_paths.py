@@ -12,7 +12,7 @@ from keysift.ranking import hopper
 from keysift.ranking.job import ABSENT_BITS, Ranking, rank
 from keysift.ranking.plan import CAPACITY, Plan, plan_ranking, sample_depth
 from oracles import assert_equal
-from poison import Guarded
+from poison import Guarded, placed
 
 pytest_plugins = ["tuned"]
 
@@ -44,8 +44,7 @@ def test_a_long_row_is_exact_whatever_the_guess(tuned_device, monkeypatch, plan,
 def test_spent_scores_are_discarded_only_once_they_are_read(tuned_device, monkeypatch, plan, with_values):
     monkeypatch.setattr(hopper, "sample_depth", lambda k: 4)  # so that some rows are read twice
     width, k = 12_288, 1800
-    room = torch.empty(5 * width + 32, device=tuned_device)
-    scores = room[-room.data_ptr() % 128 // 4 :][: 5 * width].view(5, width).normal_()
+    scores = placed(0, (5, width), torch.float32, tuned_device).normal_()
     scores[0] = 1
     lengths = torch.tensor([width, width, 0, 70, CAPACITY + 1], device=tuned_device)
     before, expected = scores.clone(), expected_topk(scores, k, lengths)
