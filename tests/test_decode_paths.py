@@ -6,7 +6,8 @@ import torch
 import keysift
 import oracles
 from core.cases import ATTENDERS, Attender, choose
-from keysift.attention import decode, hopper, plan
+from keysift.attention import hopper, plan
+from keysift.attention.gqa import tuned as decode
 from oracles import assert_attention_close
 from poison import Guarded, assert_same_bits, poison_allocations
 from scenes import BF16, Scene, normal

@@ -9,8 +9,9 @@ import torch
 import keysift
 import oracles
 from core.cases import Attender, choose
-from keysift.attention import hopper, mla
-from keysift.attention.mla import Plan
+from keysift.attention import hopper
+from keysift.attention.mla import tuned as mla
+from keysift.attention.mla.tuned import Plan
 from keysift.device.replay import REPLAYS
 from oracles import assert_attention_close
 from poison import Guarded, assert_same_bits, poison_allocations

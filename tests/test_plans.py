@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from keysift.attention import mla
+from keysift.attention.mla import tuned as mla
 from keysift.attention.plan import PARTIAL_BYTES, invariant_splits, plan_decode, plan_splits
 from keysift.device.backend import Gpu
 from keysift.scoring.job import COLUMN_ALIGNMENT
@@ -72,7 +72,7 @@ def test_scoring_tiles_cover_the_rows_and_fit(gpu):
         assert (plan.tiles - 1) * plan.tile_rows < count <= plan.tiles * plan.tile_rows
         assert plan.whole % gpu.multiprocessors == 0
         assert 1 <= plan.splits <= length
-        assert not plan.brief or plan.blocks == plan.tiles * groups * plan.splits
+        assert not plan.latency_bound or plan.blocks == plan.tiles * groups * plan.splits
         assert plan.blocks == min(plan.whole + (plan.tiles * groups - plan.whole) * plan.splits, gpu.multiprocessors)
 
 

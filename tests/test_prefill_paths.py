@@ -8,8 +8,9 @@ import torch
 import keysift
 import oracles
 from core.cases import Attender
-from keysift.attention import hopper, prefill
-from keysift.attention.prefill import plan
+from keysift.attention import hopper
+from keysift.attention.prefill import tuned as prefill
+from keysift.attention.prefill.tuned import plan
 from keysift.device.backend import Gpu
 from oracles import assert_attention_close
 from poison import Guarded, poison_allocations

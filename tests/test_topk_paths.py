@@ -49,7 +49,7 @@ def test_spent_scores_are_discarded_only_once_they_are_read(tuned_device, monkey
     lengths = torch.tensor([width, width, 0, 70, CAPACITY + 1], device=tuned_device)
     before, expected = scores.clone(), expected_topk(scores, k, lengths)
     indices, values = (torch.empty(5, k, dtype=dtype, device=tuned_device) for dtype in (torch.int32, torch.float32))
-    hopper.launch(Ranking(scores, indices, values if with_values else None, lengths, spent=True), plan)
+    hopper.launch(Ranking(scores, indices, values if with_values else None, lengths, discardable=True), plan)
     assert_equal((indices, values) if with_values else indices, expected if with_values else expected[0])
     read = torch.arange(width, device=tuned_device) // 32 * 32 < lengths[:, None]
     assert_equal(scores[~read], before[~read])

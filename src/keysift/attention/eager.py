@@ -89,11 +89,11 @@ def _dense(job: Attention) -> None:
                 mask = job.mask[part][..., position.clamp(max=stop - 1)].transpose(0, 1)
                 by_row += mask
                 hidden = hidden | (mask == -torch.inf)
-            # A value that is not finite must spoil only the rows that see it, but 0 x NaN would spoil all.
-            spoilt = ~values.isfinite().all(-1)
-            if spoilt.any():
-                logits.masked_fill_(spoilt[:, None], torch.nan)
-                values = values.masked_fill(spoilt[..., None], 0)
+            # A value that is not finite must reach only the rows that see it, but 0 x NaN would reach all.
+            non_finite = ~values.isfinite().all(-1)
+            if non_finite.any():
+                logits.masked_fill_(non_finite[:, None], torch.nan)
+                values = values.masked_fill(non_finite[..., None], 0)
             by_row.masked_fill_(hidden, -torch.inf)
             softmax.add(logits, values)
         out, lse = softmax.result()

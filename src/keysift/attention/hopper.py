@@ -1,7 +1,9 @@
 """Attention on Hopper: the first kernel that covers a call takes it."""
 
-from keysift.attention import decode, mla, prefill
+from keysift.attention.gqa import tuned as decode
 from keysift.attention.job import Attention
+from keysift.attention.mla import tuned as mla
+from keysift.attention.prefill import tuned as prefill
 
 
 def attend(job: Attention) -> bool:

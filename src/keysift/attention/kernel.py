@@ -122,10 +122,10 @@ def _add_tile(
             offset = mask_offset[:, None] + position[None, :].to(tl.int64) * logits_arg.mask_column_stride
             added = tl.load(logits_arg.mask + offset, seen, 0.0).to(tl.float32)
             logits, seen = logits + added, seen & (added != -INF)
-        # A value that is not finite must spoil only the queries that see it, but 0 x NaN would spoil all.
-        spoiler = tl.sum(values.to(tl.float32) * 0.0, 1)
-        values = tl.where((spoiler == 0)[:, None], values, tl.zeros_like(values))
-        logits += spoiler[None, :]
+        # A value that is not finite must reach only the queries that see it, but 0 x NaN would reach all.
+        nan_if_not_finite = tl.sum(values.to(tl.float32) * 0.0, 1)
+        values = tl.where((nan_if_not_finite == 0)[:, None], values, tl.zeros_like(values))
+        logits += nan_if_not_finite[None, :]
     logits = tl.where(seen, logits, -INF)
 
     new_peak = tl.maximum(peak, tl.max(logits, 1))

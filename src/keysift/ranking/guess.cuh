@@ -1,9 +1,9 @@
-// Guesses, from a sample of a row, a bar that somewhat more than k of its scores clear. Only speed depends on it.
+// Guesses, from a sample of a row, a threshold that somewhat more than k of its scores clear. Only speed depends on it.
 #pragma once
 #include "ranking/radix.cuh"
 
-// Keys above `key` clear the bar, and so does `key` itself in slots before `ties_end`.
-struct Bar {
+// Keys above `key` clear the threshold, and so does `key` itself in slots before `ties_end`.
+struct Threshold {
   u32 key = NO_KEY;
   int ties_end = 0;
 
@@ -60,7 +60,7 @@ struct Sampler {
   }
 
   // Deals the threads' bests into groups, and gives the median over groups of the `depth`th best in each.
-  DEVICE Bar choose(Sample best, int depth) {
+  DEVICE Threshold choose(Sample best, int depth) {
     const int group = warp_id(), lane = lane_id();
     if (group < GROUPS) bests[threadIdx.x] = best;
     __syncthreads();
@@ -93,10 +93,10 @@ struct Sampler {
       if (__popc(__ballot_sync(ALL_LANES, lane < GROUPS && better)) == GROUPS / 2 && lane == 0) median = pick;
     }
     __syncthreads();
-    return median.key == NO_KEY ? Bar{} : Bar{median.key, median.slot + 1};
+    return median.key == NO_KEY ? Threshold{} : Threshold{median.key, median.slot + 1};
   }
 
-  // Where the `k`th key of a list that cleared the chosen bar probably is, judging by how far the groups disagreed.
+  // Where the `k`th key of a list that cleared the threshold probably is, judging by how far the groups disagreed.
   DEVICE Window window() const {
     const u32 spread = __reduce_max_sync(ALL_LANES, picks[lane_id() % GROUPS].key) - median.key;
     const int shift = max(34 - __clz(spread) - DIGIT_BITS, ZERO_BITS);

@@ -55,7 +55,7 @@ def _defines(dtype: torch.dtype, plan: Plan, discard: bool = False) -> dict[str,
 
 def _may_discard(job: Ranking) -> bool:
     """L2 discards whole lines, so a row must share none with other data."""
-    return job.spent and is_aligned(job.scores, _LINE_BYTES)
+    return job.discardable and is_aligned(job.scores, _LINE_BYTES)
 
 
 def launch(job: Ranking, plan: Plan, wanted: Tensor | None = None) -> None:

@@ -26,7 +26,7 @@ class Ranking(NamedTuple):
     # With float32 scores: columns that hold ABSENT_BITS are never selected, even if that leaves the result short.
     skip_absent: bool = False
     # The scores lie in L2, in rows of whole lines, and nothing reads them afterwards. They may be left undefined.
-    spent: bool = False
+    discardable: bool = False
 
 
 def discards(job: Ranking) -> bool:

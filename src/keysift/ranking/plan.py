@@ -31,12 +31,12 @@ class Plan(NamedTuple):
 
 @functools.lru_cache(256)
 def sample_depth(k: int) -> int:
-    """The bar is the so-manyth best of a group of 32 sampling threads, each of which gives its best sample.
+    """The threshold's rank in a group of 32 sampling threads, each of which gives its best sample.
 
     It aims at a list of about twice `k`, or at the middle between `k` and the capacity if that is less.
     """
     listed = min(1.9 * k, math.sqrt(k * CAPACITY))
-    # The chance that one of the 512 threads, which together read one score in 32, has a sample above the bar.
+    # The chance that one of the 512 threads, which together read one score in 32, has a sample above the threshold.
     chance = -math.expm1(-listed / (512 * 32))
     return max(round(1 / 3 + chance * (32 + 1 / 3)), 4)
 

@@ -1,4 +1,4 @@
-// A list, in the order of the row, of the scores that clear a bar.
+// A list, in the order of the row, of the scores that clear a threshold.
 #pragma once
 #include "device/remote.cuh"
 #include "ranking/guess.cuh"
@@ -21,7 +21,7 @@ struct Sieve {
   const Row& row;
   Counter count;
   int at, stop;  // the slots that are still to be sifted
-  Bar bar;
+  Threshold threshold;
   int size = 0;
 
   // Asks for a tile's worth of scores from slot `first`.
@@ -33,13 +33,13 @@ struct Sieve {
       prefetch_to_l2(reinterpret_cast<const void*>(u64(row.base + from) & ~15ull), slots * sizeof(Score));
   }
 
-  // Lists those of the next tile's scores that clear the bar. If room runs out, it stops at a warp and returns false.
+  // Lists the next tile's scores that clear the threshold. If room runs out, it stops at a warp and returns false.
   template <int COUNT>
   DEVICE bool sift(const Tile<COUNT>& tile) {
     u32 kept = 0;
     if (const int first = at + tile.warp_slot(); first < stop) {
       kept = first >= row.begin && first + tile.WARP_SLOTS <= stop ? tile.ALL : row.candidates<COUNT>(at, stop);
-      if (const u32 lowest = bar.lowest_key_at(first); lowest > NAN_KEY) {
+      if (const u32 lowest = threshold.lowest_key_at(first); lowest > NAN_KEY) {
         const float limit = number_of_key(max(lowest, MINUS_INFINITY_KEY));
         kept &= tile.where([=](u32 bits) { return __uint_as_float(bits) >= limit; });
       }
@@ -107,8 +107,8 @@ struct Sieve {
     return shared.selector.select(keys, size, row.job.k, shared.order, count, hint);
   }
 
-  // Whether the bar may have kept out a winner.
-  DEVICE bool is_short() const { return bar.key != NO_KEY && size < row.job.k; }
+  // Whether the threshold may have kept out a winner.
+  DEVICE bool is_short() const { return threshold.key != NO_KEY && size < row.job.k; }
 
   DEVICE void write_best(Window hint, bool joined = false) {
     const int found = rank(hint).count;
@@ -116,7 +116,7 @@ struct Sieve {
     row.write(found, [&](int at) { return shared.list[CAPACITY + shared.order[at]]; });
   }
 
-  // Cuts a full list down to its best k, and raises the bar to them.
+  // Cuts a full list down to its best k, and raises the threshold to them.
   DEVICE void make_room() {
     const Winners winners = rank();
     // Entries only move towards the front, so a batch overwrites none that a later batch reads.
@@ -128,10 +128,10 @@ struct Sieve {
     }
     size = winners.count;
     // Later ties lose to the k that are listed. With fewer than k, the floor is NO_KEY.
-    if (winners.floor >= bar.key) bar = {winners.floor, 0};
+    if (winners.floor >= threshold.key) threshold = {winners.floor, 0};
   }
 
-  // Sifts the rest of the row, however many of its scores clear the bar.
+  // Sifts the rest of the row, however many of its scores clear the threshold.
   DEVICE void finish_alone() {
     for (stop = row.end; at < stop;) {
       Listed tile;

@@ -41,13 +41,13 @@ struct Counts {
   int before_warp, in_warp, in_block;
 };
 
-// Adds up a count over the block, with one barrier. Calls take turns with two buffers, so none waits for the last one's
-// readers.
+// Adds up a count over the block, with one barrier. Calls alternate between two buffers, so none waits for the last
+// one's readers.
 struct Counter {
   using Shared = int[2][32];
 
   Shared& totals;
-  int turn = 0;
+  int parity = 0;
 
   DEVICE Counts operator()(int count) {
     const int in_warp = __reduce_add_sync(ALL_LANES, count);
@@ -55,10 +55,10 @@ struct Counter {
       __syncwarp();
       return {0, in_warp, in_warp};
     }
-    turn ^= 1;
-    if (lane_id() == 0) totals[turn][warp_id()] = in_warp;
+    parity ^= 1;
+    if (lane_id() == 0) totals[parity][warp_id()] = in_warp;
     __syncthreads();
-    const int total = lane_id() < WARPS ? totals[turn][lane_id()] : 0;
+    const int total = lane_id() < WARPS ? totals[parity][lane_id()] : 0;
     return {__reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? total : 0), in_warp,
             __reduce_add_sync(ALL_LANES, total)};
   }

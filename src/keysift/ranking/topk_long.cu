@@ -1,23 +1,23 @@
-// Top-k of long rows. One pass lists, in order, the scores that clear a guessed bar, and the list is ranked exactly.
+// Top-k of long rows. One pass lists, in order, the scores that clear a guessed threshold, and ranks the list.
 //
-// A full list is cut down to its best k, which raises the bar. A list that ends short of k is made again with no bar.
+// A full list is cut down to its best k, which raises the threshold. One that ends short of k is made again with none.
 #include "ranking/sieve.cuh"
 
 struct Args {
   Job job;
-  i64 depth;  // of the bar in the sample
+  i64 depth;  // of the threshold in the sample
   i64 share;  // of a row that a block takes, in units of 2^-32, rounded up
   const int* wanted;  // if given, a row that has 0 here is left as it is
 };
 
 // For when the list overflowed or came short. It is kept out of line, and so out of the way of the usual path.
-__device__ __noinline__ void recover(const Job& job, i64 index, int at, int size, Bar bar) {
+__device__ __noinline__ void recover(const Job& job, i64 index, int at, int size, Threshold threshold) {
   Shared& shared = shared_memory<Shared>();
   const Row row(job, index);
-  Sieve sieve{shared, row, {shared.selector.totals}, at, row.end, bar, size};
+  Sieve sieve{shared, row, {shared.selector.totals}, at, row.end, threshold, size};
   __syncthreads();
   do {
-    if (sieve.at >= row.end) sieve.bar = {}, sieve.size = sieve.at = 0;
+    if (sieve.at >= row.end) sieve.threshold = {}, sieve.size = sieve.at = 0;
     sieve.finish_alone();
   } while (sieve.is_short());
   sieve.write_best({});
@@ -42,24 +42,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
   const int share = split ? __umulhi(row.end - 1, u32(args.share)) + 128 & ~127 : row.end;
   Sieve sieve{shared, row, {shared.selector.totals}, rank * share, min(rank * share + share, row.end)};
 
-  // The first tile is on its way while the bar is chosen.
+  // The first tile is on its way while the threshold is chosen.
   Tile<ITEMS> tile;
   row.load(tile, sieve.at, sieve.stop);
   if (split) sieve.announce();
   const Sampler::Sample best = draws ? Sampler::draw(samples, row) : Sampler::Sample{};
-  if (sampled) sieve.bar = shared.sampler.choose(best, args.depth);
+  if (sampled) sieve.threshold = shared.sampler.choose(best, args.depth);
   while (sieve.sift(tile) && sieve.at < sieve.stop) row.load(tile, sieve.at, sieve.stop);
 
   const bool joined = split && sieve.join();
   sieve.at = joined ? row.end : min(sieve.at, sieve.stop);
   // With a joined list of k or more and no values to write, no block reads the row again, and the idle ones discard it.
-  const bool spent = DISCARD && joined && !sieve.is_short() && !args.job.values;
-  if (spent && rank) row.discard(rank - 1, cluster_size() - 1);
+  const bool discardable = DISCARD && joined && !sieve.is_short() && !args.job.values;
+  if (discardable && rank) row.discard(rank - 1, cluster_size() - 1);
   if (rank) return;
   if (sieve.at < row.end || sieve.is_short()) {
     if (joined) shared.slots_landed.wait(0);
-    return recover(args.job, row.row, sieve.at, sieve.size, sieve.bar);
+    return recover(args.job, row.row, sieve.at, sieve.size, sieve.threshold);
   }
   sieve.write_best(sampled ? shared.sampler.window() : Window{}, joined);
-  if (!spent) row.release();
+  if (!discardable) row.release();
 }

@@ -81,10 +81,10 @@ def _folds(query: Query, tiles: HopperPlan) -> bool:
     return shaped and query.rows.limit >= _LEAST_FOLDED_LENGTH and query.relu and not query.batch_invariant
 
 
-def _takes_turns(job: Scoring, tiles: HopperPlan, box: int) -> bool:
-    """Whether a block can find its first pages without the row's end. Turns slow a long stream down."""
+def _is_round_robin(job: Scoring, tiles: HopperPlan, box: int) -> bool:
+    """Whether a block can find its first pages without the row's end. That slows a long stream down."""
     from_zero = job.columns == Columns.TOKENS and job.first_column == 0 and job.query.rows.starts is None
-    return tiles.brief and box > 0 and job.keys.paged and from_zero
+    return tiles.latency_bound and box > 0 and job.keys.paged and from_zero
 
 
 def _build(job: Scoring, tiles: HopperPlan, box: int, **modes: int) -> Kernel:
@@ -111,7 +111,7 @@ def _build(job: Scoring, tiles: HopperPlan, box: int, **modes: int) -> Kernel:
         SHARED_BYTES=tiles.shared_bytes,
         SETS=tiles.sets,
         TEAMS=tiles.teams,
-        IN_TURNS=_takes_turns(job, tiles, box),
+        ROUND_ROBIN=_is_round_robin(job, tiles, box),
         FOLDS=_folds(job.query, tiles),
         GROUPS=job.keys.heads,
         READ_ONCE=read_once,

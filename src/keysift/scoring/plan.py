@@ -59,7 +59,7 @@ class HopperPlan(NamedTuple):
     whole: int  # tiles, counted once for each key head, that are not split
     splits: int
     blocks: int
-    brief: bool  # one item to a block, and bound by latency
+    latency_bound: bool  # one item to a block, and bound by latency
 
 
 def _even_splits(multiprocessors: int, tiles: int, stages: int) -> int:
@@ -91,6 +91,8 @@ def hopper_plan(
     rest = tiles * groups % gpu.multiprocessors if query_length > sets * tile_rows else tiles * groups
     whole, splits = tiles * groups - rest, _even_splits(gpu.multiprocessors, rest, length) if rest else 1
     blocks = min(whole + rest * splits, gpu.multiprocessors)
-    brief = sets == 1 and not streams and blocks == rest * splits
+    latency_bound = sets == 1 and not streams and blocks == rest * splits
     tile_rows *= sets
-    return HopperPlan(sets, teams, rows, tile_rows, heads, stages, shared_bytes, tiles, whole, splits, blocks, brief)
+    return HopperPlan(
+        sets, teams, rows, tile_rows, heads, stages, shared_bytes, tiles, whole, splits, blocks, latency_bound
+    )

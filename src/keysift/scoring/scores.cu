@@ -1,5 +1,5 @@
 // Index scores on Hopper. Producer warps stream keys through a ring. Each consumer warpgroup holds one of SETS
-// tiles of queries and, as one of TEAMS, takes its turn at the half stages of 64 keys.
+// tiles of queries and, as one of TEAMS, its share of the half stages of 64 keys.
 #include "scoring/writer.cuh"
 
 struct Args {
@@ -20,7 +20,7 @@ struct Shared {
   QueryTile tiles[SETS];
   alignas(1024) Ring ring;
   Span spans[ROWS_PER_LANE * 32];
-  Bar bars[CONSUMERS / 32];
+  Threshold thresholds[CONSUMERS / 32];
   u32 stages_by_warp[THREADS / 32];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -42,8 +42,8 @@ DEVICE void begin_item(const Args& args, Shared& shared, const Item& item, int s
   if (args.ranges && item.begin == 0 && row < rows)
     write_range(args, item.first_row + row, item.group, span.low, span.high);
   if (LIST_CAPACITY && warp_id() < rows) {
-    const Bar bar = find_bar(args.sifting, item.first_row + warp_id());
-    if (lane_id() == 0) shared.bars[warp_id()] = bar;
+    const Threshold threshold = find_threshold(args.sifting, item.first_row + warp_id());
+    if (lane_id() == 0) shared.thresholds[warp_id()] = threshold;
   }
   wait_copies<0>();
   if constexpr (FOLDS) {
@@ -72,18 +72,18 @@ DEVICE void score_pass(Ring& ring, Products& products, Writer writer, Pass pass,
   const u32 begin = first_stage + (team / 2 - first_stage) % STAGE_STEP, stop = first_stage + pass.stages();
   const auto first_key = [=](int half) { return 64 * (half + team % 2); };
   Sums sums;
-  const auto write = [&](u32 stage, int half, int turn = 0) {
+  const auto write = [&](u32 stage, int half, int parity = 0) {
     const int slot = stage % STAGES, key = first_key(half) + own_key();
     const int column = pass.column(stage - first_stage) + key;
     const bool plain = ring.plain[slot];
     Scores scores;
     finish(scores, sums, &ring.scales[slot][key]);
-    writer.write(scores, column, plain, &ring.entries[slot][key], half + turn);
+    writer.write(scores, column, plain, &ring.entries[slot][key], half + parity);
     if (half == HALVES - 1) ring.empty[slot].arrive_as_warp();
   };
 
   const auto wait = [&](u32 stage) { ring.ready[stage % STAGES].wait(stage / STAGES % 2); };
-  const auto score_stage = [&](u32 stage, int turn) {
+  const auto score_stage = [&](u32 stage, int parity) {
     if (!OVERLAPS) wait(stage);
     if constexpr (BOX == 0) fence_async_proxy();
 #pragma unroll
@@ -92,7 +92,7 @@ DEVICE void score_pass(Ring& ring, Products& products, Writer writer, Pass pass,
       if (OVERLAPS && half && stage + 1 < stop) wait(stage + 1);
       if (OVERLAPS && (half || stage > begin)) write(stage - 1 + half, 1 - half);
       products.add_heads(sums);
-      if (!OVERLAPS) write(stage, half, turn);
+      if (!OVERLAPS) write(stage, half, parity);
     }
   };
   if (OVERLAPS && begin < stop) wait(begin);
@@ -116,10 +116,10 @@ DEVICE auto writer_for(const Args& args, const Shared& shared, const Item& item,
     rows |= u32(shared.spans[row + 4 * i].sequence == sequence && lane_id() % LANES_PER_ROW < 2) << i;
   const i64 flat_row = item.first_row + row;
 #if LIST_CAPACITY
-  const Bar bar = rows ? shared.bars[row] : Bar{not_a_number(), not_a_number()};
-  ListWriter writer{args.sifting, u32(flat_row), shared.spans + row, bar};
-  for (auto& turn : writer.places)
-    for (u32& place : turn) place = ~0u;
+  const Threshold threshold = rows ? shared.thresholds[row] : Threshold{not_a_number(), not_a_number()};
+  ListWriter writer{args.sifting, u32(flat_row), shared.spans + row, threshold};
+  for (auto& pending : writer.places)
+    for (u32& place : pending) place = ~0u;
   return writer;
 #else
   float* out = args.out + flat_row * args.row_stride + item.group * args.group_stride - args.window.first;
@@ -185,10 +185,11 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_con
   Shared& shared = shared_memory<Shared>();
   const int warpgroup = __shfl_sync(ALL_LANES, int(threadIdx.x) / WARPGROUP, 0);
   const Producer producer{shared.ring, args.rows, args.window, args.keys, args.map};
-  if (!IN_TURNS && warpgroup == SETS * TEAMS) prefetch_lookups(args.rows, args.schedule.item(blockIdx.x));
+  if (!ROUND_ROBIN && warpgroup == SETS * TEAMS) prefetch_lookups(args.rows, args.schedule.item(blockIdx.x));
   if (BOX > 0 && threadIdx.x == 0) prefetch_map(args.map);
   wait_for_earlier_kernel();
-  if (IN_TURNS && threadIdx.x - 32 < EARLY_BOXES) producer.prefetch(args.schedule.item(blockIdx.x), threadIdx.x - 32);
+  if (ROUND_ROBIN && threadIdx.x - 32 < EARLY_BOXES)
+    producer.prefetch(args.schedule.item(blockIdx.x), threadIdx.x - 32);
   let_next_kernel_start();
   if (MAY_SKIP && count_stages(args.rows, shared) < args.least_stages) return skip(args);
   if (warpgroup < SETS * TEAMS) {

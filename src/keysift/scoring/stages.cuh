@@ -90,7 +90,7 @@ struct Producer {
     return group * int(keys.box_head_stride) + panel * (TILE_ROW_BYTES / ELEMENT_BYTES);
   }
 
-  // With IN_TURNS, brings an item's so-manyth box into L2. The end and the page are looked up together.
+  // With ROUND_ROBIN, brings box `number` of an item into L2. The end and the page are looked up together.
   DEVICE void prefetch(const Item& item, u32 number) const {
     const u32 key = number * BOX;
     const u32 column = (item.split + key / STAGE_KEYS * item.splits) * STAGE_KEYS + key % STAGE_KEYS;
@@ -160,7 +160,7 @@ struct Producer {
     ring.ready[slot].arrive_as_warp();
   }
 
-  // The warps take stages in turn, so that several page lookups are in flight.
+  // The warps take stages round-robin, so that several page lookups are in flight.
   DEVICE void run(const Schedule& schedule) const {
     const int warp = threadIdx.x / 32 % PRODUCER_WARPS;
     u32 stage = 0;

@@ -42,7 +42,7 @@ DEVICE Span span_of(const Rows& rows, const Window& window, int first_row, int i
 }
 
 // A share of the columns of one tile of rows, for one key head. `begin` and `end` are fractions, in units of 2^-32.
-// With IN_TURNS the splits take stages in turn instead, so that each knows its first ones without the row's end.
+// With ROUND_ROBIN the splits take stages round-robin instead, so that each knows its first ones without the row's end.
 struct Item {
   int first_row, group;
   u64 begin, end;
@@ -83,7 +83,7 @@ struct Pass {
   int begin, stop;
   u32 splits;
 
-  DEVICE u32 step() const { return (IN_TURNS ? splits : 1) * STAGE_KEYS; }
+  DEVICE u32 step() const { return (ROUND_ROBIN ? splits : 1) * STAGE_KEYS; }
   DEVICE u32 column(u32 stage) const { return begin + stage * step(); }
   DEVICE u32 stages() const { return (stop - begin + step() - STAGE_KEYS) / step(); }
 };
@@ -105,7 +105,8 @@ DEVICE Pass next_pass(const Span (&spans)[ROWS_PER_LANE], int below, const Item&
     if (span.sequence == sequence) low = min(low, span.low), high = max(high, span.high);
   const u32 first = least_of_rows(low) / STAGE_KEYS;
   const u32 stages = ceil_div(most_of_rows(high), STAGE_KEYS) - first;
-  if (IN_TURNS) return {sequence, int(first + item.split) * STAGE_KEYS, int(first + stages) * STAGE_KEYS, item.splits};
+  if (ROUND_ROBIN)
+    return {sequence, int(first + item.split) * STAGE_KEYS, int(first + stages) * STAGE_KEYS, item.splits};
   const auto edge = [&](u64 fraction) { return int(first + (stages * fraction >> 32)) * STAGE_KEYS; };
   return {sequence, edge(item.begin), edge(item.end)};
 }

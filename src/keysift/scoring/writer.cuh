@@ -62,8 +62,8 @@ struct Sifting {
 };
 
 // A score clears it by reaching `least` or, from column `ties_end` on, `higher`. So whatever fails ranks below whatever
-// clears. NaN clears no bar, and nothing clears a bar of NaN.
-struct alignas(16) Bar {
+// clears. NaN clears no threshold, and nothing clears a threshold of NaN.
+struct alignas(16) Threshold {
   float least, higher;
   u32 ties_end;
 
@@ -78,7 +78,7 @@ DEVICE float next_above(float x) {
 }
 
 // A whole warp finds the worst of a row's best samples. With too few of them, the padding lets every number through.
-DEVICE Bar find_bar(const Sifting& sifting, i64 row) {
+DEVICE Threshold find_threshold(const Sifting& sifting, i64 row) {
   const int depth = sifting.depth;
   const float* scores = sifting.best_scores + row * depth;
   float least = __uint_as_float(0x7f800000);
@@ -99,12 +99,12 @@ struct ListWriter {
   const Sifting& to;
   u32 row;
   const Span* span;
-  Bar bar;
+  Threshold threshold;
   u32 places[2][KEYS_PER_THREAD];  // for the even writes, and the odd
   uint2 waiting[2][KEYS_PER_THREAD];
 
-  DEVICE void write(const Scores& scores, int column, bool plain, const int* entries, int turn) {
-    flush(turn);
+  DEVICE void write(const Scores& scores, int column, bool plain, const int* entries, int parity) {
+    flush(parity);
     float own[KEYS_PER_THREAD];
 #pragma unroll
     for (int key = 0; key < KEYS_PER_THREAD; key++) own[key] = scores[0][key];
@@ -113,21 +113,22 @@ struct ListWriter {
       for (int key = 0; key < KEYS_PER_THREAD; key++) {
         const int at = column + 8 * key;
         const int entry = at >= span->low && at < span->high ? entries[8 * key] : -1;
-        own[key] = edge_score(own[key], *span, at, entry, true);  // what is absent becomes NaN, which clears no bar
+        own[key] = edge_score(own[key], *span, at, entry, true);  // absent is NaN, which clears no threshold
       }
     }
 #pragma unroll
     for (int key = 0; key < KEYS_PER_THREAD; key++) {
-      waiting[turn][key] = {__float_as_uint(own[key]), u32(column + 8 * key)};
-      if (bar.is_cleared(own[key], column + 8 * key)) places[turn][key] = atomicAdd(to.sizes + row * 32, 1);
+      waiting[parity][key] = {__float_as_uint(own[key]), u32(column + 8 * key)};
+      if (threshold.is_cleared(own[key], column + 8 * key)) places[parity][key] = atomicAdd(to.sizes + row * 32, 1);
     }
   }
 
-  DEVICE void flush(int turn) {
+  DEVICE void flush(int parity) {
 #pragma unroll
     for (int key = 0; key < KEYS_PER_THREAD; key++) {
-      if (places[turn][key] < LIST_CAPACITY) to.lists[row * LIST_CAPACITY + places[turn][key]] = waiting[turn][key];
-      places[turn][key] = ~0u;
+      if (places[parity][key] < LIST_CAPACITY)
+        to.lists[row * LIST_CAPACITY + places[parity][key]] = waiting[parity][key];
+      places[parity][key] = ~0u;
     }
   }
 };

@@ -17,8 +17,10 @@ def with_ranges(job: Scoring) -> Scoring:
 def ranking_of(job: Scoring, indices: Tensor, values: Tensor | None) -> Ranking:
     assert job.ranges is not None
     starts, lengths, numbers = job.ranges.unbind()
-    spent = job.out.nbytes <= L2_BYTES
-    ranking = Ranking(job.out.flatten(0, 1), indices, values, lengths, starts, numbers, skip_absent=True, spent=spent)
+    discardable = job.out.nbytes <= L2_BYTES
+    ranking = Ranking(
+        job.out.flatten(0, 1), indices, values, lengths, starts, numbers, skip_absent=True, discardable=discardable
+    )
     if job.blocks is None:
         return ranking
     # The list of blocks is a page table from columns to positions.

@@ -26,7 +26,7 @@ _LEAST_PIECE = 512  # cutting rows any finer does not repay the extra launches
 
 
 def _depth(k: int) -> int:
-    """The bar is the so-manyth best sample. The best `k` scores hold that many less than once in a billion rows."""
+    """The threshold's rank among the samples. The best `k` scores hold that many under once in a billion rows."""
     expected = k / _STRIDE
     return math.ceil(expected + 6 * math.sqrt(expected) + 8)
 
@@ -58,7 +58,7 @@ def _retry(query: Query, keys: Tokens, piece: Pieces, indices: Tensor, values: T
     scratch = new_tensor((min(piece.rows, len(indices)), 1, piece.columns), torch.float32, indices.device)
     for part in pieces(len(indices), piece.rows):
         job = with_ranges(Scoring(query.cut(part), keys, scratch[: part.stop - part.start]))
-        best = ranking_of(job, indices[part], None if values is None else values[part])._replace(spent=True)
+        best = ranking_of(job, indices[part], None if values is None else values[part])._replace(discardable=True)
         scoring.launch(job._replace(discarded=ranking.discards(best)), least_scores=1)
         ranking.rank(best, job.query.rows.ends)
 

@@ -1,6 +1,6 @@
 // Combines the softmaxes of a block's warps and then, if a cluster shares the row, those of its blocks.
 #pragma once
-#include "attention/decode_math.cuh"
+#include "attention/gqa/math.cuh"
 #include "device/remote.cuh"
 
 struct Partial {

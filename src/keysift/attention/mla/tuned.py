@@ -70,10 +70,10 @@ def attend(job: Attention) -> bool:
         "QUANTISED": k.scale is not None,
     }
     if block == _WIDE:
-        built = kernel("attention/mla_wide.cu", q.device, PAIRED=cluster == 2, **options)
+        built = kernel("attention/mla/mla_wide.cu", q.device, PAIRED=cluster == 2, **options)
         threads, shared_bytes = 384, 227 << 10
     else:
-        built = kernel("attention/mla_narrow.cu", q.device, HEADS=block, **options)
+        built = kernel("attention/mla/mla_narrow.cu", q.device, HEADS=block, **options)
         threads, shared_bytes = 256, (_TILE + block) * _VECTOR_BYTES + 1024
     latents = (
         *rows_struct(job.rows, k),

@@ -1,6 +1,6 @@
 // The ring of key and value tiles in prefill.cu, and the warpgroup that fills it. The macro DIM is the head size.
 #pragma once
-#include "attention/runs.cuh"
+#include "attention/prefill/runs.cuh"
 #include "attention/softmax.cuh"
 
 constexpr int TILE = DIM > 128 ? 64 : 128;  // tokens
@@ -28,7 +28,7 @@ struct alignas(16) TokenMask {
   }
 };
 
-// Tiles are numbered by `turn`, which goes on counting from run to run.
+// Tiles are numbered by `iteration`, which goes on counting from run to run.
 struct Ring {
   Barrier loaded[STAGES], released[STAGES];
   TokenMask marks[STAGES];  // for keys, the absent tokens; for values, those that held a NaN or an infinity
@@ -37,11 +37,11 @@ struct Ring {
     for (Barrier& barrier : loaded) barrier.init(WARPGROUP + LOADING_WARPS);
     for (Barrier& barrier : released) barrier.init(ATTENDING_WARPS);
   }
-  DEVICE void wait_loaded(u32 turn) {
-    loaded[turn % STAGES].wait(turn / STAGES % 2);
+  DEVICE void wait_loaded(u32 iteration) {
+    loaded[iteration % STAGES].wait(iteration / STAGES % 2);
     fence_async_proxy();
   }
-  DEVICE void release(u32 turn) { released[turn % STAGES].arrive_as_warp(); }
+  DEVICE void release(u32 iteration) { released[iteration % STAGES].arrive_as_warp(); }
 };
 
 // One warp's part in loading a tile. Eight lanes copy each token, 128 bytes at a time.
@@ -58,10 +58,10 @@ struct Loader {
     place = rows.locate(run.sequence, position, position >= run.start && position < run.end);
   }
 
-  DEVICE void copy(Ring& ring, Tile& tile, u32 turn, const Strided& store, int head) const {
+  DEVICE void copy(Ring& ring, Tile& tile, u32 iteration, const Strided& store, int head) const {
     const u64 mine = u64(store.at(place, head));
     const u32 present = __ballot_sync(ALL_LANES, place.present()) >> threadIdx.x % 32 / 8;
-    ring.released[turn % STAGES].wait(turn / STAGES % 2 ^ 1);
+    ring.released[iteration % STAGES].wait(iteration / STAGES % 2 ^ 1);
 #pragma unroll
     for (int pass = 0; pass < TOKENS; pass += 4) {
       const u8* from = reinterpret_cast<u8*>(__shfl_sync(ALL_LANES, mine, pass + threadIdx.x % 32 / 8));
@@ -69,7 +69,7 @@ struct Loader {
       for (int slab = 0; slab < SLABS; slab++)
         copy_async(tile[slab] + offset(pass), from + threadIdx.x % 8 * 16 + 128 * slab, present >> pass & 1);
     }
-    ring.loaded[turn % STAGES].arrive_after_copies();
+    ring.loaded[iteration % STAGES].arrive_after_copies();
   }
 
   // A weight of 0 does not cancel a NaN, so values that are not finite would reach rows that do not see them. This
@@ -79,7 +79,7 @@ struct Loader {
     const auto carries = [](u32 pair) { return (pair & EXPONENTS) + (SIGNS - EXPONENTS); };
     commit_copies();
     wait_copies<0>();
-    u32 spoilt = 0;
+    u32 non_finite = 0;
 #pragma unroll 2
     for (int pass = 0; pass < TOKENS; pass += 4)
 #pragma unroll
@@ -88,14 +88,14 @@ struct Loader {
         const uint4 x = piece;
         if (!((carries(x.x) | carries(x.y) | carries(x.z) | carries(x.w)) & SIGNS)) continue;
         piece = {0, 0, 0, 0};
-        spoilt |= 1u << (pass + threadIdx.x % 32 / 8);
+        non_finite |= 1u << (pass + threadIdx.x % 32 / 8);
       }
     fence_async_proxy();
-    return __reduce_or_sync(ALL_LANES, spoilt);
+    return __reduce_or_sync(ALL_LANES, non_finite);
   }
 
-  DEVICE static void publish(Ring& ring, u32 turn, u32 marks) {
-    if (threadIdx.x % 32 == 0) ring.marks[turn % STAGES].set_for_warp(marks);
-    ring.loaded[turn % STAGES].arrive_as_warp();
+  DEVICE static void publish(Ring& ring, u32 iteration, u32 marks) {
+    if (threadIdx.x % 32 == 0) ring.marks[iteration % STAGES].set_for_warp(marks);
+    ring.loaded[iteration % STAGES].arrive_as_warp();
   }
 };

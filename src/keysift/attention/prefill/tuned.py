@@ -55,7 +55,7 @@ def attend(job: Attention) -> bool:
     group = q.shape[1] // k.heads
     sequences = 0 if rows.sequences is None else max(rows.sequence_count, 1)
     stretch, parts, spare, blocks = plan(gpu(q.device), rows.size, k.heads, group, sequences, rows.limit)
-    built = kernel("attention/prefill.cu", q.device, DIM=k.dim, **rows_form(rows), **options)
+    built = kernel("attention/prefill/prefill.cu", q.device, DIM=k.dim, **rows_form(rows), **options)
     with destination(job.result, parts) as result:
         built.launch(
             (blocks,),

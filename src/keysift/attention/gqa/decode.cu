@@ -1,6 +1,6 @@
 // GQA attention for rows that share no keys: sparse attention, and dense decode. A block takes one split of one row for
 // one KV head. Its warps each stream their own tiles with no barrier between them, and combine their sums at the end.
-#include "attention/decode_combine.cuh"
+#include "attention/gqa/combine.cuh"
 
 struct Args {
   Rows rows;
@@ -32,7 +32,7 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
   Buffers& buffers = shared.warps[warp].buffers;
   if constexpr (CLUSTER > 1) shared.inbox.open(heads);
 
-  // Tiles are dealt to the warps of all splits in turn, which balances any length and any padding.
+  // Tiles are dealt to the warps of all splits round-robin, which balances any length and any padding.
   const Position* list = args.indices + row * args.index_row_stride + kv_head * args.index_head_stride;
   const u32 first = (blockIdx.x * WARPS + warp) * TILE, step = gridDim.x * WARPS * TILE;
   Stream stream{buffers, args.keys, args.values, list, kv_head, first, step, u32(args.width)};

@@ -13,7 +13,7 @@ from keysift.device.nvrtc import kernel
 from keysift.device.struct_args import is_addressable, rows_form, rows_struct, strided_struct
 from keysift.store import Tokens
 
-# As in decode_stream.cuh and decode_math.cuh.
+# As in stream.cuh and math.cuh.
 _STORED = {torch.float16: 0, torch.bfloat16: 0, torch.int8: 1, FP8: 2}
 _HEADS = 16
 
@@ -71,7 +71,7 @@ def attend(job: Attention) -> bool:
     plan = plan_decode(gpu(device), count, k.heads, group, dim, k.data.element_size(), length, fixed_splits)
     parts, out, gate = plan.splits // plan.cluster, job.result.out, job.result.gate
     decode = kernel(
-        "attention/decode.cu",
+        "attention/gqa/decode.cu",
         device,
         **rows_form(job.rows),
         HEAD_MAJOR=plan.head_major,

@@ -1,7 +1,7 @@
 // MLA for HEADS heads of one row, with HEADS 8, 16 or 32. Tokens, and then dimensions, are wgmma's 64 rows and heads
 // are its columns, so nothing is padded. One warpgroup fills a single stage and another attends to it, and two blocks
-// take turns on a multiprocessor. See docs/kernels/mla.md.
-#include "attention/latents.cuh"
+// alternate on a multiprocessor. See docs/kernels/mla.md.
+#include "attention/mla/latents.cuh"
 
 constexpr int THREADS = 2 * WARPGROUP, WARPS = WARPGROUP / 32;  // of one role
 constexpr int HEAD_SLAB_BYTES = HEADS * TILE_ROW_BYTES;

@@ -1,7 +1,7 @@
 // One warp's online softmax for sixteen query heads. 8-bit codes go to the tensor cores as they are, in float16, and
 // their scales are applied to partial dot products and to probabilities.
 #pragma once
-#include "attention/decode_stream.cuh"
+#include "attention/gqa/stream.cuh"
 #include "attention/result.cuh"
 #include "device/fragments.cuh"
 #include "device/mma.cuh"

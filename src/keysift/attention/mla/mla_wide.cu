@@ -1,6 +1,6 @@
 // MLA for 64 heads of one row. One warpgroup holds the queries in registers, and turns each tile of tokens into
 // weights. Two more each sum half of the dimensions, and gather the tiles. See docs/kernels/mla.md.
-#include "attention/latents.cuh"
+#include "attention/mla/latents.cuh"
 #include "device/fragments.cuh"
 #include "device/remote.cuh"
 

@@ -1,6 +1,6 @@
 // Dense attention for many rows of a sequence. A block takes 128 queries, which are the heads of one KV head in
 // adjacent rows. One warpgroup loads, and two attend to 64 queries each. See docs/kernels/prefill.md.
-#include "attention/kv_ring.cuh"
+#include "attention/prefill/kv_ring.cuh"
 #include "device/fragments.cuh"
 
 constexpr int THREADS = 3 * WARPGROUP;
@@ -23,18 +23,18 @@ struct Shared {
 };
 
 // Each is followed by the second warpgroup's.
-enum Named { QUERIES = 1, TURN = 3 };
+enum Named { QUERIES = 1, PING_PONG = 3 };
 
 DEVICE void load(const Args& args, Shared& shared) {
-  u32 turn = 0;
+  u32 iteration = 0;
   args.runs.for_each<TILE>([&](const Run& run) {
-    for (int tile = run.first_tile; tile < run.first_tile + run.tiles; tile++, turn++) {
+    for (int tile = run.first_tile; tile < run.first_tile + run.tiles; tile++, iteration++) {
       const Loader loader(args.runs.rows, run, tile);
-      Tile& values = shared.value_tiles[turn % STAGES];
-      loader.copy(shared.keys, shared.key_tiles[turn % STAGES], turn, args.k, run.kv_head);
-      loader.publish(shared.keys, turn, __ballot_sync(ALL_LANES, !loader.place.present()));
-      loader.copy(shared.values, values, turn, args.v, run.kv_head);
-      loader.publish(shared.values, turn, run.all_see<TILE>(tile) ? 0 : loader.clean(values));
+      Tile& values = shared.value_tiles[iteration % STAGES];
+      loader.copy(shared.keys, shared.key_tiles[iteration % STAGES], iteration, args.k, run.kv_head);
+      loader.publish(shared.keys, iteration, __ballot_sync(ALL_LANES, !loader.place.present()));
+      loader.copy(shared.values, values, iteration, args.v, run.kv_head);
+      loader.publish(shared.values, iteration, run.all_see<TILE>(tile) ? 0 : loader.clean(values));
     }
   });
   commit_copies();
@@ -91,8 +91,8 @@ struct Attender {
     }
   }
 
-  DEVICE void start_scoring(u32 turn) {
-    const Descriptor keys = describe(shared.key_tiles[turn % STAGES]);
+  DEVICE void start_scoring(u32 iteration) {
+    const Descriptor keys = describe(shared.key_tiles[iteration % STAGES]);
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < DIM / 16; step++) {
@@ -103,9 +103,9 @@ struct Attender {
     wgmma_commit();
   }
 
-  DEVICE float2 weigh(u32 turn, int tile, const TokenMask& absent) {
+  DEVICE float2 weigh(u32 iteration, int tile, const TokenMask& absent) {
     pin(dots);
-    shared.keys.release(turn);
+    shared.keys.release(iteration);
     apply_softcap(dots, args.scaling.inner);
     if (!run.all_see<TILE>(tile) || absent.any()) {
       const int shift = threadIdx.x % 4 * 2;
@@ -124,8 +124,8 @@ struct Attender {
     for (int i = 0; i < TILE / 4; i++) weights[i] = pack_operand(dots[2 * i], dots[2 * i + 1]);
   }
 
-  DEVICE void start_summing(u32 turn) {
-    const Descriptor values = describe(shared.value_tiles[turn % STAGES], SLAB_BYTES);
+  DEVICE void start_summing(u32 iteration) {
+    const Descriptor values = describe(shared.value_tiles[iteration % STAGES], SLAB_BYTES);
     pin(sums), pin(weights);
     wgmma_fence();
 #pragma unroll
@@ -135,47 +135,47 @@ struct Attender {
   }
 
   // The loader zeroed the values that are not finite. A row that sees one still gives NaN.
-  DEVICE void finish_summing(u32 turn, int tile) {
-    const TokenMask& spoilt = shared.values.marks[turn % STAGES];
-    if (!run.all_see<TILE>(tile) && spoilt.any()) {
+  DEVICE void finish_summing(u32 iteration, int tile) {
+    const TokenMask& non_finite = shared.values.marks[iteration % STAGES];
+    if (!run.all_see<TILE>(tile) && non_finite.any()) {
 #pragma unroll 1
       for (int token = 0; token < TILE; token++)
 #pragma unroll
         for (int r = 0; r < 2; r++)
-          if (spoilt.words[token / 32] >> token % 32 & 1 && u32(tile * TILE + token - start[r]) < u32(length[r]))
+          if (non_finite.words[token / 32] >> token % 32 & 1 && u32(tile * TILE + token - start[r]) < u32(length[r]))
             softmax.total[r] = __uint_as_float(0x7fc00000);
     }
     wgmma_wait<0>();
     pin(sums), pin(weights);
-    shared.values.release(turn);
+    shared.values.release(iteration);
   }
 
-  // The tensor cores sum one tile while the next is weighed. The warpgroups take turns to give them work.
-  DEVICE void attend(u32 turn) {
+  // The tensor cores sum one tile while the next is weighed. The warpgroups alternate in giving them work.
+  DEVICE void attend(u32 iteration) {
     int tile = run.first_tile;
-    shared.keys.wait_loaded(turn);
-    start_scoring(turn);
+    shared.keys.wait_loaded(iteration);
+    start_scoring(iteration);
     wgmma_wait<0>();
-    weigh(turn, tile, TokenMask(shared.keys.marks[turn % STAGES]));
+    weigh(iteration, tile, TokenMask(shared.keys.marks[iteration % STAGES]));
     pack_weights();
-    for (; tile + 1 < run.first_tile + run.tiles; tile++, turn++) {
-      shared.keys.wait_loaded(turn + 1);
-      shared.values.wait_loaded(turn);
-      const TokenMask absent = shared.keys.marks[(turn + 1) % STAGES];
-      sync_named(TURN + half, 2 * WARPGROUP);
-      start_scoring(turn + 1);
-      start_summing(turn);
-      arrive_named(TURN + 1 - half, 2 * WARPGROUP);
+    for (; tile + 1 < run.first_tile + run.tiles; tile++, iteration++) {
+      shared.keys.wait_loaded(iteration + 1);
+      shared.values.wait_loaded(iteration);
+      const TokenMask absent = shared.keys.marks[(iteration + 1) % STAGES];
+      sync_named(PING_PONG + half, 2 * WARPGROUP);
+      start_scoring(iteration + 1);
+      start_summing(iteration);
+      arrive_named(PING_PONG + 1 - half, 2 * WARPGROUP);
       wgmma_wait<1>();
-      const float2 decay = weigh(turn + 1, tile + 1, absent);
+      const float2 decay = weigh(iteration + 1, tile + 1, absent);
       pin(dots);
-      finish_summing(turn, tile);
+      finish_summing(iteration, tile);
       pack_weights();
       rescale(sums, decay);
     }
-    shared.values.wait_loaded(turn);
-    start_summing(turn);
-    finish_summing(turn, tile);
+    shared.values.wait_loaded(iteration);
+    start_summing(iteration);
+    finish_summing(iteration, tile);
   }
 
   template <int R>
@@ -200,17 +200,17 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void prefill(const __grid_co
     load(args, shared);
   } else {
     grow_registers<224>();
-    if (role == 1) arrive_named(TURN, 2 * WARPGROUP);
-    u32 turn = 0;
+    if (role == 1) arrive_named(PING_PONG, 2 * WARPGROUP);
+    u32 iteration = 0;
     args.runs.for_each<TILE>([&](const Run& run) {
       Attender attender(args, shared, run, role);
       attender.begin();
-      if (run.tiles) attender.attend(turn);
-      turn += run.tiles;
+      if (run.tiles) attender.attend(iteration);
+      iteration += run.tiles;
       attender.softmax.gather();
       attender.write<0>();
       attender.write<1>();
     });
-    if (role == 0) sync_named(TURN, 2 * WARPGROUP);
+    if (role == 0) sync_named(PING_PONG, 2 * WARPGROUP);
   }
 }

@@ -1,0 +1,1 @@
+"""Sparse GQA attention, and dense GQA decode."""

@@ -1,0 +1,1 @@
+"""Dense attention for rows that come many to a sequence."""
