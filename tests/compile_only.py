@@ -6,58 +6,17 @@ python tests/compile_only.py CAPABILITY [CALL ...]
 import json
 import os
 import sys
+import warnings
 
 os.environ.pop("TRITON_INTERPRET", None)
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
 import keysift as ks
-from keysift.device import backend, nvrtc, tensor_map
+from absent_gpu import GPUS, absent_gpu
+from keysift.runtime import driver, loader
 
-GPUS = {
-    80: backend.Gpu(80, 108, 163 << 10),
-    90: backend.Gpu(90, 132, 227 << 10),
-    120: backend.Gpu(120, 170, 99 << 10),
-}
 FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
-
-
-class AbsentDriver:
-    def __init__(self, capability):
-        self.target = GPUTarget("cuda", capability, 32)
-
-    def get_current_target(self):
-        return self.target
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-
-def pretend(capability, backends, report):
-    """From now on, calls on CPU tensors compile their kernels, `report` each, and launch nothing."""
-    triton.runtime.driver.set_active(AbsentDriver(capability))
-    backend._INTERPRETER = GPUS[capability]
-    backend.gpu.cache_clear()
-    backend._choose = lambda setting, device: backends
-    run = JITFunction.run
-
-    def compile_triton(self, *args, grid, warmup, **kwargs):
-        compiled = run(self, *args, grid=grid, warmup=True, **kwargs)
-        report(compiled.name, compiled.asm["cubin"], compiled.metadata.shared)
-
-    def compile_cuda(self, grid, threads, shared_bytes=0, *launch, **fields):
-        report(self.source, nvrtc.compile_source(self.source, self.defines), shared_bytes)
-
-    JITFunction.run = compile_triton
-    nvrtc.Kernel._load = lambda self: None
-    tensor_map._encode = lambda *description: (0,) * 16
-    nvrtc.Kernel.launch = compile_cuda
 
 
 def paged_rows(count, sequences, length=16384):
@@ -156,16 +115,14 @@ CALLS = [
 def main(target, *names):
     """`target` is a compute capability, or `hopper` for the tuned kernels."""
 
-    def report(kernel, cubin, shared_bytes):
-        print(json.dumps({"call": call.__name__, "kernel": kernel, "bytes": len(cubin), "shared": shared_bytes}))
+    def report(config, kernel, *parameters):
+        print(json.dumps({"call": call.__name__, "kernel": kernel, "shared": driver.CONFIG.unpack_from(config)[6]}))
 
-    if target == "hopper":
-        pretend(90, ("hopper", "kernel"), report)
-    else:
-        pretend(int(target), ("kernel",), report)
-    for call in CALLS:
-        if not names or call.__name__ in names:
-            call()
+    warnings.filterwarnings("error", loader.FALLBACK_WARNING)
+    with absent_gpu(*((GPUS[90], []) if target == "hopper" else (GPUS[int(target)], ["cuda"])), report):
+        for call in CALLS:
+            if not names or call.__name__ in names:
+                call()
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ pytest.register_assert_rewrite("oracles", "poison")
 
 from hypothesis import HealthCheck, settings  # noqa: E402
 
-from keysift.device.replay import REPLAYS  # noqa: E402
+from keysift.runtime.operation import CALLS  # noqa: E402
 from poison import poison_allocations  # noqa: E402
 
 settings.register_profile(
@@ -79,8 +79,8 @@ def _seed():
 
 
 @pytest.fixture(autouse=True)
-def _no_earlier_replays():
-    REPLAYS.clear()  # they would keep the plans that another test forced
+def _nothing_prepared():
+    CALLS.clear()  # they would keep the plans that another test forced
 
 
 @pytest.fixture

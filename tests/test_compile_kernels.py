@@ -1,6 +1,7 @@
-"""Every kernel compiles for the GPUs that it is meant for, and fits in their shared memory."""
+"""Every kernel compiles for the GPUs that it is meant for, with no C compiler, and fits in their shared memory."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,13 +10,16 @@ import pytest
 
 pytest.importorskip("triton")
 
-SHARED_BYTES = {"80": 163 << 10, "90": 227 << 10, "120": 99 << 10, "hopper": 227 << 10}
+SHARED_BYTES = {"80": 163 << 10, "90": 227 << 10, "100": 227 << 10, "120": 99 << 10, "hopper": 227 << 10}
 
 
 @pytest.mark.parametrize("target", SHARED_BYTES)
 def test_kernels_compile_and_fit(target):
     script = Path(__file__).with_name("compile_only.py")
-    done = subprocess.run([sys.executable, script, target], capture_output=True, text=True, check=False)
+    no_compiler = os.environ | {"PATH": "", "CC": ""}
+    done = subprocess.run(
+        [sys.executable, script, target], capture_output=True, text=True, check=False, env=no_compiler
+    )
     assert done.returncode == 0, done.stderr
     built = [json.loads(line) for line in done.stdout.splitlines()]
     assert len({kernel["call"] for kernel in built}) == 11

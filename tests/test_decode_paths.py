@@ -6,13 +6,19 @@ import torch
 import keysift
 import oracles
 from core.cases import ATTENDERS, Attender, choose
-from keysift.attention import hopper, plan
-from keysift.attention.gqa import tuned as decode
+from keysift.attention.gqa import plan
 from oracles import assert_attention_close
 from poison import Guarded, assert_same_bits, poison_allocations
 from scenes import BF16, Scene, normal
+from tuned import running
 
 pytest_plugins = ["tuned"]
+
+
+@pytest.fixture(autouse=True)
+def _only_decode(tuned_device):
+    with running("decode", "sparse_attention", "paged_attention"):
+        yield
 
 
 @pytest.mark.ragged
@@ -20,9 +26,7 @@ pytest_plugins = ["tuned"]
 @pytest.mark.parametrize(("warps", "splits", "cluster"), [(2, 1, 1), (8, 1, 1), (8, 2, 2), (4, 16, 8)])
 def test_warps_splits_and_clusters(tuned_device, monkeypatch, name, warps, splits, cluster):
     poison_allocations(monkeypatch)
-    monkeypatch.setattr(hopper, "attend", lambda job: decode.attend(job) or pytest.fail("the kernel declined"))
     monkeypatch.setattr(plan, "_share_out", lambda *shape: (warps, splits, cluster))
-    monkeypatch.setattr(decode, "plan_decode", plan.plan_decode.__wrapped__)
     case = ATTENDERS[name]
     scene = Scene(tuned_device, [(0, 0, 900), (1, 3, 90), (0, 0, 0)], case.page_size, absent=0.1, wild=True)
     indices, named_tokens = choose(scene, 1, 723)
@@ -63,7 +67,6 @@ def test_scales_at_any_alignment(tuned_device, dim, form):
 @pytest.mark.parametrize("name", ["qwen-int8", "smollm"])
 def test_padding_at_the_end_and_in_the_middle_of_a_list(tuned_device, monkeypatch, name):
     monkeypatch.setattr(plan, "_share_out", lambda *shape: (2, 1, 1))
-    monkeypatch.setattr(decode, "plan_decode", plan.plan_decode.__wrapped__)
     gaps = [(0, 500), (1, 500), (33, 500), (320, 500), (321, 500), (0, 499), (16, 330)]
     scene = Scene(tuned_device, [(0, 0, 500)] * len(gaps), ATTENDERS[name].page_size)
     q, kv, keys, values = ATTENDERS[name].inputs(scene)

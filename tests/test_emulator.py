@@ -4,18 +4,31 @@ import pytest
 import torch
 
 from emulator import AVAILABLE, HERE, EmulationError, emulated
-from keysift.device import nvrtc
+from keysift.buffer import Buffer
+from keysift.runtime.nvrtc import Config
+from keysift.runtime.operation import Checked, Operation
 
 pytestmark = pytest.mark.skipif(not AVAILABLE, reason="needs g++ on x86-64")
 
-NONE, NO_BARRIER, DEADLOCK, MISALIGNED, OUT_OF_BOUNDS, UNWRITTEN = range(6)
+NONE, NO_BARRIER, DEADLOCK, MISALIGNED, OUT_OF_BOUNDS, UNWRITTEN, NO_WAIT = range(7)
 TOTAL = 2 * sum(range(128))
 
 
-def run(fault, dependent=False):
+class Sample(Config):
+    source = str(HERE / "sample.cu")
+
+
+def _check(out: Buffer, fault: int):
+    return Checked({"out": out, "fault": fault}, ())
+
+
+SAMPLE = Operation("sample", _check, lambda program, job: program.launch(Sample(), (2,), 128, 20, 2, **job), results=0)
+
+
+def run(fault):
     out = torch.zeros(8, dtype=torch.int32)
     with emulated():
-        nvrtc.kernel(str(HERE / "sample.cu"), out.device).launch((2,), 128, 20, 2, dependent, out=out, fault=fault)
+        SAMPLE(out, fault)
     return out
 
 
@@ -42,4 +55,4 @@ def test_a_fault_is_named(fault, message):
 
 def test_a_dependent_launch_must_wait():
     with pytest.raises(EmulationError, match="never waited"):
-        run(NONE, dependent=True)
+        run(NO_WAIT)

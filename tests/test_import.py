@@ -32,7 +32,7 @@ import sys, torch
 before = set(sys.modules)
 import keysift
 new = set(sys.modules) - before
-print([name for name in new if name.split(".")[0] in {OPTIONAL} or name.endswith((".kernel", ".hopper", "._dynamo"))])
+print([name for name in new if name.split(".")[0] in {OPTIONAL} or name.endswith((".portable", "._dynamo"))])
 """
     assert run(code, tmp_path) == "[]"
     assert not list(tmp_path.iterdir())

@@ -9,13 +9,13 @@ import torch
 import keysift
 import oracles
 from core.cases import Attender, choose
-from keysift.attention import hopper
 from keysift.attention.mla import tuned as mla
 from keysift.attention.mla.tuned import Plan
-from keysift.device.replay import REPLAYS
+from keysift.runtime.operation import CALLS
 from oracles import assert_attention_close
 from poison import Guarded, assert_same_bits, poison_allocations
 from scenes import BF16, F16, PACKED, Scene, decode, normal
+from tuned import running
 
 pytest_plugins = ["tuned"]
 
@@ -42,16 +42,16 @@ every_path = pytest.mark.parametrize(
 
 
 @pytest.fixture
-def force(monkeypatch):
-    """Sends attention to the MLA kernels, with a given plan."""
+def force(tuned_device, monkeypatch):
+    """Gives the MLA kernels a plan, and asserts that they ran."""
     poison_allocations(monkeypatch)
-    monkeypatch.setattr(hopper, "attend", lambda job: mla.attend(job) or pytest.fail("the kernel declined"))
 
     def use(*forced):
         monkeypatch.setattr(mla, "plan", lambda *shape: Plan(*forced))
-        REPLAYS.clear()
+        CALLS.clear()
 
-    return use
+    with running("mla", "sparse_attention", "paged_attention"):
+        yield use
 
 
 def assert_right(scene, inputs, indices=None, out_dtype=None, **options):

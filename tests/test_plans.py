@@ -3,12 +3,18 @@
 import itertools
 
 import pytest
+import torch
 
+from keysift.attention.gqa.plan import plan_decode
 from keysift.attention.mla import tuned as mla
-from keysift.attention.plan import PARTIAL_BYTES, invariant_splits, plan_decode, plan_splits
-from keysift.device.backend import Gpu
+from keysift.attention.plan import PARTIAL_BYTES, invariant_splits, plan_splits
+from keysift.attention.prefill import tuned as prefill
+from keysift.runtime.backend import Gpu
+from keysift.runtime.prepared import place_scratch
+from keysift.runtime.program import Length, Program
+from keysift.scan.plan import plan_scan
 from keysift.scoring.job import COLUMN_ALIGNMENT
-from keysift.scoring.plan import hopper_plan
+from keysift.scoring.plan import tuned_plan
 from keysift.selection.plan import plan_pieces
 
 H100, H100_PCIE = Gpu(90, 132, 227 << 10), Gpu(90, 114, 227 << 10)
@@ -18,7 +24,7 @@ every_gpu = pytest.mark.parametrize("gpu", [H100, H100_PCIE], ids=["sxm", "pcie"
 
 def test_keys_are_split_only_when_rows_and_heads_leave_the_gpu_unfilled():
     def splits(rows, length):
-        return plan_splits(264, rows, rows * 8, length, 256, 1 << 14).parts
+        return plan_splits(264, rows, rows * 8, Length(length), 256, 1 << 14).parts
 
     assert [splits(rows, 16384) for rows in (1, 2, 4, 32, 4096)] == [33, 16, 8, 1, 1]
     assert [splits(1, length) for length in (0, 128, 257, 4096, 1 << 30)] == [1, 1, 2, 16, 33]
@@ -26,7 +32,7 @@ def test_keys_are_split_only_when_rows_and_heads_leave_the_gpu_unfilled():
 
 def test_partial_results_are_bounded():
     for rows, row_bytes, fixed in itertools.product(ROWS, (256, 1 << 18, 1 << 22), (0, 16)):
-        count, most_rows = plan_splits(1 << 20, rows, rows, 1 << 20, 64, row_bytes, fixed)
+        count, most_rows = plan_splits(1 << 20, rows, rows, Length(1 << 20), 64, row_bytes, fixed)
         assert count == (fixed or count)
         assert count == 1 or count * most_rows * row_bytes <= PARTIAL_BYTES
 
@@ -35,7 +41,7 @@ def test_partial_results_are_bounded():
 def test_decode_blocks_fit_and_split_rows_run_at_once(gpu):
     shapes = itertools.product(ROWS, (1, 2, 8), (1, 12, 40), (64, 128, 256), (1, 2), (1, 300, 2051, 1 << 20))
     for rows, kv_heads, group, dim, itemsize, length in shapes:
-        plan = plan_decode(gpu, rows, kv_heads, group, dim, itemsize, length, 0)
+        plan = plan_decode(gpu, rows, kv_heads, group, dim, itemsize, Length(length), 0)
         assert (plan.shared_bytes + 1024) * plan.blocks <= 228 << 10
         assert plan.splits % plan.cluster == 0
         assert 1 <= plan.rows <= min(rows, 65535)
@@ -44,7 +50,9 @@ def test_decode_blocks_fit_and_split_rows_run_at_once(gpu):
 
 
 def test_a_batch_invariant_decode_plan_adds_in_one_order():
-    plans = [plan_decode(H100, rows, 2, 12, 256, 1, n, invariant_splits(True)) for rows in ROWS for n in (1, 9999)]
+    plans = [
+        plan_decode(H100, rows, 2, 12, 256, 1, Length(n), invariant_splits(True)) for rows in ROWS for n in (1, 9999)
+    ]
     assert len({(plan.warps, plan.splits, plan.cluster) for plan in plans}) == 1
 
 
@@ -52,21 +60,23 @@ def test_a_batch_invariant_decode_plan_adds_in_one_order():
 def test_mla_splits_only_to_fill_the_gpu(gpu):
     shapes = itertools.product(ROWS, (1, 8, 16, 24, 64, 128), (1, 2048, 1 << 20), (False, True))
     for rows, heads, width, quantised in shapes:
-        plan = mla.plan(gpu, rows, heads, width, quantised, False)
+        plan = mla.plan(gpu, rows, heads, Length(width), quantised, False)
         assert plan.heads in ((8, 16, 64) if quantised else (8, 16, 32, 64))
         assert heads > 16 or plan.heads < 2 * max(heads, 8)
         assert 1 <= plan.parts <= -(-width // 64)
         assert plan.parts % plan.cluster == 0
         assert plan.parts == 1 or rows * plan.parts <= 4 * gpu.multiprocessors
-        assert mla.plan(gpu, rows, heads, width, quantised, True) == mla.plan(gpu, 1, heads, 64, quantised, True)
-    assert mla.plan(gpu, 1, 64, 2048, True, False).parts > 8
+        assert mla.plan(gpu, rows, heads, Length(width), quantised, True) == mla.plan(
+            gpu, 1, heads, Length(64), quantised, True
+        )
+    assert mla.plan(gpu, 1, 64, Length(2048), True, False).parts > 8
 
 
 @every_gpu
 def test_scoring_tiles_cover_the_rows_and_fit(gpu):
     shapes = itertools.product(ROWS, (1, 8), (1, 6, 64, 128), (1, 1024), (128, 256), (1, 2, 5, 4096))
     for count, groups, heads, length, key_bytes, query_length in shapes:
-        plan = hopper_plan(gpu, count, groups, heads, length, key_bytes, query_length)
+        plan = tuned_plan(gpu, count, groups, heads, length, key_bytes, query_length)
         assert plan.shared_bytes <= gpu.shared_bytes
         assert plan.rows * plan.heads in (8, 16, 32, 64, 128)
         assert (plan.tiles - 1) * plan.tile_rows < count <= plan.tiles * plan.tile_rows
@@ -82,3 +92,40 @@ def test_pieces_of_a_selection_fit_its_scratch():
         assert piece.columns % COLUMN_ALIGNMENT == 0
         assert 0 < 4 * piece.rows * groups * piece.columns <= limit
         assert piece.columns >= width or piece.rows == 1
+
+
+def test_prefill_plans_cover_every_row_and_split_only_to_fill_the_gpu():
+    for rows, kv_heads, group, sequences in itertools.product((12, 500, 8192), (1, 8), (1, 7, 128), (0, 1, 300)):
+        stretch, parts, spare, blocks = prefill.plan(H100, rows, kv_heads, group, sequences, Length(65536))
+        assert 128 - group < stretch * group <= 128
+        assert (blocks // (parts * kv_heads) - spare) * stretch in range(rows, rows + stretch)
+        assert (spare > 0) == (sequences > 0)
+        assert parts == 1 or blocks - spare * parts * kv_heads <= H100.multiprocessors
+
+
+@pytest.mark.parametrize("rows", [1, 5, 40])
+def test_a_plan_holds_for_every_length_in_its_range(rows):
+    plans = [
+        lambda length: mla.plan(H100, rows, 128, length, True, False),
+        lambda length: plan_decode(H100, rows, 2, 4, 128, 2, length, 0),
+        lambda length: prefill.plan(H100, 16 * rows, 2, 4, 1, length),
+        lambda length: plan_scan(H100, rows, length, 4),
+    ]
+    for plan, value in itertools.product(plans, [*range(0, 3000, 37), *range(3000, 300_000, 4099)]):
+        expected = plan(length := Length(value))
+        assert value in length.range
+        assert plan(Length(length.range[0])) == plan(Length(length.range[-1])) == expected
+
+
+def test_mla_takes_no_more_parts_than_its_longest_needs():
+    for rows, tiles in itertools.product((1, 3, 20), range(200, 2000, 7)):
+        most = 132 // rows
+        assert mla.plan(H100, rows, 64, Length(64 * tiles), False, False).parts == -(-tiles // -(-tiles // most))
+
+
+def test_scratch_is_shared_only_between_buffers_that_no_step_needs_together():
+    program = Program(torch.device("cpu"), H100, {}, {}, 0)
+    small, first, second = (program.scratch((size,), torch.uint8) for size in (1, 4096, 5000))
+    for buffers in ([first], [first, small], [small, second[1:]]):
+        program.call(print, *buffers)
+    assert place_scratch(program, []) == ({first: 0, second: 0, small: 5120}, 5632)

@@ -1,24 +1,18 @@
 """The Hopper prefill kernel, forced. core/test_paged_attention.py holds the contract."""
 
-import itertools
-
 import pytest
 import torch
 
 import keysift
 import oracles
 from core.cases import Attender
-from keysift.attention import hopper
-from keysift.attention.prefill import tuned as prefill
-from keysift.attention.prefill.tuned import plan
-from keysift.device.backend import Gpu
 from oracles import assert_attention_close
 from poison import Guarded, poison_allocations
 from scenes import BF16, F16, PACKED, SINGLE, Scene, causal, normal
+from tuned import running
 
 pytest_plugins = ["tuned"]
 
-H100 = Gpu(90, 132, 227 << 10)
 LLAMA = Attender(8, 2, 128, F16, "f16", 128)
 CASES = {
     "128": LLAMA,
@@ -30,9 +24,10 @@ every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
 @pytest.fixture(autouse=True)
-def _only_prefill(monkeypatch):
+def _only_prefill(tuned_device, monkeypatch):
     poison_allocations(monkeypatch)
-    monkeypatch.setattr(hopper, "attend", lambda job: prefill.attend(job) or pytest.fail("the kernel declined"))
+    with running("prefill", "paged_attention"):
+        yield
 
 
 def assert_right(scene, case, out_dtype=None, **options):
@@ -60,15 +55,15 @@ def test_few_rows_split_a_long_sequence(tuned_device, window):
 
 
 @every_case
-def test_values_that_are_not_finite_spoil_only_the_rows_that_see_them(tuned_device, case):
+def test_values_that_are_not_finite_reach_only_the_rows_that_see_them(tuned_device, case):
     scene = Scene(tuned_device, causal((60, 290), window=200), SINGLE)
     q, kv, keys, values = case.inputs(scene)
     kv.v.data[35, :, -1], kv.v.data[283, :, 0], kv.v.data[286] = torch.nan, torch.inf, torch.nan
     actual = keysift.paged_attention(q, kv, scene.rows, return_lse=True)
-    spoilt = torch.tensor([start <= 35 or end > 283 for _, start, end in scene.spans], device=tuned_device)
+    reached = torch.tensor([start <= 35 or end > 283 for _, start, end in scene.spans], device=tuned_device)
     expected = oracles.attention(scene, q, keys, values)
-    assert_attention_close([x[~spoilt] for x in actual], [x[~spoilt] for x in expected], q.dtype)
-    assert actual[0][spoilt].isnan().all()
+    assert_attention_close([x[~reached] for x in actual], [x[~reached] for x in expected], q.dtype)
+    assert actual[0][reached].isnan().all()
 
 
 @pytest.mark.ragged
@@ -77,12 +72,3 @@ def test_softcap_sink_and_gate(tuned_device, out_dtype):
     scene = Scene(tuned_device, [*causal((70, 200)), (0, 0, 0)], 16)
     gate = normal(71, 8, 128, dtype=torch.float32, device=tuned_device)
     assert_right(scene, LLAMA, out_dtype, softcap=4.0, gate=gate, sink=5 + torch.randn(8, device=tuned_device))
-
-
-def test_plans_cover_every_row_and_split_only_to_fill_the_gpu():
-    for rows, kv_heads, group, sequences in itertools.product((12, 500, 8192), (1, 8), (1, 7, 128), (0, 1, 300)):
-        stretch, parts, spare, blocks = plan(H100, rows, kv_heads, group, sequences, 65536)
-        assert 128 - group < stretch * group <= 128
-        assert (blocks // (parts * kv_heads) - spare) * stretch in range(rows, rows + stretch)
-        assert (spare > 0) == (sequences > 0)
-        assert parts == 1 or blocks - spare * parts * kv_heads <= H100.multiprocessors

@@ -1,20 +1,19 @@
 """The ways in which Hopper's selection keeps scores out of memory. core/test_select.py holds the contract."""
 
-import functools
-
 import pytest
 import torch
 
 import keysift
 import oracles
 from core.cases import INDEXERS
-from keysift.ranking import hopper as ranking
+from keysift.ranking import tuned as ranking
 from keysift.ranking.plan import CAPACITY
-from keysift.scoring import hopper as scoring
+from keysift.scoring import tuned as scoring
 from keysift.selection import matrix, sifting
 from oracles import assert_equal
-from poison import placed, poison_allocations
+from poison import poison_allocations
 from scenes import Scene, causal, decode
+from tuned import running
 
 pytest_plugins = ["tuned"]
 
@@ -28,12 +27,13 @@ def retried(monkeypatch):
     monkeypatch.setattr(sifting, "_L2_SCORES", 0)
     rows, rank_lists = [], ranking.rank_lists
 
-    def record(job, lists, sizes, retry_ends):
-        rank_lists(job, lists, sizes, retry_ends)
-        rows.extend((retry_ends > 0).tolist())
+    def record(program, job, lists, sizes, retry_ends):
+        rank_lists(program, job, lists, sizes, retry_ends)
+        program.call(lambda ends: rows.extend((ends > 0).tolist()), retry_ends)
 
     monkeypatch.setattr(ranking, "rank_lists", record)
-    return rows
+    with running("scores", "select"):
+        yield rows
 
 
 def assert_exact(scene, inputs, k, **keywords):
@@ -65,21 +65,17 @@ def test_decode_and_speculative_rows(tuned_device, retried, name, rows):
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize(
-    ("k", "return_scores", "into_line", "held"),
-    [(50, False, 0, True), (50, True, 0, True), (4097, False, 0, False), (50, False, 64, False)],
-)
-def test_l2_holds_only_the_scores_that_top_k_discards(tuned_device, monkeypatch, k, return_scores, into_line, held):
-    monkeypatch.setattr(matrix, "new_tensor", functools.partial(placed, into_line))
+@pytest.mark.parametrize(("k", "return_scores", "held"), [(50, False, True), (50, True, True), (4097, False, False)])
+def test_l2_holds_only_the_scores_that_top_k_discards(tuned_device, monkeypatch, k, return_scores, held):
     monkeypatch.setattr(scoring, "L2_BYTES", 0)
-    builds, kernel = [], scoring.kernel
-    monkeypatch.setattr(scoring, "kernel", lambda *args, **defines: builds.append(defines) or kernel(*args, **defines))
+    builds, config = [], scoring.ScoresConfig
+    monkeypatch.setattr(scoring, "ScoresConfig", lambda rows, **fields: builds.append(fields) or config(rows, **fields))
     scene = Scene(tuned_device, decode(CAPACITY + 500, 70), 64, absent=0.1, capacity=5 * CAPACITY)
     q, store, keys, options = INDEXERS["v32"].inputs(scene)
     actual = keysift.select(q, store, scene.rows, k, return_scores=return_scores, **options)
     expected = oracles.select(scene, q, keys, k, **options)
     assert_equal(actual, expected if return_scores else expected[0])
-    assert [build["HOLDS_SCORES"] for build in builds] == [held]
+    assert [build["holds_scores"] for build in builds] == [held]
 
 
 @pytest.mark.ragged
@@ -101,8 +97,8 @@ def test_the_actual_lengths_decide_between_lists_and_l2(
 @pytest.mark.ragged
 def test_short_rows_go_in_pieces_that_l2_can_hold(tuned_device, retried, monkeypatch):
     monkeypatch.setattr(sifting, "L2_BYTES", 1 << 19)
-    sizes, score = [], matrix.score
-    monkeypatch.setattr(matrix, "score", lambda job: sizes.append(job.out.nbytes) or score(job))
+    sizes, rank = [], matrix.rank
+    monkeypatch.setattr(matrix, "rank", lambda program, job: sizes.append(job.scores.nbytes) or rank(program, job))
     scene = Scene(tuned_device, causal((13, 300), (4, 70)), 64, absent=0.1, capacity=2 * CAPACITY)
     assert_exact(scene, INDEXERS["glm"].inputs(scene), 50)
     assert len(sizes) == 3

@@ -1,18 +1,24 @@
 """Each path inside the top-k kernels, forced one at a time. core/test_topk.py holds the contract."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
 
 import keysift
 import oracles
+from absent_gpu import GPUS
 from core.test_topk import expected_topk, hostile_rows
-from keysift.ranking import hopper
-from keysift.ranking.job import ABSENT_BITS, Ranking, rank
+from keysift.buffer import Buffer
+from keysift.ranking import tuned
+from keysift.ranking.job import ABSENT_BITS, Ranking
+from keysift.ranking.kernels import rank
 from keysift.ranking.plan import CAPACITY, Plan, plan_ranking, sample_depth
+from keysift.runtime.operation import Checked, Operation
 from oracles import assert_equal
 from poison import Guarded, placed
+from tuned import running
 
 pytest_plugins = ["tuned"]
 
@@ -22,9 +28,32 @@ CLUSTER = Plan(long=True, threads=1024, items=8, resident=1, cluster=2)
 GUESSES = {"planned": sample_depth, "too high": lambda k: 1, "too low": lambda k: 31}
 
 
+def _check(
+    scores: Buffer,
+    indices: Buffer,
+    values: Buffer | None,
+    lengths: Buffer | None,
+    starts: Buffer | None,
+    absent: bool,
+    discardable: bool,
+):
+    return Checked(Ranking(scores, indices, values, lengths, starts, skip_absent=absent, discardable=discardable), ())
+
+
+RANK = Operation("rank", _check, rank, results=0)
+
+
+def rank_by(plan, scores, indices, values, lengths, starts=None, discardable=False):
+    with (
+        mock.patch.object(tuned, "plan_ranking", return_value=plan),
+        running("topk_long" if plan.long else "topk_short", "rank"),
+    ):
+        RANK(scores, indices, values, lengths, starts, False, discardable)
+
+
 def assert_plan_is_exact(plan, scores, k, lengths=None, starts=None):
     indices, values = (Guarded((len(scores), k), dtype, scores.device, 3) for dtype in (torch.int32, torch.float32))
-    hopper.launch(Ranking(scores, indices.tensor, values.tensor, lengths, starts), plan)
+    rank_by(plan, scores, indices.tensor, values.tensor, lengths, starts)
     assert_equal((indices.tensor, values.tensor), expected_topk(scores, k, lengths, starts))
     indices.assert_intact()
     values.assert_intact()
@@ -34,22 +63,23 @@ def assert_plan_is_exact(plan, scores, k, lengths=None, starts=None):
 @pytest.mark.parametrize("guess", GUESSES)
 @pytest.mark.parametrize("plan", [ALONE, CLUSTER], ids=["alone", "cluster"])
 def test_a_long_row_is_exact_whatever_the_guess(tuned_device, monkeypatch, plan, guess):
-    monkeypatch.setattr(hopper, "sample_depth", GUESSES[guess])
+    monkeypatch.setattr(tuned, "sample_depth", GUESSES[guess])
     assert_plan_is_exact(plan, hostile_rows(35_001, torch.float32, tuned_device), 2048)
 
 
 @pytest.mark.ragged
 @pytest.mark.parametrize("with_values", [False, True])
 @pytest.mark.parametrize("plan", [SHORT, ALONE, CLUSTER], ids=["short", "alone", "cluster"])
-def test_spent_scores_are_discarded_only_once_they_are_read(tuned_device, monkeypatch, plan, with_values):
-    monkeypatch.setattr(hopper, "sample_depth", lambda k: 4)  # so that some rows are read twice
+def test_scores_are_discarded_only_once_they_are_read(tuned_device, monkeypatch, plan, with_values):
+    monkeypatch.setattr(tuned, "sample_depth", lambda k: 4)  # so that some rows are read twice
+    monkeypatch.setattr(tuned, "_may_discard", lambda job: job.discardable)  # an argument is not known to fill lines
     width, k = 12_288, 1800
     scores = placed(0, (5, width), torch.float32, tuned_device).normal_()
     scores[0] = 1
     lengths = torch.tensor([width, width, 0, 70, CAPACITY + 1], device=tuned_device)
     before, expected = scores.clone(), expected_topk(scores, k, lengths)
     indices, values = (torch.empty(5, k, dtype=dtype, device=tuned_device) for dtype in (torch.int32, torch.float32))
-    hopper.launch(Ranking(scores, indices, values if with_values else None, lengths, discardable=True), plan)
+    rank_by(plan, scores, indices, values if with_values else None, lengths, discardable=True)
     assert_equal((indices, values) if with_values else indices, expected if with_values else expected[0])
     read = torch.arange(width, device=tuned_device) // 32 * 32 < lengths[:, None]
     assert_equal(scores[~read], before[~read])
@@ -77,7 +107,8 @@ def test_lengths_at_the_edges_of_lists_and_tiles(tuned_device, plan):
 def test_rows_that_start_or_end_inside_a_vector(tuned_device, first):
     scores = torch.randn(first + 2 * 101, device=tuned_device)[first:].view(2, 101)
     scores[:, :3] = scores[:, -3:] = 9
-    assert_equal(keysift.topk(scores, 8), expected_topk(scores, 8)[0])
+    with running("topk_short", "topk"):
+        assert_equal(keysift.topk(scores, 8), expected_topk(scores, 8)[0])
 
 
 @pytest.mark.parametrize("width", [300, 20_001])
@@ -87,7 +118,7 @@ def test_absent_columns_lose_even_to_nan_and_padding(device, width):
     present = torch.rand_like(scores) < torch.tensor([[0.5], [120 / width], [50 / width]], device=device)
     scores.view(torch.int32).masked_fill_(~present, ABSENT_BITS)
     indices = torch.empty(3, k, dtype=torch.int32, device=device)
-    rank(Ranking(scores, indices, skip_absent=True))
+    RANK(scores, indices, None, None, None, True, False)
     assert_equal(indices, oracles.best(scores, k, present)[0])
 
 
@@ -99,7 +130,7 @@ def test_a_row_that_several_programs_share_with_a_large_k(device):
 def test_every_plan_fits_its_rows_and_the_gpu():
     widths = [0, 1, 256, 257, 1024, 4097, 8192, 8193, 16_385, 32_768, 32_769, 131_072, 1 << 30]
     for rows, width, k in itertools.product([1, 9, 32, 33, 132, 133, 1 << 20], widths, [1, 2048, 4096, 4097]):
-        plan = plan_ranking(rows, width, k, 132)
+        plan = plan_ranking(GPUS[90], rows, width, k)
         assert (plan is None) == (k > 4096 and width > 32_768)
         if plan is None:
             continue

@@ -1,9 +1,12 @@
 """A pytest plugin for tests that force a path inside a Hopper kernel."""
 
+import contextlib
+
 import pytest
 import torch
 
 import emulator
+import keysift
 
 
 @pytest.fixture
@@ -23,3 +26,13 @@ def tuned_device(request):
     else:
         with emulator.emulated():
             yield torch.device("cpu")
+
+
+@contextlib.contextmanager
+def running(kernel, *operations):
+    """Asserts that `operations` are called inside it, and that each call starts with a kernel of that name."""
+    with keysift.explain() as calls:
+        yield
+    calls = [call for call in calls if call.name in operations]
+    assert calls
+    assert [call for call in calls if call.reason or not (call.kernels or [""])[0].startswith(kernel)] == []

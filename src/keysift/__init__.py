@@ -7,6 +7,8 @@ from keysift.cache import PagedCache
 from keysift.quant.api import append, pool_keys, quantize
 from keysift.ranking.api import merge_topk, topk
 from keysift.rows import Rows
+from keysift.runtime.explain import explain
+from keysift.runtime.warm_up import warm_up
 from keysift.scan.api import cumsum
 from keysift.scoring.api import index_scores
 from keysift.selection.api import hisa_select, qsa_select, select
@@ -22,6 +24,7 @@ __all__ = [
     "append",
     "check",
     "cumsum",
+    "explain",
     "hf",
     "hisa_select",
     "index_scores",
@@ -34,4 +37,5 @@ __all__ = [
     "select",
     "sparse_attention",
     "topk",
+    "warm_up",
 ]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from keysift.recording import new_tensor
+from keysift.buffer import Buffer, Late
 
 FP8 = torch.float8_e4m3fn
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -17,9 +17,10 @@ MAX_LENGTH = 1 << 30
 MAX_K = 1 << 20
 
 Shape = Sequence[int | str]
+_ARRAYS, _INTS = (Tensor, Buffer), (int, torch.SymInt)
 
 
-def _listed(items: Sequence[object]) -> str:
+def listed(items: Sequence[object]) -> str:
     return ", ".join([str(item).removeprefix("torch.") for item in items])
 
 
@@ -27,10 +28,10 @@ def expect_tensor(
     name: str, value: object, dtypes: Sequence[torch.dtype], shape: Shape | None, device: torch.device | None = None
 ) -> None:
     """In `shape`, a string labels an axis of any size."""
-    if not isinstance(value, Tensor):
+    if not isinstance(value, _ARRAYS):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a torch.Tensor")
     if value.dtype not in dtypes:
-        raise TypeError(f"{name} has dtype {_listed([value.dtype])}; it must be one of {_listed(dtypes)}")
+        raise TypeError(f"{name} has dtype {listed([value.dtype])}; it must be one of {listed(dtypes)}")
     if shape is not None:
         actual = value.shape
         fits = len(actual) == len(shape)
@@ -38,7 +39,7 @@ def expect_tensor(
             if not isinstance(wanted, str) and size != wanted:
                 fits = False
         if not fits:
-            raise ValueError(f"{name} has shape [{_listed(actual)}]; it must be [{_listed(shape)}]")
+            raise ValueError(f"{name} has shape [{listed(actual)}]; it must be [{listed(shape)}]")
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}; it must be on {device}, with the other arguments")
     if value.requires_grad and torch.is_grad_enabled():
@@ -52,29 +53,31 @@ def expect_optional(
         expect_tensor(name, value, dtypes, shape, device)
 
 
-def expect_dense_last_axis(name: str, value: Tensor) -> None:
+def expect_dense_last_axis(name: str, value: Tensor | Buffer) -> None:
     if value.stride(-1) != 1 and value.shape[-1] > 1 and value.numel():
         raise ValueError(f"{name} has strides {tuple(value.stride())}; the last must be 1")
 
 
-def expect_writable(name: str, value: Tensor) -> None:
+def expect_writable(name: str, value: Tensor | Buffer) -> None:
     expect_dense_last_axis(name, value)
     for size, stride in zip(value.shape, value.stride(), strict=True):
         if stride == 0 and size > 1 and value.numel():
             raise ValueError(f"{name} has strides {tuple(value.stride())}; it is written, so it must not be expanded")
 
 
-def output(out: Tensor | None, dtypes: Sequence[torch.dtype], shape: Shape, device: torch.device) -> Tensor:
-    """The caller's `out`, checked, or a new tensor of the first of `dtypes`."""
+def output(out: Buffer | None, dtypes: Sequence[torch.dtype], shape: Shape, device: torch.device) -> Buffer:
+    """The caller's `out`, checked, or a new buffer of the first of `dtypes`."""
     if out is None:
-        return new_tensor(shape, dtypes[0], device)
+        return Buffer.new(shape, dtypes[0], device)
     expect_tensor("out", out, dtypes, shape, device)
     expect_writable("out", out)
     return out
 
 
 def expect_int(name: str, value: object, low: int, high: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+    if isinstance(value, Late):  # a length is late only if it is within MAX_LENGTH
+        return
+    if isinstance(value, bool) or not isinstance(value, _INTS):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be an int")
     if value < low or value > high:
         raise ValueError(f"{name} is {value}; it must be from {low} to {high}")

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from keysift.device.lookup import PIECE, pieces, sequence_ids
+from keysift.device.lookup import PIECE, sequence_ids
 from keysift.rows import Rows, bind
+from keysift.sizes import pieces
 from keysift.store import KVCache, Store, tokens_of
 
 

@@ -1,18 +1,19 @@
 """Rows: what each query token sees, and where those tokens lie."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple
 
 import torch
 from torch import Tensor
 
 from keysift.arguments import INTEGERS, MAX_LENGTH, expect_int, expect_optional, expect_tensor
-from keysift.recording import rows_of
+from keysift.buffer import Array, late
 from keysift.store import Tokens
 
 MAX_ROWS = 1 << 30
 
 
-def _sequence_count(page_table: Tensor | None, offsets: Tensor | None) -> int:
+def _sequence_count(page_table: Array | None, offsets: Array | None) -> int:
     locator = page_table if page_table is not None else offsets
     return 1 if locator is None else locator.shape[0]
 
@@ -121,16 +122,30 @@ class Rows:
         return f"Rows({self.ends.shape[0]} rows, {count} {layout} sequences, max_length={self.max_length})"
 
 
-class BoundRows(NamedTuple):
+def rows_leaves(name: str, rows: Rows, traced: bool = False) -> tuple[Any, ...]:
+    if not isinstance(rows, Rows):
+        raise TypeError(f"{name} is a {type(rows).__name__}; it must be a keysift.Rows")
+    return rows.ends, rows.starts, rows.sequences, rows.page_table, rows.offsets, rows.max_length, rows.max_query_length
+
+
+def rows_of_leaves(*leaves: Any) -> Rows:
+    rows = object.__new__(Rows)
+    rows.ends, rows.starts, rows.sequences, rows.page_table, rows.offsets, rows.max_length, rows.max_query_length = (
+        leaves
+    )
+    return rows
+
+
+class BoundRows(NamedTuple, Generic[Array]):
     """`Rows` checked against one store, as operations see them."""
 
-    ends: Tensor
-    starts: Tensor | None
-    sequences: Tensor | None
-    page_table: Tensor | None
-    offsets: Tensor | None
+    ends: Array
+    starts: Array | None
+    sequences: Array | None
+    page_table: Array | None
+    offsets: Array | None
     page_size: int  # in tokens; 0 when packed
-    limit: int  # ends are clamped to it, so a visible position never runs off the page table
+    limit: Any  # an int, or late. Ends are clamped to it, so a visible position never runs off the page table.
     query_length: int  # an estimate of how many adjacent rows share a sequence
 
     @property
@@ -146,45 +161,43 @@ class BoundRows(NamedTuple):
         """Whether row `t` is implicitly sequence `t`."""
         return self.sequences is None and (self.page_table is not None or self.offsets is not None)
 
-    def cut(self, part: slice) -> "BoundRows":
+    def cut(self, part: slice) -> "BoundRows[Array]":
         """The same rows, restricted to `part`."""
-        sliced = ["ends", "starts", "sequences"] + (["page_table", "offsets"] if self.one_per_sequence else [])
-        cuts: dict[str, Any] = {name: rows_of(x, part) for name in sliced if (x := getattr(self, name)) is not None}
-        return self._replace(**cuts)
+        count = 5 if self.one_per_sequence else 3
+        fields: Any = self
+        return BoundRows(*[None if x is None else x[part] for x in fields[:count]], *fields[count:])  # type: ignore[arg-type]
 
-    def contiguous(self) -> "BoundRows":
-        """The same rows with unit strides along their last axes, which is what kernels read."""
-        tensors = [x if x is None or x.stride(-1) == 1 else x.contiguous() for x in self[:5]]
-        return BoundRows(*tensors, *self[5:])  # type: ignore[arg-type, call-arg]
+    def map(self, function: Callable[[Any], Any]) -> "BoundRows[Array]":
+        """The same rows with `function` of each tensor, or of None."""
+        return BoundRows(*map(function, self[:5]), *self[5:])  # type: ignore[call-arg]
 
 
-def bind(rows: Rows, name: str, store: Tokens, *, tokens_per_entry: int = 1) -> BoundRows:
+def _limit(name: str, capacity: int, unit: int, max_length: int | None) -> int:
+    limit = capacity * unit
+    if max_length is not None:
+        return min(limit, max_length)
+    if limit > MAX_LENGTH:
+        raise ValueError(f"rows can reach {limit} positions of {name}; pass a max_length of at most {MAX_LENGTH}")
+    return limit
+
+
+def bind(rows: Rows, name: str, store: Tokens[Array], *, tokens_per_entry: int = 1) -> BoundRows[Array]:
     """Checks that `rows` can address `store`, whose entries may each stand for several tokens."""
-    if not isinstance(rows, Rows):
-        raise TypeError(f"rows is a {type(rows).__name__}; it must be a keysift.Rows")
-    if rows.ends.device != store.data.device:
-        raise ValueError(f"rows is on {rows.ends.device}; it must be on {store.data.device}, with {name}")
-    if store.paged != (rows.page_table is not None):
+    ends, starts, sequences, table, offsets, max_length, query_length = rows_leaves("rows", rows)
+    if ends.device != store.data.device:
+        raise ValueError(f"rows is on {ends.device}; it must be on {store.data.device}, with {name}")
+    if store.paged != (table is not None):
         wanted = "[tokens, heads, dim] without" if store.paged else "[pages, page_size, heads, dim] with"
         raise ValueError(f"{name} has shape {list(store.data.shape)}; it must be {wanted} a page_table in rows")
     page_size = store.page_size * tokens_per_entry
-    if rows.page_table is not None:
-        limit = rows.page_table.shape[1] * page_size
-    else:
-        # A last, incomplete block has tokens but no entry.
-        limit = (store.data.shape[0] + 1) * tokens_per_entry - 1
-    if rows.max_length is not None:
-        limit = min(limit, rows.max_length)
-    elif limit > MAX_LENGTH:
-        raise ValueError(f"rows can reach {limit} positions of {name}; pass a max_length of at most {MAX_LENGTH}")
-    query_length = rows.max_query_length
+    # In a packed store, a last, incomplete block has tokens but no entry.
+    capacity = (table.shape[1], page_size) if store.paged else ((store.data.shape[0] + 1) * tokens_per_entry - 1, 1)
     if query_length is None:
-        query_length = -(-rows.ends.shape[0] // max(_sequence_count(rows.page_table, rows.offsets), 1))
-    return BoundRows(
-        rows.ends, rows.starts, rows.sequences, rows.page_table, rows.offsets, page_size, limit, max(query_length, 1)
-    )
+        query_length = -(-ends.shape[0] // max(_sequence_count(table, offsets), 1))
+    limit = late(_limit, name, *capacity, max_length)
+    return BoundRows(ends, starts, sequences, table, offsets, page_size, limit, max(query_length, 1))
 
 
-def max_length_of(rows: Rows, bound: BoundRows) -> int:
+def max_length_of(rows: Rows, bound: BoundRows) -> Any:
     """The width of tensors that have a column for every position."""
     return bound.limit if rows.max_length is None else rows.max_length

@@ -1,24 +1,35 @@
 """Stores: tensors of tokens, paged or packed, quantised or not."""
 
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import torch
 from torch import Tensor
 
-from keysift.arguments import FLOATS, FP8, expect_dense_last_axis, expect_tensor
+from keysift.arguments import expect_dense_last_axis, expect_tensor
+from keysift.buffer import Array, Buffer
+from keysift.formats import DATA_DTYPES, SCALE_DTYPES, Format
 
-DATA_DTYPES = (*FLOATS, FP8, torch.int8)
-SCALE_DTYPES = (torch.float32, torch.float16)
+_NO_STORE = (None,) * 5
 
 
-class Tokens(NamedTuple):
-    """A checked store, as operations see it."""
+class Tokens(NamedTuple, Generic[Array]):
+    """A store, as operations see it."""
 
-    data: Tensor
-    scale: Tensor | None = None
-    # torch.compile loses writes to differently typed views of one buffer, so it is given these uint8 views.
-    data_bytes: Tensor | None = None
-    scale_bytes: Tensor | None = None
+    data: Array
+    scale: Array | None = None
+
+    @classmethod
+    def of_leaves(cls, data: Any, scale: Any, fixed_scale: Any, dtype: Any, scale_dtype: Any) -> Any:
+        """Undoes `store_leaves`."""
+        if dtype is not None:
+            data, scale = data.view(dtype), scale and scale.view(scale_dtype)
+        return data and cls(data, scale or fixed_scale)
+
+    @property
+    def format(self) -> Format:
+        if self.scale is None:
+            return Format(self.data.dtype, self.dim)
+        return Format(self.data.dtype, self.dim, self.scale.shape[-1], self.scale.dtype)
 
     @property
     def paged(self) -> bool:
@@ -38,17 +49,12 @@ class Tokens(NamedTuple):
         return self.data.shape[-1]
 
     @property
-    def groups(self) -> int:
-        """Scales per vector; 0 when there are none."""
-        return 0 if self.scale is None else self.scale.shape[-1]
-
-    @property
     def has_fixed_scale(self) -> bool:
         """Whether the scale is expanded over tokens, so that writers read it and never write it."""
         return self.scale is not None and _is_expanded(self.scale)
 
 
-def _is_expanded(scale: Tensor) -> bool:
+def _is_expanded(scale: Tensor | Buffer) -> bool:
     strides = scale.stride()
     for axis in range(scale.ndim - 2):
         if strides[axis] == 0 and scale.shape[axis] > 1:
@@ -60,13 +66,17 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.as_strided(tensor.shape, (*tensor.stride()[:-1], 1)).view(torch.uint8)
 
 
-def _expect_data(name: str, data: Tensor) -> None:
-    expect_tensor(name, data, DATA_DTYPES, None)
+def expect_token_shape(name: str, data: Tensor | Buffer) -> None:
     if data.ndim not in (3, 4) or 0 in data.shape[1:]:
         raise ValueError(
             f"{name} has shape {list(data.shape)}; it must be [pages, page_size, heads, dim] or [tokens, heads, dim], "
             "and only the first axis may be empty"
         )
+
+
+def _expect_data(name: str, data: Tensor | Buffer, device: torch.device | None = None) -> None:
+    expect_tensor(name, data, DATA_DTYPES, None, device)
+    expect_token_shape(name, data)
     expect_dense_last_axis(name, data)
 
 
@@ -95,11 +105,13 @@ class Store:
                 raise ValueError(f"scale has {scale.shape[-1]} groups; that must divide data's dim, {data.shape[-1]}")
             if not _is_expanded(scale):
                 expect_dense_last_axis("scale", scale)
-        if torch.compiler.is_compiling():
-            self._tokens = Tokens(data, scale)
-        else:
-            scale_bytes = None if scale is None or _is_expanded(scale) else _as_bytes(scale)
-            self._tokens = Tokens(data, scale, _as_bytes(data), scale_bytes)
+        self._tokens = Tokens(data, scale)
+        written, fixed = (None, scale) if self._tokens.has_fixed_scale else (scale, None)
+        self._leaves = self._byte_leaves = (data, written, fixed, None, None)
+        if not torch.compiler.is_compiling():
+            # torch.compile loses writes to differently typed views of one buffer, so it is given uint8 views.
+            as_bytes = (None, None) if written is None else (_as_bytes(written), written.dtype)
+            self._byte_leaves = (_as_bytes(data), as_bytes[0], fixed, data.dtype, as_bytes[1])  # type: ignore[assignment]
 
     @property
     def data(self) -> Tensor:
@@ -109,24 +121,33 @@ class Store:
     def scale(self) -> Tensor | None:
         return self._tokens.scale
 
+    @property
+    def format(self) -> Format:
+        return self._tokens.format
+
     def dequantize(self) -> Tensor:
         """The float32 values that the store stands for, shaped like `data`."""
         return dequantize(self.data, self.scale)
 
     def __repr__(self) -> str:
-        return f"Store({list(self.data.shape)}, {self.data.dtype}, scales_per_vector={self._tokens.groups})"
+        return f"Store({list(self.data.shape)}, {self.data.dtype}, scales_per_vector={self.format.groups})"
 
 
-def tokens_of(name: str, store: Store | Tensor, device: torch.device | None = None) -> Tokens:
-    """Checks an argument that may be a `Store` or a plain tensor."""
+def store_leaves(name: str, store: Store | Tensor | None, traced: bool) -> tuple[Any, ...]:
+    """Data, a scale that writers write, one that they only read, and the dtypes of the first two if they are bytes."""
     if isinstance(store, Store):
-        tokens = store._tokens
-    elif isinstance(store, Tensor):
-        _expect_data(name, store)
-        tokens = Tokens(store)
-    else:
+        return store._byte_leaves if traced else store._leaves
+    if store is None:
+        return _NO_STORE
+    return store if isinstance(store, Tensor) else tokens_of(name, store).data, None, None, None, None
+
+
+def tokens_of(name: str, store: Any, device: torch.device | None = None) -> Tokens[Any]:
+    """Checks an argument that may be a `Store` or a plain tensor."""
+    tokens = store._tokens if isinstance(store, Store) else Tokens(store) if isinstance(store, Tensor) else store
+    if not isinstance(tokens, Tokens):
         raise TypeError(f"{name} is a {type(store).__name__}; it must be a Store or a torch.Tensor")
-    expect_tensor(name, tokens.data, DATA_DTYPES, None, device)
+    _expect_data(name, tokens.data, device)
     if tokens.scale is not None:
         expect_tensor(f"{name}.scale", tokens.scale, SCALE_DTYPES, None)
     return tokens
@@ -155,3 +176,27 @@ class KVCache:
 
     def __repr__(self) -> str:
         return f"KVCache(k={self.k}, v={self.v}, rope={self.rope})"
+
+
+def kv_leaves(name: str, kv: KVCache | Store | Tensor, traced: bool) -> tuple[Any, ...]:
+    if isinstance(kv, KVCache):
+        return (
+            store_leaves("kv.k", kv.k, traced)
+            + store_leaves("kv.v", kv.v, traced)
+            + store_leaves("kv.rope", kv.rope, traced)
+        )
+    if not isinstance(kv, Store | Tensor):
+        raise TypeError(f"{name} is a {type(kv).__name__}; it must be a keysift.KVCache")
+    return store_leaves(name, kv, traced) + _NO_STORE * 2
+
+
+class KVTokens(NamedTuple):
+    """A `KVCache`, as operations see it."""
+
+    k: Tokens
+    v: Tokens | None
+    rope: Tokens | None
+
+    @classmethod
+    def of_leaves(cls, *leaves: Any) -> "KVTokens":
+        return cls(*[Tokens.of_leaves(*leaves[first : first + 5]) for first in (0, 5, 10)])

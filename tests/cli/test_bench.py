@@ -2,17 +2,18 @@ import json
 import os
 import sys
 import textwrap
+from unittest import mock
 
 import pytest
 import torch
 from commands import printed, refusal, run
 
+from absent_gpu import GPUS, absent_gpu
 from keysift.cli.bench.measure import measure
 from keysift.cli.bench.suites import SUITES, workloads
 from keysift.cli.bench.workload import Case, Ours, Peer, Work
 from keysift.cli.timing import CpuTimer, Trial
-from keysift.device import backend
-from keysift.scan import hopper
+from keysift.runtime.nvrtc import CudaBuild
 
 CPU = torch.device("cpu")
 
@@ -80,15 +81,12 @@ def test_a_wrong_result_is_not_timed():
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_fallback_is_not_timed_in_the_place_of_a_tuned_kernel(monkeypatch):
-    def unbuildable(*args):
-        raise backend.BuildError("no compiler")
-
-    monkeypatch.setattr(backend, "backends", lambda device: ("hopper", "eager"))
-    monkeypatch.setattr(hopper, "cumsum", unbuildable)
-    for _, workload in workloads(["scan"], [], True)[:2]:
-        (ours, _) = measure(workload.build(), CpuTimer(), CPU, {}, timed=True)["calls"]
-        assert "no compiler" in ours["error"]
-        assert "us" not in ours
+    monkeypatch.setattr(CudaBuild, "compile", mock.Mock(side_effect=OSError("no compiler")))
+    with absent_gpu(GPUS[90], ["triton"]):
+        for _, workload in workloads(["scan"], [], True)[:1] * 2:
+            (ours, _) = measure(workload.build(), CpuTimer(), CPU, {}, timed=True)["calls"]
+            assert "no compiler" in ours["error"]
+            assert "us" not in ours
 
 
 def test_a_crash_costs_one_workload(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import functools
 import hashlib
 import platform
 import shutil
+import struct
 import subprocess
 import tempfile
 from pathlib import Path
@@ -18,7 +19,8 @@ from unittest import mock
 
 from triton.runtime.cache import get_cache_manager
 
-from keysift.device import backend, nvrtc, replay, tensor_map
+from absent_gpu import absent_gpu
+from keysift.runtime import backend, driver, nvrtc
 
 HERE = Path(__file__).parent
 AVAILABLE = platform.machine() == "x86_64" and shutil.which("g++") is not None
@@ -27,8 +29,7 @@ _FLAGS = ("-std=c++20", "-O1", "-fPIC", "-fwrapv", "-fno-strict-aliasing", "-ffp
 _SHARED_BYTES = 227 << 10
 _ENTRY = """
 #include "builtins.h"
-#include "{source}"
-extern "C" const long args_bytes = sizeof(Args);
+{source}
 extern "C" void entry(const void* bytes) {{
   Args args;
   __builtin_memcpy(&args, bytes, sizeof args);
@@ -42,8 +43,7 @@ class EmulationError(Exception):
 
 
 class Launch(NamedTuple):
-    source: str
-    defines: dict
+    config: nvrtc.Config
     grid: tuple
     threads: int
     cluster: int
@@ -74,47 +74,58 @@ def _runtime():
     return _build('#include "runtime.cpp"')
 
 
-def _load(kernel):
-    text = _ENTRY.format(source=kernel.source, name=Path(kernel.source).stem)
-    defines = [f"-D{key}={value}" for key, value in kernel.defines]
-    kernel._library = ctypes.CDLL(_build(text, "-fsanitize=alignment,bounds", *defines, link=(_runtime(),)))
-    kernel._library.run_grid.restype = ctypes.c_char_p
-    kernel._args_bytes = ctypes.c_long.in_dll(kernel._library, "args_bytes").value
+def _compile(build):
+    text = _ENTRY.format(source=build.text(), name=build.name)
+    defines = [f"-D{key}={value}" for key, value in build.config.macros().items()]
+    return driver.Binary((build, _build(text, "-fsanitize=alignment,bounds", *defines, link=(_runtime(),))))
 
 
-def _encode_tensor_map(size, shape, strides, box, swizzle, address):
+def _load(binary, *needs):
+    build, path = binary.cubin
+    library = ctypes.CDLL(path)
+    library.run_grid.restype = ctypes.c_char_p
+    return build, library
+
+
+def _encode_tensor_map(size, shape, strides, box, address):
     """The `TensorMap` of this folder's async.cuh, if the driver would accept it."""
-    aligned = all(x % 16 == 0 for x in (address, *strides, box[0] * size))
-    if not aligned or min(shape + box) < 1 or max(box) > 256 or (swizzle and box[0] * size != 128):
+    aligned = all(x % 16 == 0 for x in (address, *strides))
+    if not aligned or min(shape + box) < 1 or max(box) > 256 or box[0] * size != 128:
         raise EmulationError(f"no tensor map has shape {shape}, strides {strides} and box {box}")
-    return (address, size, *shape, *strides, *box, int(swizzle), *[0] * 5)
+    return struct.pack("11q40x", address, size, *shape, *strides, *box, 1)
 
 
 @contextlib.contextmanager
-def emulated(multiprocessors=4, seed=0):
+def emulated(multiprocessors=4, seed=0, largest_cluster=16):
     """Yields a list that gains a `Launch` for each kernel run. Calls that no tuned kernel takes run in PyTorch."""
     launches = []
 
-    def submit(kernel, launch, parameters):
-        grid, threads, shared_bytes, cluster, dependent = launch
-        shape = (*(*grid, 1, 1)[:3], threads, shared_bytes, cluster, dependent)
-        possible = min(grid) > 0 and max(shape[1:3]) < 1 << 16 and grid[0] % cluster == 0 and cluster <= 16
+    def launch(config, function, parameters, extra):
+        (build, library), (*grid, threads, _, _, shared_bytes, _, address, count) = (
+            function,
+            driver.CONFIG.unpack_from(config),
+        )
+        attributes = {each[0]: each[2] for each in (ctypes.c_uint * 18 * count).from_address(address)}
+        cluster, dependent = attributes.get(4, 1), attributes.get(6, 0)
+        shape = (*grid, threads, shared_bytes, cluster, dependent)
+        possible = min(grid) > 0 and max(grid[1:]) < 1 << 16 and grid[0] % cluster == 0 and cluster <= largest_cluster
         if not (possible and threads in range(32, 1025, 32) and shared_bytes <= _SHARED_BYTES):
-            raise EmulationError(f"{kernel.source} cannot be launched as {shape}")
-        launches.append(Launch(kernel.source, dict(kernel.defines), grid, threads, cluster))
-        library, args = kernel._library, ctypes.c_void_p.from_address(parameters)
+            raise EmulationError(f"{build.name} cannot be launched as {shape}")
+        launches.append(Launch(build.config, tuple(grid), threads, cluster))
+        args = ctypes.c_void_p(parameters[0])
         if error := library.run_grid(library.entry, args, (ctypes.c_uint * 7)(*shape), seed + len(launches)):
-            raise EmulationError(f"{kernel.source}: {error.decode()}")
+            raise EmulationError(f"{build.name}: {error.decode()}")
+        return 0
 
     with (
-        mock.patch.multiple(nvrtc.Kernel, _load=_load, _submit=submit),
-        mock.patch.dict(replay.REPLAYS, clear=True),
-        mock.patch.object(tensor_map, "_encode", _encode_tensor_map),
-        mock.patch.object(backend, "_choose", return_value=("hopper", "eager")),
-        mock.patch.object(backend, "_INTERPRETER", backend.Gpu(90, multiprocessors, _SHARED_BYTES)),
+        mock.patch.object(nvrtc.CudaBuild, "compile", _compile),
+        absent_gpu(
+            backend.Gpu(90, multiprocessors, _SHARED_BYTES),
+            ["triton"],
+            launch,
+            load=_load,
+            holds_cluster=lambda function, threads, shared_bytes, cluster, stream: cluster <= largest_cluster,
+            encode_tensor_map=_encode_tensor_map,
+        ),
     ):
-        backend.gpu.cache_clear()
-        try:
-            yield launches
-        finally:
-            backend.gpu.cache_clear()
+        yield launches

@@ -6,7 +6,7 @@ struct Args {
   i64 fault;
 };
 
-enum Fault { NONE, NO_BARRIER, DEADLOCK, MISALIGNED, OUT_OF_BOUNDS, UNWRITTEN };
+enum Fault { NONE, NO_BARRIER, DEADLOCK, MISALIGNED, OUT_OF_BOUNDS, UNWRITTEN, NO_WAIT };
 
 struct Shared {
   int sums[4], unwritten;
@@ -15,6 +15,7 @@ struct Shared {
 extern "C" __global__ void sample(const Args args) {
   Shared& shared = shared_memory<Shared>();
   const int warp = threadIdx.x / 32;
+  if (args.fault != NO_WAIT) wait_for_earlier_kernel();
   if (args.fault == DEADLOCK && warp == 1) __syncthreads();
   if (args.fault == MISALIGNED) args.out[0] = reinterpret_cast<const uint4*>(args.out + 1)->x;
   shared.sums[warp + (args.fault == OUT_OF_BOUNDS)] = __reduce_add_sync(ALL_LANES, int(threadIdx.x));

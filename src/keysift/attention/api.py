@@ -15,108 +15,18 @@ from keysift.arguments import (
     expect_tensor,
     output,
 )
-from keysift.attention.job import Attention, Result
-from keysift.device.backend import dispatch
-from keysift.device.layout import dense_last_axis
-from keysift.device.operator import operator
-from keysift.device.replay import replayed
-from keysift.recording import new_tensor
-from keysift.rows import BoundRows, Rows, bind, max_length_of
-from keysift.store import KVCache, Store, Tokens, tokens_of
+from keysift.attention.job import Attention, Merging, Result
+from keysift.attention.kernels import ATTEND, MERGE
+from keysift.buffer import Buffer, late
+from keysift.rows import Rows, bind, max_length_of
+from keysift.runtime.operation import Checked, Operation
+from keysift.runtime.program import Program
+from keysift.store import KVCache, KVTokens, tokens_of
 
 MAX_HEAD_DIM = 512
 MAX_ROPE_DIM = 128
 
 
-@operator("out", "lse")
-def _attention(
-    q: Tensor,
-    k: Tokens,
-    v: Tokens | None,
-    rope: Tokens | None,
-    rows: BoundRows,
-    indices: Tensor | None,
-    mask: Tensor | None,
-    scale: float,
-    softcap: float | None,
-    batch_invariant: bool,
-    sink: Tensor | None,
-    gate: Tensor | None,
-    out: Tensor,
-    lse: Tensor | None,
-) -> None:
-    if rows.size:
-        result = Result(out, lse, dense_last_axis(sink), dense_last_axis(gate))
-        q, rows, indices = dense_last_axis(q), rows.contiguous(), dense_last_axis(indices)
-        job = Attention(q, k, v, rope, rows, indices, mask, scale, softcap, batch_invariant, result)
-        dispatch("attention", "attend", q.device, job)
-
-
-def _stores(kv: KVCache | Store | Tensor) -> tuple[Tokens, Tokens | None, Tokens | None]:
-    if not isinstance(kv, KVCache | Store | Tensor):
-        raise TypeError(f"kv is a {type(kv).__name__}; it must be a keysift.KVCache")
-    kv = kv if isinstance(kv, KVCache) else KVCache(kv)
-    k = tokens_of("kv.k", kv.k)
-    v = None if kv.v is None else tokens_of("kv.v", kv.v)
-    rope = None if kv.rope is None else tokens_of("kv.rope", kv.rope)
-    for name, store, limit in (("k", k, MAX_HEAD_DIM), ("v", v, MAX_HEAD_DIM), ("rope", rope, MAX_ROPE_DIM)):
-        if store is not None:
-            expect_int(f"the dim of kv.{name}", store.dim, 1, limit)
-    return k, v, rope
-
-
-def _expand_mask(mask: Tensor, shape: tuple[int, int, int], device: torch.device) -> Tensor:
-    expect_tensor("mask", mask, FLOATS, None, device)
-    fits = mask.ndim <= 3
-    for size, wanted in zip(mask.shape[::-1], shape[::-1], strict=False):
-        fits = fits and (size == 1 or size == wanted)
-    if not fits:
-        raise ValueError(f"mask has shape {list(mask.shape)}; it must broadcast to [T, H, max_length], {list(shape)}")
-    return mask.expand(shape)
-
-
-def _attend(
-    q: Tensor,
-    kv: KVCache,
-    rows: Rows,
-    indices: Tensor | None,
-    mask: Tensor | None,
-    scale: float | None,
-    sink: Tensor | None,
-    softcap: float | None,
-    gate: Tensor | None,
-    return_lse: bool,
-    batch_invariant: bool,
-    out: Tensor | None,
-) -> Any:
-    k, v, rope = _stores(kv)
-    bound, device = bind(rows, "kv", k), k.data.device
-    expect_tensor("q", q, FLOATS, (bound.size, "heads", k.dim + (0 if rope is None else rope.dim)), device)
-    heads = q.shape[1]
-    if heads == 0 or heads % k.heads:
-        raise ValueError(f"q has {heads} heads; that must be a positive multiple of the {k.heads} heads of kv")
-    if indices is not None:
-        expect_tensor("indices", indices, INTEGERS, (bound.size, "1 or KV heads", "width"), device)
-        if indices.shape[1] != 1 and indices.shape[1] != k.heads:
-            raise ValueError(f"indices has {indices.shape[1]} heads; it must have 1, or {k.heads} as kv does")
-        expect_int("the width of indices", indices.shape[2], 0, MAX_LENGTH)
-    if mask is not None:
-        mask = _expand_mask(mask, (bound.size, heads, max_length_of(rows, bound)), device)
-    scale = q.shape[2] ** -0.5 if scale is None else scale
-    expect_number("scale", scale)
-    if softcap is not None:
-        expect_number("softcap", softcap, positive=True)
-        softcap = float(softcap)
-    shape = (bound.size, heads, (k if v is None else v).dim)
-    expect_optional("sink", sink, FLOATS, (heads,), device)
-    expect_optional("gate", gate, FLOATS, shape, device)
-    out = output(out, (q.dtype, torch.float32), shape, device)
-    lse = new_tensor(shape[:2], torch.float32, device) if return_lse else None
-    _attention(q, k, v, rope, bound, indices, mask, float(scale), softcap, bool(batch_invariant), sink, gate, out, lse)
-    return (out, lse) if return_lse else out
-
-
-@replayed
 def sparse_attention(
     q: Tensor,
     kv: KVCache,
@@ -146,11 +56,15 @@ def sparse_attention(
         batch_invariant: make a row's bits independent of the other rows, of `max_length` and of where pages lie.
         out: where to write, in `q`'s dtype or float32.
     """
-    expect_tensor("indices", indices, INTEGERS, None)
-    return _attend(q, kv, rows, indices, None, scale, sink, softcap, gate, return_lse, batch_invariant, out)
+    if indices is None:
+        raise TypeError("indices is a NoneType; it must be a torch.Tensor")
+    result, lse = _SPARSE_ATTENTION(
+        q, kv, rows, indices, None, scale, sink, softcap, gate, bool(return_lse), bool(batch_invariant), out
+    )
+    result = result if out is None else out
+    return (result, lse) if return_lse else result
 
 
-@replayed
 def paged_attention(
     q: Tensor,
     kv: KVCache,
@@ -172,14 +86,88 @@ def paged_attention(
 
     The other arguments and the result are as in `sparse_attention`.
     """
-    return _attend(q, kv, rows, None, mask, scale, sink, softcap, gate, return_lse, batch_invariant, out)
+    result, lse = _PAGED_ATTENTION(
+        q, kv, rows, None, mask, scale, sink, softcap, gate, bool(return_lse), bool(batch_invariant), out
+    )
+    result = result if out is None else out
+    return (result, lse) if return_lse else result
 
 
-@operator("out", "lse")
-def _merge_attention(outs: Tensor, lses: Tensor, sink: Tensor | None, out: Tensor, lse: Tensor) -> None:
-    if out.numel():
-        result = Result(out, lse, dense_last_axis(sink))
-        dispatch("attention", "merge", outs.device, dense_last_axis(outs), lses, result)
+def _expect_broadcast(mask: Buffer, count: int, heads: int, width: int) -> None:
+    shape = [count, heads, width]
+    if mask.ndim > 3 or any(
+        size != 1 and size != wanted for size, wanted in zip(mask.shape[::-1], shape[::-1], strict=False)
+    ):
+        raise ValueError(f"mask has shape {list(mask.shape)}; it must broadcast to [T, H, max_length], {shape}")
+
+
+def _check(
+    q: Buffer,
+    kv: KVTokens,
+    rows: Rows,
+    indices: Buffer | None,
+    mask: Buffer | None,
+    scale: float | None,
+    sink: Buffer | None,
+    softcap: float | None,
+    gate: Buffer | None,
+    return_lse: bool,
+    batch_invariant: bool,
+    out: Buffer | None,
+) -> Checked[Attention]:
+    k, v, rope = kv
+    for name, store, limit in (("k", k, MAX_HEAD_DIM), ("v", v, MAX_HEAD_DIM), ("rope", rope, MAX_ROPE_DIM)):
+        if store is not None:
+            expect_int(f"the dim of kv.{name}", tokens_of(f"kv.{name}", store).dim, 1, limit)
+    bound, device = bind(rows, "kv", k), k.data.device
+    expect_tensor("q", q, FLOATS, (bound.size, "heads", k.dim + (0 if rope is None else rope.dim)), device)
+    heads = q.shape[1]
+    if heads == 0 or heads % k.heads:
+        raise ValueError(f"q has {heads} heads; that must be a positive multiple of the {k.heads} heads of kv")
+    if indices is not None:
+        expect_tensor("indices", indices, INTEGERS, (bound.size, "1 or KV heads", "width"), device)
+        if indices.shape[1] != 1 and indices.shape[1] != k.heads:
+            raise ValueError(f"indices has {indices.shape[1]} heads; it must have 1, or {k.heads} as kv does")
+        expect_int("the width of indices", indices.shape[2], 0, MAX_LENGTH)
+    fits = None
+    if mask is not None:
+        expect_tensor("mask", mask, FLOATS, None, device)
+        expanded = (bound.size, heads, max_length_of(rows, bound))
+        fits = late(_expect_broadcast, mask, *expanded)
+        strides = [0 if size == 1 else stride for size, stride in zip(mask.shape, mask.strides, strict=True)]
+        mask = mask.as_strided(expanded, [0, 0, 0, *strides][-3:])
+    scale = q.shape[2] ** -0.5 if scale is None else scale
+    expect_number("scale", scale)
+    if softcap is not None:
+        expect_number("softcap", softcap, positive=True)
+        softcap = float(softcap)
+    shape = (bound.size, heads, (k if v is None else v).dim)
+    expect_optional("sink", sink, FLOATS, (heads,), device)
+    expect_optional("gate", gate, FLOATS, shape, device)
+    out = output(out, (q.dtype, torch.float32), shape, device)
+    lse = Buffer.new(shape[:2], torch.float32, device) if return_lse else None
+    job = Attention(
+        q, k, v, rope, bound, indices, mask, float(scale), softcap, batch_invariant, Result(out, lse, sink, gate)
+    )
+    return Checked(job, (out, lse), bound.limit, fits)
+
+
+def _prepare(program: Program, job: Attention) -> None:
+    if not job.rows.size:
+        return
+    # An unaligned tensor would get another kernel, and so other bits.
+    readable, (out, lse, sink, gate) = program.aligned if job.batch_invariant else program.dense, job.result
+    if job.batch_invariant and not out.is_aligned():
+        out = program.scratch(out.shape, out.dtype)
+    result = Result(out, lse, program.dense(sink), readable(gate))
+    rows, indices = job.rows.map(program.dense), program.dense(job.indices)
+    program.run(ATTEND, job._replace(q=readable(job.q), rows=rows, indices=indices, result=result))
+    if out is not job.result.out:
+        program.call(Tensor.copy_, job.result.out, out)
+
+
+_SPARSE_ATTENTION = Operation("sparse_attention", _check, _prepare, results=2, writes="out")
+_PAGED_ATTENTION = Operation("paged_attention", _check, _prepare, results=2, writes="out")
 
 
 def merge_attention(outs: Tensor, lses: Tensor, *, sink: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -190,11 +178,24 @@ def merge_attention(outs: Tensor, lses: Tensor, *, sink: Tensor | None = None) -
         lses: `[parts, T, H]`, natural logs.
         sink: `[H]`, as in `sparse_attention`.
     """
+    out, lse = _MERGE_ATTENTION(outs, lses, sink)
+    return out, lse
+
+
+def _check_merge(outs: Buffer, lses: Buffer, sink: Buffer | None) -> Checked[Merging]:
     expect_tensor("outs", outs, FLOATS, ("parts", "T", "H", "dim"))
     expect_int("the dim of outs", outs.shape[3], 1, MAX_HEAD_DIM)
     expect_tensor("lses", lses, FLOATS, outs.shape[:3], outs.device)
     expect_optional("sink", sink, FLOATS, (outs.shape[2],), outs.device)
-    out = outs.new_empty(outs.shape[1:])
-    lse = outs.new_empty(outs.shape[1:3], dtype=torch.float32)
-    _merge_attention(outs, lses, sink, out, lse)
-    return out, lse
+    out = Buffer.new(outs.shape[1:], outs.dtype, outs.device)
+    lse = Buffer.new(outs.shape[1:3], torch.float32, outs.device)
+    return Checked(Merging(outs, lses, Result(out, lse, sink)), (out, lse))
+
+
+def _prepare_merge(program: Program, job: Merging) -> None:
+    if job.result.out.numel():
+        result = job.result._replace(sink=program.dense(job.result.sink))
+        program.run(MERGE, Merging(program.dense(job.outs), job.lses, result))
+
+
+_MERGE_ATTENTION = Operation("merge_attention", _check_merge, _prepare_merge, results=2)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from keysift.attention.job import Attention, Result
-from keysift.device.lookup import PIECE, Address, locate, pieces, read, runs, visible_ranges
+from keysift.attention.job import Attention, Merging, Result
+from keysift.device.lookup import PIECE, Address, locate, read, runs, visible_ranges
+from keysift.sizes import pieces
 
 # Tiles have one size and are aligned, so a row that is attended alone always meets the same arithmetic.
 _SPARSE_TILE = 256
@@ -15,7 +16,7 @@ class _Softmax:
     """A running softmax-weighted sum, to which an empty tile makes no difference."""
 
     def __init__(self, shape: tuple[int, ...], dim: int, device: torch.device) -> None:
-        self.peak = torch.full((*shape, 1), torch.finfo(torch.float32).min, device=device)
+        self.peak = torch.full((*shape, 1), torch.finfo(torch.float32).min, dtype=torch.float32, device=device)
         self.total = torch.zeros_like(self.peak)
         self.sum = self.peak.new_zeros((*shape, dim))
 
@@ -30,7 +31,7 @@ class _Softmax:
         return self.sum / self.total.masked_fill(self.total == 0, 1), (self.peak + self.total.log())[..., 0]
 
 
-def _write(result: Result, out: Tensor, lse: Tensor) -> None:
+def _write(result: Result[Tensor], out: Tensor, lse: Tensor) -> None:
     if result.sink is not None:
         out = out * torch.sigmoid(lse - result.sink.float()).masked_fill(lse == -torch.inf, 0)[..., None]
     if result.gate is not None:
@@ -40,7 +41,7 @@ def _write(result: Result, out: Tensor, lse: Tensor) -> None:
         result.lse.copy_(lse)
 
 
-def _logits_and_values(job: Attention, q: Tensor, address: Address, present: Tensor) -> tuple[Tensor, Tensor]:
+def _logits_and_values(job: Attention[Tensor], q: Tensor, address: Address, present: Tensor) -> tuple[Tensor, Tensor]:
     """`q` is `[..., G, queries, dim]`, and `present` is `[..., G, tile]`."""
     address = (*address, torch.arange(job.k.heads, device=q.device)[:, None])
     keys = read(job.k, address, present)
@@ -51,7 +52,7 @@ def _logits_and_values(job: Attention, q: Tensor, address: Address, present: Ten
     return logits if job.softcap is None else job.softcap * torch.tanh(logits / job.softcap), values
 
 
-def _sparse(job: Attention, indices: Tensor) -> None:
+def _sparse(job: Attention[Tensor], indices: Tensor) -> None:
     start, end, sequence = (x[:, None, None] for x in visible_ranges(job.rows))
     groups, (count, heads, dim) = job.k.heads, job.q.shape
     for part in pieces(count, 1 if job.batch_invariant else PIECE // (_SPARSE_TILE * max(groups * dim, heads))):
@@ -67,7 +68,7 @@ def _sparse(job: Attention, indices: Tensor) -> None:
         _write(job.result.cut(part), *(x.flatten(1, 2) for x in softmax.result()))
 
 
-def _dense(job: Attention) -> None:
+def _dense(job: Attention[Tensor]) -> None:
     start, end, sequence = visible_ranges(job.rows)
     groups, heads, device = job.k.heads, job.q.shape[1], job.q.device
     job.result.out.zero_()
@@ -100,15 +101,15 @@ def _dense(job: Attention) -> None:
         _write(job.result.cut(part), out.view(heads, count, -1).transpose(0, 1), lse.view(heads, count).T)
 
 
-def attend(job: Attention) -> None:
+def attend(job: Attention[Tensor]) -> None:
     if job.indices is None:
         _dense(job)
     else:
         _sparse(job, job.indices)
 
 
-def merge(outs: Tensor, lses: Tensor, result: Result) -> None:
-    """`outs` is `[parts, T, H, dim]` and `lses` is `[parts, T, H]`."""
+def merge(job: Merging[Tensor]) -> None:
+    outs, lses, result = job
     parts, count, heads, dim = outs.shape
     for part in pieces(count, PIECE // (heads * dim)):
         softmax = _Softmax((part.stop - part.start, heads, 1), dim, outs.device)

@@ -2,23 +2,31 @@
 
 import math
 import struct
+from dataclasses import dataclass
 
 import torch
 
 from keysift.attention.job import Attention
-from keysift.attention.splits import can_write
-from keysift.device.layout import is_aligned
+from keysift.runtime.nvrtc import Config
+from keysift.runtime.program import require
 
 _OPERANDS = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
 
-def build_options(job: Attention) -> dict[str, int | str] | None:
-    """None if the wgmma kernels cannot take the queries, the result or the scale."""
-    # Maxima are taken before scaling, so the scale must be positive. Both factors must be ordinary float32 numbers.
-    ordinary = 1e-15 < job.scale < 1e15 and (job.softcap is None or 1e-15 < job.softcap < 1e15)
-    if not (ordinary and job.q.dtype in _OPERANDS and is_aligned(job.q) and can_write(job.result)):
-        return None
-    return {"OPERAND": _OPERANDS[job.q.dtype], "SOFTCAP": job.softcap is not None, "GATE": job.result.gate is not None}
+@dataclass(frozen=True)
+class SoftmaxConfig(Config):
+    operand: str
+    softcap: bool
+    gate: bool
+
+    @classmethod
+    def of(cls, job: Attention) -> "SoftmaxConfig":
+        """It declines a job whose queries or scale the wgmma kernels cannot take."""
+        require(job.q.dtype in _OPERANDS, "q is float32, and the tuned kernel needs 16 bits")
+        # Maxima are taken before scaling, so the scale must be positive. Both must be ordinary float32 numbers.
+        for name, value in (("scale", job.scale), ("softcap", job.softcap)):
+            require(value is None or 1e-15 < value < 1e15, f"{name} is {value}, and not between 1e-15 and 1e15")
+        return cls(_OPERANDS[job.q.dtype], job.softcap is not None, job.result.gate is not None)
 
 
 def scaling_struct(job: Attention) -> int:

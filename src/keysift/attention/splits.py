@@ -1,15 +1,17 @@
-"""What the CUDA attention kernels write: a `Result` or, when they split rows, partials that merge.cu combines."""
+"""What the CUDA attention kernels read, and what they write: a `Result`, or partials that merge.cu combines."""
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
-from keysift.attention.job import Result
-from keysift.device.layout import ceil_div, ceil_pow2, is_aligned
-from keysift.device.nvrtc import Struct, kernel
-from keysift.recording import new_tensor
+from keysift.attention.job import Attention, Result
+from keysift.buffer import Buffer
+from keysift.device.struct_args import require_addressable, require_aligned
+from keysift.runtime.nvrtc import Config
+from keysift.runtime.program import Program, Struct, require
+from keysift.sizes import ceil_div, ceil_pow2
 
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
@@ -20,16 +22,30 @@ _SUM_BYTES = 32
 _MOST_CHUNKS = 16
 
 
-def can_write(result: Result) -> bool:
-    """Whether result.cuh can address `result`."""
-    return result.out.shape[2] % 4 == 0 and is_aligned(result.out) and (result.gate is None or is_aligned(result.gate))
+@dataclass(frozen=True)
+class MergeConfig(Config):
+    source = "attention/merge.cu"
+    chunks: int
+    chunk: int
+    vectors_per_head: int
 
 
-def floats_struct(x: Tensor | None) -> Struct:
+def require_operands(job: Attention) -> None:
+    """What all the CUDA kernels need."""
+    require(job.mask is None, "mask is given, and no tuned kernel takes one")
+    require(job.indices is None or job.indices.shape[2], "indices has a width of 0")
+    for name, store in (("kv.k", job.k), ("kv.v", job.v), ("kv.rope", job.rope)):
+        if store is not None:
+            require_addressable(job.rows, name, store)
+    for name, x in (("q", job.q), ("out", job.result.out), ("gate", job.result.gate)):
+        require_aligned(name, x)
+
+
+def floats_struct(x: Buffer | None) -> Struct:
     """`x`, which is `[T, H, dim]` or `[H]`, as the `Floats` of result.cuh."""
     if x is None:
         return None, 0, 0, 0
-    return x, FORMATS[x.dtype], *(x.stride()[:2] if x.ndim == 3 else (0, 0))
+    return x, FORMATS[x.dtype], *(x.strides[:2] if x.ndim == 3 else (0, 0))
 
 
 def _result_struct(result: Result) -> Struct:
@@ -38,7 +54,7 @@ def _result_struct(result: Result) -> Struct:
 
 
 @contextlib.contextmanager
-def destination(result: Result, parts: int) -> Iterator[Struct]:
+def destination(program: Program, result: Result, parts: int) -> Iterator[Struct]:
     """The `Result` struct for one kernel that attends to each row in `parts` parts. Leaving the block merges them.
 
     The kernel writes every part's lse. The values of a part whose lse is infinite are ignored.
@@ -47,18 +63,15 @@ def destination(result: Result, parts: int) -> Iterator[Struct]:
         yield _result_struct(result)
         return
     count, heads, dim = result.out.shape
-    chunks = min(ceil_pow2(ceil_div(parts, _CHUNK)), _MOST_CHUNKS)
-    shape = {"CHUNKS": chunks, "CHUNK": min(ceil_pow2(parts), _CHUNK), "VECTORS_PER_HEAD": dim // 4}
-    merge = kernel("attention/merge.cu", result.out.device, **shape)
-    outs = new_tensor((parts * count, heads, dim), torch.float32, result.out.device)
-    lses = new_tensor((parts * count, heads), torch.float32, result.out.device)
+    outs = program.scratch((parts * count, heads, dim), torch.float32)
+    lses = program.scratch((parts * count, heads), torch.float32)
     yield _result_struct(Result(outs, lses))
-    merge.launch(
+    chunks = min(ceil_pow2(ceil_div(parts, _CHUNK)), _MOST_CHUNKS)
+    program.launch(
+        MergeConfig(chunks, min(ceil_pow2(parts), _CHUNK), dim // 4),
         (ceil_div(count * heads * dim // 4, _THREADS // chunks),),
         _THREADS,
         _THREADS * _SUM_BYTES,
-        1,
-        True,
         outs=outs,
         lses=lses,
         parts=parts,

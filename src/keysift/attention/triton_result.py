@@ -4,22 +4,23 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from keysift.attention.job import Result
-from keysift.device.layout import ceil_div
+from keysift.attention.job import Merging, Result
+from keysift.buffer import Buffer
 from keysift.device.triton_args import FUSED
 from keysift.device.triton_formats import FLOAT_MAX, INF, narrow
+from keysift.runtime.program import Program
+from keysift.sizes import ceil_div
 
 _PARTS = 32
 _COLUMNS = 64
 
 
 class ResultArg(NamedTuple):
-    out: Tensor
-    lse: Tensor | None
-    sink: Tensor | None
-    gate: Tensor | None
+    out: Buffer
+    lse: Buffer | None
+    sink: Buffer | None
+    gate: Buffer | None
     row_stride: int
     head_stride: int
     gate_row_stride: int
@@ -108,9 +109,12 @@ def _merge(
     write_result(result, row + one, head + one, column, one == 0, sums, peak, total)
 
 
-def merge(outs: Tensor, lses: Tensor, result: Result) -> None:
+def merge(program: Program, job: Merging) -> None:
+    outs, lses, result = job
     parts, count, heads, dim = outs.shape
-    _merge[(count * heads * ceil_div(dim, _COLUMNS),)](
+    program.launch_triton(
+        _merge,
+        count * heads * ceil_div(dim, _COLUMNS),
         outs,
         *outs.stride()[:3],
         lses,

@@ -2,32 +2,41 @@
 
 import os
 import platform
-from importlib import import_module, metadata, util
+from collections.abc import Container, Sequence
+from importlib import metadata
 from typing import Any
 
 from keysift.cli.devices import DeviceOption, choose_device, device_name
 from keysift.cli.terminal import JsonFlag, print_fields, print_json, print_line, print_table
 
 _PACKAGES = ("torch", "triton", "cuda-bindings", "transformers")
-_BACKEND_NAMES = {"hopper": "Hopper", "kernel": "Triton", "eager": "PyTorch"}
+_BACKEND_NAMES = {"cuda": "Hopper", "triton": "Triton", "torch": "PyTorch"}
 
-_SCORE, _RANK, _POOL = ("scoring", "score"), ("ranking", "rank"), ("quant", "pool")
-# Each operation's steps, as the family and the function that is dispatched.
-_STEPS = {
-    "cumsum": [("scan", "cumsum")],
-    "topk": [_RANK],
-    "merge_topk": [_RANK],
-    "quantize": [("quant", "append")],
-    "append": [("quant", "append")],
-    "pool_keys": [_POOL],
-    "index_scores": [_SCORE],
-    "select": [_SCORE, _RANK],
-    "hisa_select": [_POOL, _SCORE, _RANK],
-    "qsa_select": [_SCORE, _RANK, ("selection", "expand_blocks")],
-    "sparse_attention": [("attention", "attend")],
-    "paged_attention": [("attention", "attend")],
-    "merge_attention": [("attention", "merge")],
-}
+
+def _steps() -> dict[str, dict[str, Sequence[Any]]]:
+    """Each operation's steps, and the kernels that are offered each."""
+    from keysift.attention.kernels import ATTEND, MERGE
+    from keysift.quant.kernels import APPEND, POOL
+    from keysift.ranking.kernels import RANK
+    from keysift.scan.kernels import CUMSUM
+    from keysift.scoring.kernels import SCORE
+    from keysift.selection.kernels import EXPAND
+
+    return {
+        "cumsum": {"cumsum": CUMSUM},
+        "topk": {"rank": RANK},
+        "merge_topk": {"rank": RANK},
+        "quantize": {"append": APPEND},
+        "append": {"append": APPEND},
+        "pool_keys": {"pool": POOL},
+        "index_scores": {"score": SCORE},
+        "select": {"score": SCORE, "rank": RANK},
+        "hisa_select": {"pool": POOL, "score": SCORE, "rank": RANK},
+        "qsa_select": {"score": SCORE, "rank": RANK, "expand_blocks": EXPAND},
+        "sparse_attention": {"attend": ATTEND},
+        "paged_attention": {"attend": ATTEND},
+        "merge_attention": {"merge": MERGE},
+    }
 
 
 def _version(package: str) -> str | None:
@@ -37,12 +46,8 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _first_choice(family: str, function: str, backends: tuple[str, ...]) -> str:
-    for backend in backends[:-1]:
-        module = f"keysift.{family}.{backend}"
-        if util.find_spec(module) and hasattr(import_module(module), function):
-            return _BACKEND_NAMES[backend]
-    return _BACKEND_NAMES[backends[-1]]
+def _first_choice(kernels: Sequence[Any], barred: Container[str]) -> str:
+    return next(_BACKEND_NAMES[kernel.backend] for kernel in kernels if kernel.backend not in barred)
 
 
 def info(device: DeviceOption = None, as_json: JsonFlag = False) -> None:
@@ -50,7 +55,7 @@ def info(device: DeviceOption = None, as_json: JsonFlag = False) -> None:
     import torch
 
     import keysift
-    from keysift.device import backend
+    from keysift.runtime import backend
 
     where = choose_device(device)
     versions = {"keysift": keysift.__version__, "python": platform.python_version()}
@@ -60,8 +65,11 @@ def info(device: DeviceOption = None, as_json: JsonFlag = False) -> None:
         gpu = torch.cuda.get_device_properties(where)
         facts |= {"capability": f"{gpu.major}.{gpu.minor}", "multiprocessors": gpu.multi_processor_count}
         facts["memory_mib"] = gpu.total_memory >> 20
-    backends = backend.backends(where)
-    kernels = {name: {step[1]: _first_choice(*step, backends) for step in steps} for name, steps in _STEPS.items()}
+    barred = backend.barred(where, "the input")
+    kernels = {
+        name: {step: _first_choice(offered, barred) for step, offered in steps.items()}
+        for name, steps in _steps().items()
+    }
     if as_json:
         return print_json({**facts, "kernels": kernels})
 
@@ -71,5 +79,5 @@ def info(device: DeviceOption = None, as_json: JsonFlag = False) -> None:
         kinds = set(steps.values())
         rows.append([name, kinds.pop() if len(kinds) == 1 else ", ".join(f"{a}: {b}" for a, b in steps.items())])
     print_line("")
-    note = " (a call that no Hopper kernel covers runs in Triton)" if len(backends) > 1 else ""
+    note = " (a call that no Hopper kernel covers runs in Triton)" if not barred else ""
     print_table(f"Kernels{note}", ["operation", "kernel"], rows, labels=2)

@@ -14,13 +14,13 @@ PIECE = 1 << 22
 Address = tuple[Tensor, ...]
 
 
-def sequence_ids(rows: BoundRows) -> Tensor:
+def sequence_ids(rows: BoundRows[Tensor]) -> Tensor:
     if rows.sequences is not None:
         return rows.sequences.long()
     return torch.arange(rows.size, device=rows.ends.device) * rows.one_per_sequence
 
 
-def visible_ranges(rows: BoundRows) -> tuple[Tensor, Tensor, Tensor]:
+def visible_ranges(rows: BoundRows[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's start, end and sequence, clamped. All three are 0 for a row that sees nothing."""
     end = rows.ends.long().clamp(0, rows.limit)
     start = torch.zeros_like(end) if rows.starts is None else rows.starts.long().clamp(min=0)
@@ -30,7 +30,7 @@ def visible_ranges(rows: BoundRows) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def locate(
-    rows: BoundRows, store: Tokens, sequence: Tensor, entry: Tensor, wanted: Tensor, block_size: int = 1
+    rows: BoundRows[Tensor], store: Tokens[Tensor], sequence: Tensor, entry: Tensor, wanted: Tensor, block_size: int = 1
 ) -> tuple[Address, Tensor]:
     """Where entries lie in `store`, and which of the `wanted` ones are there. The others have no valid address.
 
@@ -50,10 +50,12 @@ def locate(
     return address, wanted & (address[0] >= 0) & (address[0] < store.data.shape[0])
 
 
-def read(store: Tokens, address: Address, present: Tensor) -> Tensor:
+def read(store: Tokens[Tensor], address: Address, present: Tensor) -> Tensor:
     """Dequantised float32 entries, with zeros where not `present`. `address` may go on to index heads."""
     if not store.data.shape[0]:
-        return torch.zeros(*present.shape, *store.data.shape[len(address) :], device=present.device)
+        return torch.zeros(
+            *present.shape, *store.data.shape[len(address) :], dtype=torch.float32, device=present.device
+        )
     address = tuple(axis * present for axis in address)
     values = dequantize(store.data[address], None if store.scale is None else store.scale[address])
     values[~present] = 0
@@ -72,10 +74,3 @@ def runs(start: Tensor, end: Tensor, sequence: Tensor, most: int) -> Iterator[tu
                 stop += 1
             yield slice(first, stop), min(starts[first:stop]), max(ends[first:stop])
         first = stop
-
-
-def pieces(count: int, size: int) -> Iterator[slice]:
-    """`range(count)` in slices of `size`, which is taken as at least 1."""
-    size = max(size, 1)
-    for first in range(0, count, size):
-        yield slice(first, min(first + size, count))

@@ -4,48 +4,48 @@ from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
-from torch import Tensor
 
 from keysift.arguments import FP8
-from keysift.device.backend import gpu
-from keysift.device.layout import ceil_pow2, is_aligned
+from keysift.buffer import Buffer, Late
 from keysift.rows import BoundRows
+from keysift.runtime.backend import gpu
+from keysift.runtime.triton_build import Position, Varying
+from keysift.sizes import ceil_pow2
 from keysift.store import Tokens
 
 _DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, FP8: tl.float8e4nv}
 
 # Launch options: whether a multiply and an add may round once. Triton's default depends on its release.
-FUSED = {"enable_fp_fusion": True}
-UNFUSED = {"enable_fp_fusion": False}
+FUSED: dict[str, Any] = {"enable_fp_fusion": True}
+UNFUSED: dict[str, Any] = {"enable_fp_fusion": False}
 
 
-def hide(size: int) -> int:
-    """Triton recompiles when an integer in a tuple becomes 1 or a multiple of 16. This is neither; see `reveal`."""
-    return ~(2 * size)
+def varying(size: Any) -> Any:
+    """A size that must not change the kernel. One that is late never does."""
+    return size if isinstance(size, Late) else Varying(size)
 
 
 class RowsArg(NamedTuple):
-    ends: Tensor
-    starts: Tensor | None
-    sequences: Tensor | None
-    page_table: Tensor | None
-    offsets: Tensor | None
-    hidden_count: int
-    hidden_limit: int
-    hidden_sequence_count: int
-    hidden_table_stride: int
+    ends: Buffer
+    starts: Buffer | None
+    sequences: Buffer | None
+    page_table: Buffer | None
+    offsets: Buffer | None
+    size: int
+    limit: Any
+    sequence_count: int
+    table_stride: int
     PAGE_SIZE: Any
     ONE_PER_SEQUENCE: Any
 
 
 def rows_arg(rows: BoundRows) -> RowsArg:
-    table_stride = 0 if rows.page_table is None else rows.page_table.stride(0)
     return RowsArg(
         *rows[:5],
-        hide(rows.size),
-        hide(rows.limit),
-        hide(rows.sequence_count),
-        hide(table_stride),
+        Varying(rows.size),
+        Position(rows.limit.of) if isinstance(rows.limit, Late) else Position(lambda values: rows.limit),
+        Varying(rows.sequence_count),
+        varying(0 if rows.page_table is None else rows.page_table.stride(0)),
         tl.constexpr(rows.page_size),
         tl.constexpr(rows.one_per_sequence),
     )
@@ -54,9 +54,9 @@ def rows_arg(rows: BoundRows) -> RowsArg:
 class StoreArg(NamedTuple):
     """A packed store is read as pages of one token."""
 
-    data: Tensor
-    scale: Tensor | None
-    hidden_pages: int
+    data: Buffer
+    scale: Buffer | None
+    pages: int
     page_stride: int
     slot_stride: int
     head_stride: int
@@ -74,7 +74,7 @@ def has_fp8(device: torch.device) -> bool:
     return gpu(device).capability >= 89
 
 
-def readable(x: Tensor) -> Tensor:
+def readable(x: Buffer) -> Buffer:
     """fp8 as bytes, which `widen` decodes, where Triton has no such type."""
     return x.view(torch.uint8) if x.dtype == FP8 and not has_fp8(x.device) else x
 
@@ -83,7 +83,7 @@ def padded_width(store: Tokens) -> int:
     return max(ceil_pow2(store.dim), 32 if store.data.dtype == FP8 else 16)
 
 
-def _strides(x: Tensor | None) -> tuple[int, int, int, int]:
+def _strides(x: Buffer | None) -> tuple[int, int, int, int]:
     if x is None:
         return 0, 0, 0, 0
     return x.stride(0), x.stride(1) if x.ndim == 4 else 0, x.stride(-2), x.stride(-1)
@@ -94,13 +94,13 @@ def store_arg(store: Tokens, *, written: bool = False) -> StoreArg:
     return StoreArg(
         data,
         store.scale,
-        hide(data.shape[0]),
+        Varying(data.shape[0]),
         *_strides(data)[:3],
         *_strides(store.scale),
         tl.constexpr(store.dim),
         tl.constexpr(padded_width(store)),
-        tl.constexpr(store.groups),
-        tl.constexpr(16 // data.element_size() if is_aligned(data) else 1),
+        tl.constexpr(store.format.groups),
+        tl.constexpr(16 // data.dtype.itemsize if data.is_aligned() else 1),
     )
 
 
@@ -111,7 +111,7 @@ def product_dtype(q: torch.dtype, *stores: Tokens) -> torch.dtype:
     if gpu(device).capability == 0:
         return torch.float32  # the interpreter multiplies nothing else correctly
     if q == FP8:
-        if stored == {FP8} and has_fp8(device) and all(store.groups <= 1 for store in stores):
+        if stored == {FP8} and has_fp8(device) and all(store.format.groups <= 1 for store in stores):
             return FP8
         return torch.float16 if stored == {torch.float16} else torch.bfloat16
     return torch.float32 if q == torch.float16 and stored & {torch.bfloat16, torch.float32} else q

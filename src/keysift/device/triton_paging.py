@@ -10,21 +10,16 @@ FAR = tl.constexpr((1 << 31) - 1)
 
 
 @triton.jit
-def reveal(hidden: tl.tensor) -> tl.tensor:
-    return (-1 - hidden) >> 1
-
-
-@triton.jit
 def visible_range(rows: tl.tuple, row: tl.tensor) -> tl.tuple:
     """Start, end and sequence, clamped. They are 0, 0 and -1 for a row that sees nothing or does not exist."""
-    exists = row < reveal(rows.hidden_count)
-    end = tl.minimum(tl.load(rows.ends + row, exists, 0), reveal(rows.hidden_limit))
+    exists = row < rows.size
+    end = tl.minimum(tl.load(rows.ends + row, exists, 0), rows.limit)
     start = tl.maximum(tl.load(rows.starts + row, exists, 0), 0) if rows.starts is not None else tl.zeros_like(end)
     if rows.sequences is not None:
         sequence = tl.load(rows.sequences + row, exists, 0)
     else:
         sequence = row if rows.ONE_PER_SEQUENCE else tl.zeros_like(row)
-    live = (start < end) & (sequence >= 0) & (sequence < reveal(rows.hidden_sequence_count))
+    live = (start < end) & (sequence >= 0) & (sequence < rows.sequence_count)
     start, end = tl.where(live, start, 0).to(tl.int32), tl.where(live, end, 0).to(tl.int32)
     return start, end, tl.where(live, sequence, -1).to(tl.int32)
 
@@ -37,8 +32,8 @@ def locate(
     if rows.page_table is not None:
         last_token = entry * BLOCK_SIZE + (BLOCK_SIZE - 1)
         if BLOCK_SIZE > 1:
-            wanted &= last_token < reveal(rows.hidden_limit)
-        table = rows.page_table + sequence.to(tl.int64) * reveal(rows.hidden_table_stride)
+            wanted &= last_token < rows.limit
+        table = rows.page_table + sequence.to(tl.int64) * rows.table_stride
         page = tl.load(table + last_token // rows.PAGE_SIZE, wanted, -1)
         slot = last_token % rows.PAGE_SIZE // BLOCK_SIZE
     else:
@@ -47,7 +42,7 @@ def locate(
             offset = tl.load(rows.offsets + sequence, sequence >= 0, 0).to(tl.int64)
             page = entry + tl.where(offset < 0, offset - (BLOCK_SIZE - 1), offset) // BLOCK_SIZE
         slot = tl.zeros_like(entry)
-    return page.to(tl.int64), slot.to(tl.int64), wanted & (page >= 0) & (page < reveal(store.hidden_pages))
+    return page.to(tl.int64), slot.to(tl.int64), wanted & (page >= 0) & (page < store.pages)
 
 
 @triton.jit

@@ -4,21 +4,17 @@ import torch
 from torch import Tensor
 
 from keysift.arguments import FLOATS, expect_int, expect_tensor, expect_writable
-from keysift.device.backend import dispatch
-from keysift.device.layout import dense_last_axis
-from keysift.device.operator import operator
-from keysift.quant.formats import DEFAULT_SCALE_DTYPES
-from keysift.quant.pooling import new_pooled, pool, pooled_tokens
-from keysift.rows import BoundRows, Rows, bind
-from keysift.store import DATA_DTYPES, Store, Tokens, tokens_of
+from keysift.buffer import Buffer
+from keysift.formats import Format
+from keysift.quant.job import Appending, Pooling
+from keysift.quant.kernels import APPEND
+from keysift.quant.pooling import expect_pooled, new_pooled, pool, shares_scale
+from keysift.rows import Rows, bind
+from keysift.runtime.operation import Checked, Operation
+from keysift.runtime.program import Program
+from keysift.store import Store, Tokens, expect_token_shape, tokens_of
 
 MAX_DIM = 16384
-
-
-@operator("store")
-def _quantize(x: Tensor, store: Tokens, pow2_scale: bool) -> None:
-    if x.numel():
-        dispatch("quant", "append", x.device, dense_last_axis(x), store, None, pow2_scale)
 
 
 def quantize(x: Tensor, dtype: torch.dtype, *, group: int | None = None, pow2_scale: bool = False) -> Store:
@@ -30,27 +26,29 @@ def quantize(x: Tensor, dtype: torch.dtype, *, group: int | None = None, pow2_sc
         group: how many neighbouring values share a scale; by default the whole vector.
         pow2_scale: round each scale up to a power of two.
     """
+    data, scale = _QUANTIZE(x, dtype, group, bool(pow2_scale))
+    return Store(data, scale if data.dtype.itemsize == 1 else None)
+
+
+def _check_quantize(x: Buffer, dtype: torch.dtype, group: int | None, pow2_scale: bool) -> Checked[Appending]:
     expect_tensor("x", x, FLOATS, None)
-    shape = tokens_of("x", dense_last_axis(x) if x.ndim else x).data.shape
-    expect_int("the dim of x", shape[-1], 1, MAX_DIM)
-    if dtype not in DATA_DTYPES:
-        raise TypeError(f"dtype is {dtype}; it must be float32, float16, bfloat16, float8_e4m3fn or int8")
-    group = shape[-1] if group is None else group
-    expect_int("group", group, 1, shape[-1])
-    if shape[-1] % group:
-        raise ValueError(f"group is {group}; it must divide the dim of x, {shape[-1]}")
-    data, scale = x.new_empty(shape, dtype=dtype), None
-    if dtype in DEFAULT_SCALE_DTYPES:
-        scale = x.new_empty((*shape[:-1], shape[-1] // group), dtype=DEFAULT_SCALE_DTYPES[dtype])
-    packed = Tokens(data.flatten(0, -3), None if scale is None else scale.flatten(0, -3))
-    _quantize(x.flatten(0, -3), packed, bool(pow2_scale))
-    return Store(data, scale)
+    expect_token_shape("x", x)
+    expect_int("the dim of x", x.shape[-1], 1, MAX_DIM)
+    form, axes = Format.choose(dtype, x.shape[-1], group), x.ndim - 2
+    data = Buffer.new(x.shape, dtype, x.device)
+    scale = Buffer.new((*x.shape[:-1], form.groups), form.scale_dtype, x.device) if form.scale_dtype else None
+    return Checked(
+        Appending(x, Tokens(data.flatten(axes), scale and scale.flatten(axes)), None, pow2_scale), (data, scale)
+    )
 
 
-@operator("store")
-def _append(x: Tensor, store: Tokens, rows: BoundRows, pow2_scale: bool) -> None:
-    if rows.size and store.data.numel():
-        dispatch("quant", "append", x.device, dense_last_axis(x), store, rows.contiguous(), pow2_scale)
+def _prepare_append(program: Program, job: Appending) -> None:
+    if job.x.numel() and job.store.data.numel():
+        rows = job.rows and job.rows.map(program.dense)
+        program.run(APPEND, job._replace(x=program.flat(job.x, job.x.ndim - 2), rows=rows))
+
+
+_QUANTIZE = Operation("quantize", _check_quantize, _prepare_append, results=2)
 
 
 def append(store: Store | Tensor, x: Tensor, rows: Rows, *, pow2_scale: bool = False) -> None:
@@ -59,19 +57,18 @@ def append(store: Store | Tensor, x: Tensor, rows: Rows, *, pow2_scale: bool = F
     Nothing is written for a row that is empty, ends past `max_length` or falls on an absent page. No two rows may
     write the same slot. Scales are as in `quantize`; an expanded one is used as it is, and the codes saturate.
     """
-    tokens = tokens_of("store", store)
-    expect_writable("store", tokens.data)
-    expect_int("the dim of store", tokens.dim, 1, MAX_DIM)
-    bound = bind(rows, "store", tokens)
-    expect_tensor("x", x, FLOATS, (bound.size, tokens.heads, tokens.dim), tokens.data.device)
-    _append(x, tokens, bound, bool(pow2_scale))
+    _APPEND(store, x, rows, bool(pow2_scale))
 
 
-@operator("out")
-def _pool_keys(
-    ends: Tensor, keys: Tokens, rows: BoundRows, block_size: int, update: bool, pow2_scale: bool, out: Tokens
-) -> None:
-    pool(keys, rows, block_size, update, pow2_scale, out)
+def _check_append(store: Tokens, x: Buffer, rows: Rows, pow2_scale: bool) -> Checked[Appending]:
+    expect_writable("store", tokens_of("store", store).data)
+    expect_int("the dim of store", store.dim, 1, MAX_DIM)
+    bound = bind(rows, "store", store)
+    expect_tensor("x", x, FLOATS, (bound.size, store.heads, store.dim), store.data.device)
+    return Checked(Appending(x, store, bound, pow2_scale), (), bound.limit)
+
+
+_APPEND = Operation("append", _check_append, _prepare_append, results=0, writes="store")
 
 
 def pool_keys(
@@ -93,13 +90,33 @@ def pool_keys(
         out: pooled keys to update. Only blocks whose last token is some row's last position are written, so the
             call follows `append` with the same `rows`, and its cost does not grow with the context.
     """
-    tokens = tokens_of("keys", keys)
-    expect_int("the dim of keys", tokens.dim, 1, MAX_DIM)
-    bound = bind(rows, "keys", tokens)
-    if out is None:
-        pooled = new_pooled(tokens, block_size, zeroed=True)
-    else:
-        pooled = pooled_tokens("out", out, tokens, block_size)
-        expect_writable("out", pooled.data)
-    _pool_keys(bound.ends, tokens, bound, block_size, out is not None, bool(pow2_scale), pooled)
-    return out if isinstance(out, Store) else Store(pooled.data, pooled.scale)
+    data, scale = _POOL_KEYS(keys, rows, block_size, bool(pow2_scale), out)
+    if out is not None:
+        return out if isinstance(out, Store) else Store(out)
+    if not isinstance(keys, Store) or keys.scale is None:
+        return Store(data)
+    if shares_scale(tokens_of("keys", keys)):
+        scale = keys.scale[(0,) * (data.ndim - 2)].expand(*data.shape[:-1], -1)
+    return Store(data, scale)
+
+
+def _check_pool_keys(
+    keys: Tokens, rows: Rows, block_size: int, pow2_scale: bool, out: Tokens | None
+) -> Checked[Pooling]:
+    expect_int("the dim of keys", tokens_of("keys", keys).dim, 1, MAX_DIM)
+    bound = bind(rows, "keys", keys)
+    if out is not None:
+        expect_pooled("out", out, keys, block_size)
+        expect_writable("out", out.data)
+    pooled = out or new_pooled(keys, block_size)
+    return Checked(Pooling(keys, bound, block_size, out is not None, pow2_scale, pooled), pooled, bound.limit)
+
+
+def _prepare_pool_keys(program: Program, job: Pooling) -> None:
+    for x in job.out:
+        if x and x.base is None:
+            program.call(Tensor.zero_, x)
+    pool(program, job)
+
+
+_POOL_KEYS = Operation("pool_keys", _check_pool_keys, _prepare_pool_keys, results=2, writes="out")

@@ -3,49 +3,51 @@
 import torch
 from torch import Tensor
 
-from keysift.device.lookup import PIECE, Address, locate, pieces, read, visible_ranges
-from keysift.quant.formats import CODE_LIMITS, scale_limit
+from keysift.device.lookup import PIECE, Address, locate, read, visible_ranges
+from keysift.formats import Format
+from keysift.quant.job import Appending, Pooling
 from keysift.rows import BoundRows
+from keysift.sizes import pieces
 from keysift.store import Tokens
 
 
-def _fit_scale(absmax: Tensor, store: Tokens, scale_dtype: torch.dtype, pow2_scale: bool) -> Tensor:
-    if store.data.dtype not in CODE_LIMITS:
-        return torch.ones_like(absmax, dtype=scale_dtype)
-    scale = absmax / torch.full_like(absmax, CODE_LIMITS[store.data.dtype])
-    scale = scale.clamp(max=scale_limit(scale_dtype, pow2_scale))
+def _fit_scale(absmax: Tensor, form: Format, pow2_scale: bool) -> Tensor:
+    if not form.code_limit:
+        return torch.ones_like(absmax, dtype=form.scale_dtype)
+    scale = absmax / torch.full_like(absmax, form.code_limit)
+    scale = scale.clamp(max=form.scale_limit(pow2_scale))
     if pow2_scale:
         rounded_up = ((scale.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
         scale = torch.where(scale.isnan(), scale, rounded_up)
-    return scale.to(scale_dtype)
+    return scale.to(form.scale_dtype)
 
 
-def _write(store: Tokens, address: Address, values: Tensor, pow2_scale: bool) -> None:
+def _write(store: Tokens[Tensor], address: Address, values: Tensor, pow2_scale: bool) -> None:
     values = values.float()
     if store.scale is not None:
-        grouped = values.unflatten(-1, (store.groups, -1))
+        grouped = values.unflatten(-1, (store.format.groups, -1))
         if store.has_fixed_scale:
             scale = store.scale[address]
         else:
-            scale = _fit_scale(grouped.abs().amax(-1), store, store.scale.dtype, pow2_scale)
+            scale = _fit_scale(grouped.abs().amax(-1), store.format, pow2_scale)
             store.scale[address] = scale
         divisor = scale.float()[..., None]
         values = (grouped / divisor).masked_fill(divisor == 0, 0).flatten(-2)
-    if limit := CODE_LIMITS.get(store.data.dtype):
+    if limit := store.format.code_limit:
         values = values.clamp(-limit, limit)
     if store.data.dtype == torch.int8:
         values = values.round().nan_to_num(0)
     store.data[address] = values.to(store.data.dtype)
 
 
-def _last_positions(rows: BoundRows) -> tuple[Tensor, Tensor, Tensor]:
+def _last_positions(rows: BoundRows[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's sequence and last position, and whether the row may write there."""
     _, end, sequence = visible_ranges(rows)
     return sequence, end - 1, (end > 0) & (end == rows.ends)
 
 
-def append(x: Tensor, store: Tokens, rows: BoundRows | None, pow2_scale: bool) -> None:
-    """Without `rows`, row `t` goes to token `t` of a packed store."""
+def append(job: Appending[Tensor]) -> None:
+    x, store, rows, pow2_scale = job
     if rows is None:
         row = torch.arange(x.shape[0], device=x.device)
         address: Address = (row,)
@@ -56,7 +58,8 @@ def append(x: Tensor, store: Tokens, rows: BoundRows | None, pow2_scale: bool) -
         _write(store, tuple(axis[row[part]] for axis in address), x[row[part]], pow2_scale)
 
 
-def pool(keys: Tokens, rows: BoundRows, block_size: int, update: bool, pow2_scale: bool, out: Tokens) -> None:
+def pool(job: Pooling[Tensor]) -> None:
+    keys, rows, block_size, update, pow2_scale, out = job
     if update:
         sequence, last, writes = _last_positions(rows)
         writes &= (last + 1) % block_size == 0

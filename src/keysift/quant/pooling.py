@@ -1,11 +1,12 @@
-"""The shape of pooled keys, and the task that fills them."""
-
-import torch
+"""The shape of pooled keys, and the steps that fill them."""
 
 from keysift.arguments import expect_int, expect_tensor
-from keysift.device.backend import dispatch
-from keysift.rows import BoundRows
-from keysift.store import DATA_DTYPES, Store, Tokens, tokens_of
+from keysift.buffer import Buffer
+from keysift.formats import DATA_DTYPES
+from keysift.quant.job import Pooling
+from keysift.quant.kernels import POOL
+from keysift.runtime.program import Program
+from keysift.store import Tokens, tokens_of
 
 MAX_BLOCK_SIZE = 4096
 
@@ -21,26 +22,28 @@ def pooled_shape(keys: Tokens, block_size: int) -> tuple[int, ...]:
     return keys.data.shape[0], max(keys.page_size // block_size, 1), keys.heads, keys.dim
 
 
-def pooled_tokens(name: str, pooled: Store | torch.Tensor, keys: Tokens, block_size: int) -> Tokens:
+def expect_pooled(name: str, pooled: Tokens, keys: Tokens, block_size: int) -> None:
     """Checks an argument that holds the pooled keys of `keys`."""
-    tokens = tokens_of(name, pooled, keys.data.device)
-    expect_tensor(name, tokens.data, DATA_DTYPES, pooled_shape(keys, block_size))
-    return tokens
+    expect_tensor(name, tokens_of(name, pooled, keys.data.device).data, DATA_DTYPES, pooled_shape(keys, block_size))
 
 
-def new_pooled(keys: Tokens, block_size: int, *, zeroed: bool) -> Tokens:
+def shares_scale(keys: Tokens) -> bool:
+    """Whether pooled keys take the fixed scale of `keys`."""
+    return keys.scale is not None and keys.has_fixed_scale and keys.scale.numel() > 0
+
+
+def new_pooled(keys: Tokens, block_size: int) -> Tokens:
     """Room for pooled keys, in the format of `keys`."""
     shape = pooled_shape(keys, block_size)
-    allocate = torch.zeros if zeroed else torch.empty
-    data = allocate(shape, dtype=keys.data.dtype, device=keys.data.device)
+    data = Buffer.new(shape, keys.data.dtype, keys.data.device)
     if keys.scale is None:
         return Tokens(data)
-    scale_shape = (*shape[:-1], keys.groups)
-    if keys.has_fixed_scale and keys.scale.numel():
-        return Tokens(data, keys.scale[(0,) * (len(shape) - 2)].expand(scale_shape))
-    return Tokens(data, allocate(scale_shape, dtype=keys.scale.dtype, device=data.device))
+    scale_shape = (*shape[:-1], keys.format.groups)
+    if shares_scale(keys):
+        return Tokens(data, keys.scale.as_strided(scale_shape, (*[0] * (len(shape) - 2), *keys.scale.strides[-2:])))
+    return Tokens(data, Buffer.new(scale_shape, keys.scale.dtype, data.device))
 
 
-def pool(keys: Tokens, rows: BoundRows, block_size: int, update: bool, pow2_scale: bool, out: Tokens) -> None:
-    if rows.size and out.data.numel() and rows.limit >= block_size:
-        dispatch("quant", "pool", rows.ends.device, keys, rows.contiguous(), block_size, update, pow2_scale, out)
+def pool(program: Program, job: Pooling) -> None:
+    if job.rows.size and job.out.data.numel() and program.length.exceeds(job.block_size - 1):
+        program.run(POOL, job._replace(rows=job.rows.map(program.dense)))

@@ -6,33 +6,15 @@ import torch
 from torch import Tensor
 
 from keysift.arguments import FLOATS, INTEGERS, MAX_K, MAX_LENGTH, expect_int, expect_optional, expect_tensor, output
-from keysift.device.layout import dense_last_axis
-from keysift.device.operator import operator
-from keysift.device.replay import replayed
-from keysift.ranking.job import Ranking, rank
+from keysift.buffer import Buffer
+from keysift.ranking.job import Ranking
+from keysift.ranking.kernels import rank
 from keysift.ranking.merge import merge
-from keysift.recording import new_tensor
+from keysift.runtime.operation import Checked, Operation
+from keysift.runtime.program import Program
+from keysift.runtime.signature import Table
 
 
-@operator("indices", "values")
-def _topk(
-    scores: Tensor,
-    indices: Tensor,
-    values: Tensor | None,
-    lengths: Tensor | None,
-    starts: Tensor | None,
-    offsets: Tensor | None,
-    page_table: Tensor | None,
-    page_size: int,
-    sequences: Tensor | None,
-    out_rows: Tensor | None,
-) -> None:
-    lengths, starts, offsets, page_table = map(dense_last_axis, (lengths, starts, offsets, page_table))
-    scores, sequences, out_rows = dense_last_axis(scores), dense_last_axis(sequences), dense_last_axis(out_rows)
-    rank(Ranking(scores, indices, values, lengths, starts, offsets, page_table, page_size, sequences, out_rows))
-
-
-@replayed
 def topk(
     scores: Tensor,
     k: int,
@@ -63,6 +45,26 @@ def topk(
         out_rows: write row `t` to `out[out_rows[t]]`, or nowhere if it has no candidates or `out` has no such row.
             No two rows may be written to the same one.
     """
+    indices, values = _TOPK(
+        scores, k, lengths, starts, offsets, page_table, page_size, sequences, bool(return_scores), out, out_rows
+    )
+    indices = indices if out is None else out
+    return (indices, values) if return_scores else indices
+
+
+def _check_topk(
+    scores: Table,
+    k: int,
+    lengths: Buffer | None,
+    starts: Buffer | None,
+    offsets: Buffer | None,
+    page_table: Table | None,
+    page_size: int,
+    sequences: Buffer | None,
+    return_scores: bool,
+    out: Buffer | None,
+    out_rows: Buffer | None,
+) -> Checked[Ranking]:
     expect_tensor("scores", scores, FLOATS, ("T", "N"))
     count, device = scores.shape[0], scores.device
     expect_int("the width of scores", scores.shape[1], 0, MAX_LENGTH)
@@ -79,15 +81,17 @@ def topk(
     if out_rows is not None and (out is None or return_scores):
         raise ValueError("out_rows is given; it needs out, and does not go with return_scores")
     indices = output(out, (torch.int32,), (count if out_rows is None else "rows", k), device)
-    values = new_tensor((count, k), torch.float32, device) if return_scores else None
-    _topk(scores, indices, values, lengths, starts, offsets, page_table, page_size, sequences, out_rows)
-    return (indices, values) if return_scores else indices
+    values = Buffer.new((count, k), torch.float32, device) if return_scores else None
+    job = Ranking(scores, indices, values, lengths, starts, offsets, page_table, page_size, sequences, out_rows)
+    return Checked(job, (indices, values), scores.shape[1])
 
 
-@operator("best_indices", "best_scores")
-def _merge_topk(indices: Tensor, scores: Tensor, best_indices: Tensor, best_scores: Tensor) -> None:
-    indices, scores = (x.permute(1, 2, 0, 3).flatten(2).flatten(0, 1) for x in (indices, scores))
-    merge(indices, scores, best_indices.flatten(0, 1), best_scores.flatten(0, 1))
+def _prepare_topk(program: Program, job: Ranking) -> None:
+    fields: list[Any] = [program.dense(x) if isinstance(x, Buffer) and x is not job.indices else x for x in job]
+    rank(program, Ranking(*fields))
+
+
+_TOPK = Operation("topk", _check_topk, _prepare_topk, results=2, writes="out")
 
 
 def merge_topk(indices: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -97,12 +101,18 @@ def merge_topk(indices: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]
         indices: `[parts, T, G, width]`, in any order, each at most once in a row. Negative ones are padding.
         scores: their scores, of the same shape.
     """
+    best_indices, best_scores = _MERGE_TOPK(indices, scores, k)
+    return best_indices, best_scores
+
+
+def _check_merge_topk(indices: Buffer, scores: Buffer, k: int) -> Checked[tuple[Buffer, ...]]:
     expect_tensor("indices", indices, INTEGERS, ("parts", "T", "G", "width"))
     expect_tensor("scores", scores, FLOATS, indices.shape, indices.device)
     expect_int("parts x width of indices", indices.shape[0] * indices.shape[3], 0, MAX_LENGTH)
     expect_int("k", k, 1, MAX_K)
     shape = (*indices.shape[1:3], k)
-    best_indices = torch.empty(shape, dtype=torch.int32, device=indices.device)
-    best_scores = torch.empty(shape, dtype=torch.float32, device=indices.device)
-    _merge_topk(indices, scores, best_indices, best_scores)
-    return best_indices, best_scores
+    results = tuple(Buffer.new(shape, dtype, indices.device) for dtype in (torch.int32, torch.float32))
+    return Checked((indices, scores, *[x.flatten(2) for x in results]), results)
+
+
+_MERGE_TOPK = Operation("merge_topk", _check_merge_topk, lambda program, job: merge(program, *job), results=2)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from keysift.device.lookup import PIECE, pieces
+from keysift.device.lookup import PIECE
 from keysift.ranking.job import ABSENT_BITS, Ranking
+from keysift.sizes import pieces
 
 _LOW = (1 << 31) - 1
 _NONE = -1
@@ -38,7 +39,7 @@ def _through_table(number: Tensor, table: Tensor, page_size: int, sequence: Tens
     return torch.where(page < 0, -1, page * page_size + number % page_size)
 
 
-def rank(job: Ranking) -> None:
+def rank(job: Ranking[Tensor]) -> None:
     (count, width), k = job.scores.shape, job.indices.shape[1]
     row = torch.arange(count, device=job.scores.device)[:, None]
     start = torch.zeros_like(row) if job.starts is None else job.starts.long()[:, None]

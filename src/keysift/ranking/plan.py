@@ -1,15 +1,17 @@
 """Which of the Hopper top-k kernels ranks a call, and in what shape."""
 
-import functools
 import math
 from typing import NamedTuple
 
-from keysift.device.layout import ceil_div, ceil_pow2
+from keysift.buffer import Late
+from keysift.ranking.job import Ranking
+from keysift.runtime.backend import Gpu
+from keysift.runtime.program import Program
+from keysift.sizes import ceil_div, ceil_pow2, round_length
 
 # A long row's list of candidates has room for this many, and a full one must shrink to at most half.
 CAPACITY = 8192
 _LONGEST_SHORT_ROW = 32768
-_LARGEST_CLUSTER = 16
 
 
 class Plan(NamedTuple):
@@ -29,7 +31,6 @@ class Plan(NamedTuple):
         return selector + (9 * CAPACITY + 96 if self.long else 2 * self.threads * self.items)
 
 
-@functools.lru_cache(256)
 def sample_depth(k: int) -> int:
     """The threshold's rank in a group of 32 sampling threads, each of which gives its best sample.
 
@@ -47,22 +48,27 @@ def _plan_short(width: int, few_rows: bool) -> Plan:
     return Plan(False, threads, slots // threads, 1 if few_rows else 1024 // threads)
 
 
-def _cluster_size(rows: int, width: int, multiprocessors: int) -> int:
+def _cluster_size(gpu: Gpu, rows: int, width: int) -> int:
     """As many blocks to a row as can all run at once, if the row is long enough to repay their exchange."""
     if width <= _LONGEST_SHORT_ROW:
         return 1
     # A cluster lies within one group of multiprocessors, so large ones leave some of each group unused.
-    sizes = range(min(width // CAPACITY, _LARGEST_CLUSTER), 0, -1)
-    return next(size for size in sizes if rows * size <= multiprocessors - (6 * size if size > 2 else 0))
+    sizes = range(min(width // CAPACITY, gpu.largest_cluster), 0, -1)
+    return next(size for size in sizes if rows * size <= gpu.multiprocessors - (6 * size if size > 2 else 0))
 
 
-@functools.lru_cache(256)
-def plan_ranking(rows: int, width: int, k: int, multiprocessors: int) -> Plan | None:
+def planned_width(program: Program, job: Ranking, extra: int = 0) -> int:
+    """At least `extra` more than the width of the scores."""
+    width = job.scores.shape[1]
+    return program.length.ask(lambda n: round_length(n + extra)) if isinstance(width, Late) else width + extra
+
+
+def plan_ranking(gpu: Gpu, rows: int, width: int, k: int) -> Plan | None:
     """`width` counts from the aligned address before a row's start. None leaves the call to the portable kernel."""
-    few_rows = rows <= multiprocessors
+    few_rows = rows <= gpu.multiprocessors
     if width <= 2 * CAPACITY or k > CAPACITY // 2:
         return _plan_short(width, few_rows) if width <= _LONGEST_SHORT_ROW else None
     if not few_rows:
         return Plan(True, 512, 32, 2)
-    cluster = _cluster_size(rows, width, multiprocessors)
+    cluster = _cluster_size(gpu, rows, width)
     return Plan(True, 1024, min(max(ceil_pow2(ceil_div(width, cluster)) // 1024, 8), 32), 1, cluster)

@@ -15,7 +15,7 @@ struct Ints {
   }
 };
 
-// hopper.py packs this. Strides are in elements.
+// tuned.py packs this. Strides are in elements.
 struct Job {
   const u8* scores;
   i64 score_stride, score_bytes, width;

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
-from keysift.device.lookup import PIECE, pieces
+from keysift.device.lookup import PIECE
+from keysift.scan.job import Scan
+from keysift.sizes import pieces
 
 
-def cumsum(x: Tensor, exclusive: bool, out: Tensor) -> None:
-    """`x` and `out` are `[rows, length]`, and may be the same memory."""
+def cumsum(job: Scan[Tensor]) -> None:
+    x, exclusive, out = job
     wide = torch.float64 if x.is_floating_point() else torch.int64
     for rows in pieces(x.shape[0], PIECE // x.shape[1]):
         carry = torch.zeros_like(x[rows, :1], dtype=wide)

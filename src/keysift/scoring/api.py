@@ -1,52 +1,24 @@
 """`index_scores`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from keysift.arguments import FLOATS, FP8, expect_int, expect_optional, expect_tensor, output
-from keysift.device.layout import ceil_div, dense_last_axis
-from keysift.device.operator import operator
-from keysift.device.replay import replayed
-from keysift.recording import new_tensor
+from keysift.buffer import VECTOR_BYTES, Buffer, late
 from keysift.rows import BoundRows, Rows, bind, max_length_of
-from keysift.scoring.job import Query, Scoring, score
+from keysift.runtime.operation import Checked, Operation
+from keysift.runtime.program import Program
+from keysift.scoring.job import Query, Scoring
+from keysift.scoring.kernels import FILL_OUTSIDE, SCORE
+from keysift.sizes import ceil_div, round_length
 from keysift.store import Store, Tokens, tokens_of
 
 MAX_INDEX_DIM = 512
 MAX_HEADS_PER_KEY = 128
 
 
-def expect_query(q: Tensor, weights: Tensor | None, name: str, keys: Tokens, rows: BoundRows) -> None:
-    """Checks the queries of any operation that scores them against the argument `name`."""
-    expect_tensor("q", q, (*FLOATS, FP8), (rows.size, "heads", keys.dim), keys.data.device)
-    expect_int("the dim of q", keys.dim, 1, MAX_INDEX_DIM)
-    if q.shape[1] % keys.heads:
-        raise ValueError(f"q has {q.shape[1]} heads; that must be a multiple of the {keys.heads} heads of {name}")
-    expect_int(f"the heads of q for each head of {name}", q.shape[1] // keys.heads, 1, MAX_HEADS_PER_KEY)
-    expect_optional("weights", weights, FLOATS, q.shape[:2], q.device)
-
-
-def make_query(
-    q: Tensor, weights: Tensor | None, rows: BoundRows, relu: bool, batch_invariant: bool, *keep: int
-) -> Query:
-    return Query(dense_last_axis(q), dense_last_axis(weights), rows.contiguous(), relu, batch_invariant, *keep)
-
-
-@operator("out")
-def _index_scores(
-    q: Tensor,
-    keys: Tokens,
-    rows: BoundRows,
-    weights: Tensor | None,
-    relu: bool,
-    fill: bool,
-    batch_invariant: bool,
-    out: Tensor,
-) -> None:
-    score(Scoring(make_query(q, weights, rows, relu, batch_invariant), keys, out, fill=fill))
-
-
-@replayed
 def index_scores(
     q: Tensor,
     keys: Store | Tensor,
@@ -70,14 +42,60 @@ def index_scores(
         fill: with `False`, leave positions outside a row's range unspecified, which saves writing them.
         batch_invariant: make a row's bits independent of the other rows, of `max_length` and of where pages lie.
     """
-    tokens = tokens_of("keys", keys)
-    bound = bind(rows, "keys", tokens)
-    expect_query(q, weights, "keys", tokens, bound)
+    (scores,) = _INDEX_SCORES(q, keys, rows, weights, bool(relu), bool(fill), bool(batch_invariant), out)
+    return scores if out is None else out
+
+
+def check_query(
+    q: Buffer, weights: Buffer | None, name: str, keys: Tokens, rows: Rows, block_size: int = 1
+) -> BoundRows:
+    """For any operation that scores `q` against the argument `name`, which has an entry for each block."""
+    bound = bind(rows, name, tokens_of(name, keys), tokens_per_entry=block_size)
+    expect_tensor("q", q, (*FLOATS, FP8), (bound.size, "heads", keys.dim), keys.data.device)
+    expect_int("the dim of q", keys.dim, 1, MAX_INDEX_DIM)
+    if q.shape[1] % keys.heads:
+        raise ValueError(f"q has {q.shape[1]} heads; that must be a multiple of the {keys.heads} heads of {name}")
+    expect_int(f"the heads of q for each head of {name}", q.shape[1] // keys.heads, 1, MAX_HEADS_PER_KEY)
+    expect_optional("weights", weights, FLOATS, q.shape[:2], q.device)
+    return bound
+
+
+def _new_scores(count: int, groups: int, width: Any, device: torch.device) -> Buffer:
+    def padded(width: int, rows: int) -> int:
+        return ceil_div(width, 16) * 16 * rows  # so that every row is aligned
+
+    strides = (late(padded, width, groups), late(padded, width, 1), 1)
+    return Buffer(torch.float32, device, (count, groups, width), strides, VECTOR_BYTES)
+
+
+def _check(
+    q: Buffer,
+    keys: Tokens,
+    rows: Rows,
+    weights: Buffer | None,
+    relu: bool,
+    fill: bool,
+    batch_invariant: bool,
+    out: Buffer | None,
+) -> Checked[tuple[Scoring, bool]]:
+    bound = check_query(q, weights, "keys", keys, rows)
     width = max_length_of(rows, bound)
-    if out is None:
-        padded = (bound.size, tokens.heads, ceil_div(width, 16) * 16)  # so that every row is aligned
-        out = new_tensor(padded, torch.float32, q.device)[..., :width]
-    else:
-        output(out, (torch.float32,), (bound.size, tokens.heads, width), q.device)
-    _index_scores(q, tokens, bound, weights, bool(relu), bool(fill), bool(batch_invariant), out)
-    return out
+    fits = out is not None and late(
+        lambda n: output(out, (torch.float32,), (bound.size, keys.heads, n), q.device), width
+    )
+    scores = out if isinstance(out, Buffer) else _new_scores(bound.size, keys.heads, width, q.device)
+    job = Scoring(Query(q, weights, bound, relu, batch_invariant), keys, scores, 0)
+    return Checked((job, fill), (scores,), bound.limit, fits)
+
+
+def _prepare(program: Program, task: tuple[Scoring, bool]) -> None:
+    job, fill = task
+    if job.query.rows.size:
+        job = job._replace(query=job.query.readable(program), planned_width=program.length.ask(round_length))
+        if fill:
+            program.run(FILL_OUTSIDE, job)
+        if program.length.exceeds(0):
+            program.run(SCORE, job)
+
+
+_INDEX_SCORES = Operation("index_scores", _check, _prepare, results=1, writes="out")

@@ -11,7 +11,7 @@ from keysift.scoring.job import Columns, Scoring
 _TILE = 2048
 
 
-def _column_ranges(job: Scoring, start: Tensor, end: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _column_ranges(job: Scoring[Tensor], start: Tensor, end: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Each row's range of columns, then where its kept head ends and its kept tail starts."""
     size, first, last = job.block_size, job.query.keep_first, job.query.keep_last
     if job.columns == Columns.TOUCHED_BLOCKS:
@@ -24,7 +24,7 @@ def _column_ranges(job: Scoring, start: Tensor, end: Tensor) -> tuple[Tensor, Te
     return start, end, start + first, end - last
 
 
-def _products(job: Scoring, part: slice, keys: Tensor) -> Tensor:
+def _products(job: Scoring[Tensor], part: slice, keys: Tensor) -> Tensor:
     """`[rows, G, tile]` scores against `[G, tile, dim]` keys."""
     groups, weights = job.keys.heads, job.query.weights
     q = job.query.q[part].float().unflatten(1, (groups, -1)).transpose(0, 1)
@@ -36,11 +36,11 @@ def _products(job: Scoring, part: slice, keys: Tensor) -> Tensor:
     return dots.sum(2)
 
 
-def fill_outside(job: Scoring) -> None:
+def fill_outside(job: Scoring[Tensor]) -> None:
     job.out.fill_(-torch.inf)
 
 
-def score(job: Scoring) -> None:
+def score(job: Scoring[Tensor]) -> None:
     query, (_, groups, width), device = job.query, job.out.shape, job.out.device
     start, end, sequence = visible_ranges(query.rows)
     low, high, head_end, tail_start = _column_ranges(job, start, end)

@@ -1,13 +1,11 @@
 """The one scoring task that every back end performs, for `index_scores` and for the selections built on it."""
 
 import enum
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
-from torch import Tensor
-
-from keysift.device.backend import dispatch
-from keysift.recording import rows_of
+from keysift.buffer import Array, Buffer
 from keysift.rows import BoundRows
+from keysift.runtime.program import Program
 from keysift.store import Tokens
 
 
@@ -25,42 +23,40 @@ class Columns(enum.IntEnum):
     SAMPLED_TOKENS = 4
 
 
-class Query(NamedTuple):
-    q: Tensor  # [T, H, dim]
-    weights: Tensor | None  # [T, H]
-    rows: BoundRows
+class Query(NamedTuple, Generic[Array]):
+    q: Array  # [T, H, dim]
+    weights: Array | None  # [T, H]
+    rows: BoundRows[Array]
     relu: bool = True
     batch_invariant: bool = False
     keep_first: int = 0
     keep_last: int = 0
 
-    def cut(self, part: slice) -> "Query":
-        weights = None if self.weights is None else rows_of(self.weights, part)
-        return self._replace(q=rows_of(self.q, part), weights=weights, rows=self.rows.cut(part))
+    def cut(self, part: slice) -> "Query[Array]":
+        weights = None if self.weights is None else self.weights[part]
+        return self._replace(q=self.q[part], weights=weights, rows=self.rows.cut(part))
+
+    def readable(self: "Query[Buffer]", program: Program) -> "Query[Buffer]":
+        """With a copy of any tensor that kernels could not read, or that would change a batch-invariant call's bits."""
+        q = program.aligned(self.q) if self.batch_invariant else program.dense(self.q)
+        return self._replace(q=q, weights=program.dense(self.weights), rows=self.rows.map(program.dense))
 
 
-class Scoring(NamedTuple):
+class Scoring(NamedTuple, Generic[Array]):
     """Writes each row's range of columns, as far as it falls in `out`. Kept columns score `+inf`."""
 
-    query: Query
-    keys: Tokens  # one entry per token, or per block for the two kinds of block column
-    out: Tensor  # float32 [T, G, width], for columns `first_column` onward
+    query: Query[Array]
+    keys: Tokens[Array]  # one entry per token, or per block for the two kinds of block column
+    out: Array  # float32 [T, G, width], for columns `first_column` onward
+    planned_width: int  # about the most columns that a row has
     columns: Columns = Columns.TOKENS
     block_size: int = 1
-    blocks: Tensor | None = None  # for LISTED_TOKENS: contiguous int32 [T, G, count], ascending and then -1
+    blocks: Array | None = None  # for LISTED_TOKENS: contiguous int32 [T, G, count], ascending and then -1
     first_column: int = 0  # a multiple of COLUMN_ALIGNMENT
-    fill: bool = False  # write -inf outside the range too
     # Contiguous int32 [3, T * G], written: where the range starts in `out`, its length, and its first column's number.
     # With it, a column that is not there holds ABSENT_BITS (but a touched block holds -inf); without, -inf.
-    ranges: Tensor | None = None
+    ranges: Array | None = None
     discarded: bool = False  # the next kernel reads `out` and drops it from L2, which may hold it until then
 
 
 COLUMN_ALIGNMENT = 256
-
-
-def score(job: Scoring) -> None:
-    if job.out.numel():
-        if job.fill:
-            dispatch("scoring", "fill_outside", job.out.device, job)
-        dispatch("scoring", "score", job.out.device, job)

@@ -3,8 +3,8 @@
 import functools
 from typing import NamedTuple
 
-from keysift.device.backend import Gpu
-from keysift.device.layout import ceil_div, ceil_pow2, floor_pow2
+from keysift.runtime.backend import Gpu
+from keysift.sizes import ceil_div, ceil_pow2, floor_pow2
 
 
 class Plan(NamedTuple):
@@ -45,7 +45,7 @@ _SET_QUERIES = 128
 _ITEM_STAGES = 3
 
 
-class HopperPlan(NamedTuple):
+class TunedPlan(NamedTuple):
     """For scores.cu."""
 
     sets: int  # warpgroups with different queries
@@ -62,6 +62,7 @@ class HopperPlan(NamedTuple):
     latency_bound: bool  # one item to a block, and bound by latency
 
 
+@functools.lru_cache(4096)
 def _even_splits(multiprocessors: int, tiles: int, stages: int) -> int:
     """The largest number of splits for which the busiest block has least to do."""
     most = max(min(stages, ceil_div(16 * multiprocessors, tiles)), 1)
@@ -70,10 +71,9 @@ def _even_splits(multiprocessors: int, tiles: int, stages: int) -> int:
     )
 
 
-@functools.lru_cache(4096)
-def hopper_plan(
+def tuned_plan(
     gpu: Gpu, count: int, groups: int, heads: int, length: int, key_bytes: int, query_length: int
-) -> HopperPlan:
+) -> TunedPlan:
     """`length` is the most stages that a row has."""
     heads = max(ceil_pow2(heads), 4)
     tile_rows = min(ceil_pow2(query_length), _SET_QUERIES // heads)
@@ -93,6 +93,6 @@ def hopper_plan(
     blocks = min(whole + rest * splits, gpu.multiprocessors)
     latency_bound = sets == 1 and not streams and blocks == rest * splits
     tile_rows *= sets
-    return HopperPlan(
+    return TunedPlan(
         sets, teams, rows, tile_rows, heads, stages, shared_bytes, tiles, whole, splits, blocks, latency_bound
     )

@@ -52,7 +52,7 @@ struct MatrixWriter {
   }
 };
 
-// `Sifting` of hopper.py. See docs/kernels/select.md.
+// `Sifting` of tuned.py. See docs/kernels/select.md.
 struct Sifting {
   const int* best_blocks;  // [T, depth]: the best of each row's samples, and their scores
   const float* best_scores;

@@ -5,55 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keysift.arguments import INTEGERS, MAX_K, expect_int, expect_tensor
-from keysift.device.layout import ceil_div
-from keysift.device.operator import operator
-from keysift.device.replay import replayed
-from keysift.quant.pooling import MAX_BLOCK_SIZE, pooled_shape, pooled_tokens
-from keysift.recording import new_tensor
-from keysift.rows import BoundRows, Rows, bind
-from keysift.scoring.api import expect_query, make_query
+from keysift.arguments import INTEGERS, MAX_K, MAX_LENGTH, expect_int, expect_tensor
+from keysift.buffer import Buffer, late
+from keysift.quant.pooling import MAX_BLOCK_SIZE, expect_pooled, pooled_shape
+from keysift.rows import Rows
+from keysift.runtime.operation import Checked, Operation
+from keysift.scoring.api import check_query
+from keysift.scoring.job import Query
 from keysift.selection import compose
+from keysift.selection.job import Selection
 from keysift.selection.plan import DEFAULT_SCRATCH_BYTES, MIN_SCRATCH_BYTES
-from keysift.store import Store, Tokens, tokens_of
+from keysift.sizes import ceil_div
+from keysift.store import Store, Tokens
 
 
-def _expect_scratch(max_scratch_bytes: int) -> None:
-    expect_int("max_scratch_bytes", max_scratch_bytes, MIN_SCRATCH_BYTES, 1 << 40)
-
-
-def _new_selection(
-    q: Tensor, keys: Tokens, k: int, keep_first: int, keep_last: int, return_scores: bool
-) -> tuple[Tensor, Tensor | None]:
-    expect_int("k", k, 1, MAX_K)
-    expect_int("keep_first", keep_first, 0, MAX_K)
-    expect_int("keep_last", keep_last, 0, MAX_K)
-    if keep_first + keep_last > k:
-        raise ValueError(f"keep_first + keep_last is {keep_first + keep_last}; it must fit in k, which is {k}")
-    indices = new_tensor((q.shape[0], keys.heads, k), torch.int32, q.device)
-    return indices, new_tensor(indices.shape, torch.float32, q.device) if return_scores else None
-
-
-@operator("indices", "values")
-def _select(
-    q: Tensor,
-    keys: Tokens,
-    rows: BoundRows,
-    weights: Tensor | None,
-    relu: bool,
-    batch_invariant: bool,
-    keep_first: int,
-    keep_last: int,
-    scratch_bytes: int,
-    indices: Tensor,
-    values: Tensor | None,
-) -> None:
-    if rows.size:
-        query = make_query(q, weights, rows, relu, batch_invariant, keep_first, keep_last)
-        compose.flat(query, keys, scratch_bytes, indices, values)
-
-
-@replayed
 def select(
     q: Tensor,
     keys: Store | Tensor,
@@ -78,45 +43,44 @@ def select(
         return_scores: return `(indices, float32 scores)`, with `-inf` at the padding.
         max_scratch_bytes: the most temporary memory to use, from 1 MiB. The result does not depend on it.
     """
-    tokens = tokens_of("keys", keys)
-    bound = bind(rows, "keys", tokens)
-    expect_query(q, weights, "keys", tokens, bound)
-    _expect_scratch(max_scratch_bytes)
-    indices, values = _new_selection(q, tokens, k, keep_first, keep_last, return_scores)
-    options = (bool(relu), bool(batch_invariant), keep_first, keep_last, max_scratch_bytes)
-    _select(q, tokens, bound, weights, *options, indices, values)
+    options = (bool(relu), keep_first, keep_last, bool(return_scores), bool(batch_invariant), max_scratch_bytes)
+    indices, values = _SELECT(q, keys, rows, k, weights, *options)
     return (indices, values) if return_scores else indices
 
 
-@operator("indices", "values")
-def _hisa_select(
-    q: Tensor,
+def _expect_scratch(max_scratch_bytes: int) -> None:
+    expect_int("max_scratch_bytes", max_scratch_bytes, MIN_SCRATCH_BYTES, 1 << 40)
+
+
+def _check_select(
+    q: Buffer,
     keys: Tokens,
-    pooled: Tokens | None,
-    rows: BoundRows,
-    weights: Tensor | None,
+    rows: Rows,
+    k: int,
+    weights: Buffer | None,
     relu: bool,
-    batch_invariant: bool,
     keep_first: int,
     keep_last: int,
-    scratch_bytes: int,
-    block_size: int,
-    block_topk: int,
-    indices: Tensor,
-    values: Tensor | None,
-) -> None:
-    if rows.size:
-        query = make_query(q, weights, rows, relu, batch_invariant, keep_first, keep_last)
-        compose.hierarchical(query, keys, pooled, block_size, block_topk, scratch_bytes, indices, values)
+    return_scores: bool,
+    batch_invariant: bool,
+    max_scratch_bytes: int,
+) -> Checked[Selection]:
+    bound = check_query(q, weights, "keys", keys, rows)
+    _expect_scratch(max_scratch_bytes)
+    expect_int("k", k, 1, MAX_K)
+    expect_int("keep_first", keep_first, 0, MAX_K)
+    expect_int("keep_last", keep_last, 0, MAX_K)
+    if keep_first + keep_last > k:
+        raise ValueError(f"keep_first + keep_last is {keep_first + keep_last}; it must fit in k, which is {k}")
+    indices = Buffer.new((bound.size, keys.heads, k), torch.int32, q.device)
+    values = Buffer.new(indices.shape, torch.float32, q.device) if return_scores else None
+    query = Query(q, weights, bound, relu, batch_invariant, keep_first, keep_last)
+    return Checked(Selection(query, keys, max_scratch_bytes, indices, values), (indices, values), bound.limit)
 
 
-def _most_forced_blocks(rows: Rows, block_size: int, keep_first: int, keep_last: int) -> int:
-    first, last = max(keep_first, 1), max(keep_last, 1)
-    leading = ceil_div(first, block_size) if rows.starts is None else ceil_div(first - 1, block_size) + 1
-    return leading + ceil_div(last - 1, block_size) + 1
+_SELECT = Operation("select", _check_select, compose.flat, results=2)
 
 
-@replayed
 def hisa_select(
     q: Tensor,
     keys: Store | Tensor,
@@ -147,44 +111,54 @@ def hisa_select(
 
     The other arguments and the result are as in `select`.
     """
-    tokens = tokens_of("keys", keys)
-    bound = bind(rows, "keys", tokens)
-    expect_query(q, weights, "keys", tokens, bound)
-    _expect_scratch(max_scratch_bytes)
-    pooled_shape(tokens, block_size)
-    means = None if pooled is None else pooled_tokens("pooled", pooled, tokens, block_size)
-    indices, values = _new_selection(q, tokens, k, keep_first, keep_last, return_scores)
-    expect_int("block_topk", block_topk, 1, MAX_K)
-    forced = min(_most_forced_blocks(rows, block_size, keep_first, keep_last), ceil_div(bound.limit, block_size))
-    if block_topk < forced:
-        raise ValueError(
-            f"block_topk is {block_topk}; it must be at least {forced}, for the first, last and kept blocks"
-        )
-    options = (bool(relu), bool(batch_invariant), keep_first, keep_last, max_scratch_bytes)
-    _hisa_select(q, tokens, means, bound, weights, *options, block_size, block_topk, indices, values)
+    options = (bool(relu), keep_first, keep_last, bool(return_scores), bool(batch_invariant), max_scratch_bytes)
+    indices, values = _HISA_SELECT(q, keys, rows, k, weights, *options, block_size, block_topk, pooled)
     return (indices, values) if return_scores else indices
 
 
-@operator("indices")
-def _qsa_select(
-    q: Tensor,
-    block_keys: Tokens,
-    rows: BoundRows,
-    block_offsets: Tensor | None,
+def _most_forced_blocks(rows: Rows, block_size: int, keep_first: int, keep_last: int) -> int:
+    first, last = max(keep_first, 1), max(keep_last, 1)
+    leading = ceil_div(first, block_size) if rows.starts is None else ceil_div(first - 1, block_size) + 1
+    return leading + ceil_div(last - 1, block_size) + 1
+
+
+def _expect_room(block_topk: int, forced: int, block_size: int, limit: int) -> None:
+    if block_topk < (least := min(forced, ceil_div(limit, block_size))):
+        raise ValueError(
+            f"block_topk is {block_topk}; it must be at least {least}, for the first, last and kept blocks"
+        )
+
+
+def _check_hisa_select(
+    q: Buffer,
+    keys: Tokens,
+    rows: Rows,
+    k: int,
+    weights: Buffer | None,
+    relu: bool,
+    keep_first: int,
+    keep_last: int,
+    return_scores: bool,
+    batch_invariant: bool,
+    max_scratch_bytes: int,
     block_size: int,
     block_topk: int,
-    batch_invariant: bool,
-    scratch_bytes: int,
-    indices: Tensor,
-) -> None:
-    if rows.size:
-        if block_offsets is not None:
-            rows = rows._replace(offsets=block_offsets.long() * block_size)
-        query = make_query(q, None, rows, True, batch_invariant)
-        compose.whole_blocks(query, block_keys, block_size, block_topk, scratch_bytes, indices)
+    pooled: Tokens | None,
+) -> Checked[Selection]:
+    options = (relu, keep_first, keep_last, return_scores, batch_invariant, max_scratch_bytes)
+    job, results, limit, _ = _check_select(q, keys, rows, k, weights, *options)
+    pooled_shape(keys, block_size)
+    if pooled is not None:
+        expect_pooled("pooled", pooled, keys, block_size)
+    expect_int("block_topk", block_topk, 1, MAX_K)
+    forced = _most_forced_blocks(rows, block_size, keep_first, keep_last)
+    fits = block_topk >= forced or late(_expect_room, block_topk, forced, block_size, limit)
+    return Checked(job._replace(block_size=block_size, block_topk=block_topk, pooled=pooled), results, limit, fits)
 
 
-@replayed
+_HISA_SELECT = Operation("hisa_select", _check_hisa_select, compose.hierarchical, results=2)
+
+
 def qsa_select(
     q: Tensor,
     block_keys: Store | Tensor,
@@ -208,18 +182,36 @@ def qsa_select(
 
     The other arguments are as in `select`.
     """
-    tokens = tokens_of("block_keys", block_keys)
+    (indices,) = _QSA_SELECT(
+        q, block_keys, rows, block_size, block_topk, block_offsets, bool(batch_invariant), max_scratch_bytes
+    )
+    return indices
+
+
+def _check_qsa_select(
+    q: Buffer,
+    block_keys: Tokens,
+    rows: Rows,
+    block_size: int,
+    block_topk: int,
+    block_offsets: Buffer | None,
+    batch_invariant: bool,
+    max_scratch_bytes: int,
+) -> Checked[Selection]:
     expect_int("block_size", block_size, 1, MAX_BLOCK_SIZE)
     expect_int("block_topk", block_topk, 1, MAX_K)
-    bound = bind(rows, "block_keys", tokens, tokens_per_entry=block_size)
-    expect_query(q, None, "block_keys", tokens, bound)
+    width = block_topk * block_size + block_size - 1
+    expect_int("the result's width, (block_topk + 1) x block_size - 1,", width, 1, MAX_LENGTH)
+    bound = check_query(q, None, "block_keys", block_keys, rows, block_size)
     _expect_scratch(max_scratch_bytes)
     if block_offsets is not None:
         if bound.offsets is None:
             raise ValueError("block_offsets is given, but rows has no offsets; it is only for packed sequences")
         expect_tensor("block_offsets", block_offsets, INTEGERS, bound.offsets.shape, q.device)
-    shape = (bound.size, tokens.heads, block_topk * block_size + block_size - 1)
-    indices = new_tensor(shape, torch.int32, q.device)
-    options = (block_size, block_topk, bool(batch_invariant), max_scratch_bytes)
-    _qsa_select(q, tokens, bound, block_offsets, *options, indices)
-    return indices
+    indices = Buffer.new((bound.size, block_keys.heads, width), torch.int32, q.device)
+    query = Query(q, None, bound, True, batch_invariant)
+    job = Selection(query, block_keys, max_scratch_bytes, indices, None, block_size, block_topk, None, block_offsets)
+    return Checked(job, (indices,), bound.limit)
+
+
+_QSA_SELECT = Operation("qsa_select", _check_qsa_select, compose.whole_blocks, results=1)

@@ -1,59 +1,60 @@
 """The three selections, as compositions of scoring and ranking."""
 
+from collections.abc import Iterator
+
 import torch
-from torch import Tensor
 
-from keysift.device.backend import attempt, dispatch
-from keysift.device.layout import ceil_div
-from keysift.device.lookup import pieces
+from keysift.buffer import Buffer
+from keysift.quant.job import Pooling
 from keysift.quant.pooling import new_pooled, pool
-from keysift.recording import new_tensor
-from keysift.scoring.job import Columns, Query
+from keysift.runtime.program import Program
+from keysift.scoring.job import Columns
+from keysift.selection.job import Expansion, Selection
+from keysift.selection.kernels import EXPAND, SIFT
 from keysift.selection.matrix import best_columns
-from keysift.store import Tokens
+from keysift.sizes import pieces
 
 
-def flat(query: Query, keys: Tokens, scratch_bytes: int, indices: Tensor, values: Tensor | None) -> None:
-    if not attempt("selection", "flat", indices.device, query, keys, scratch_bytes, indices, values):
-        best_columns(query, keys, scratch_bytes, indices, values)
+def flat(program: Program, job: Selection) -> None:
+    if job.query.rows.size:
+        job = job._replace(query=job.query.readable(program))
+        if program.attempt(SIFT, job) is not None:
+            best_columns(program, job)
 
 
-def _block_lists(query: Query, groups: int, length: int, scratch_bytes: int) -> tuple[list[slice], Tensor, int]:
-    """Pieces of rows, room for one piece's lists of blocks, and the scratch that is left."""
-    count = query.rows.size
-    most = min(max(scratch_bytes // (8 * 4 * groups * length), 1), count)
-    lists = new_tensor((most, groups, length), torch.int32, query.q.device)
-    return list(pieces(count, most)), lists, scratch_bytes - lists.nbytes
+def _block_choices(program: Program, job: Selection) -> Iterator[tuple[Selection, Selection]]:
+    """Pieces of the rows, each with a selection of its blocks."""
+    job, (count, groups, _) = job._replace(query=job.query.readable(program)), job.indices.shape
+    most = min(max(job.scratch_bytes // (8 * 4 * groups * job.block_topk), 1), count)
+    lists = program.scratch((most, groups, job.block_topk), torch.int32)
+    for part in pieces(count, most):
+        piece = job.cut(part)._replace(scratch_bytes=job.scratch_bytes - lists.nbytes)
+        yield piece, piece._replace(indices=lists[: part.stop - part.start], values=None)
 
 
-def hierarchical(
-    query: Query,
-    keys: Tokens,
-    pooled: Tokens | None,
-    block_size: int,
-    block_topk: int,
-    scratch_bytes: int,
-    indices: Tensor,
-    values: Tensor | None,
-) -> None:
-    if ceil_div(query.rows.limit, block_size) <= block_topk:
-        return flat(query, keys, scratch_bytes, indices, values)
-    if pooled is None:
-        pooled = new_pooled(keys, block_size, zeroed=False)
-        pool(keys, query.rows, block_size, False, False, pooled)
-    parts, lists, scratch_bytes = _block_lists(query, keys.heads, block_topk, scratch_bytes)
-    for part in parts:
-        piece, blocks = query.cut(part) if len(parts) > 1 else query, lists[: part.stop - part.start]
-        best_columns(piece, pooled, scratch_bytes, blocks, None, Columns.TOUCHED_BLOCKS, block_size)
-        best_values = None if values is None else values[part]
-        best_columns(piece, keys, scratch_bytes, indices[part], best_values, Columns.LISTED_TOKENS, block_size, blocks)
+def hierarchical(program: Program, job: Selection) -> None:
+    if not job.query.rows.size or not program.length.exceeds(job.block_size * job.block_topk):
+        return flat(program, job)
+    pooled = job.pooled or new_pooled(job.keys, job.block_size)
+    if job.pooled is None:
+        pool(program, Pooling(job.keys, job.query.rows, job.block_size, False, False, pooled))
+    for piece, blocks in _block_choices(program, job):
+        best_columns(program, blocks._replace(keys=pooled), Columns.TOUCHED_BLOCKS)
+        best_columns(program, piece, Columns.LISTED_TOKENS, blocks.indices)
 
 
-def whole_blocks(
-    query: Query, block_keys: Tokens, block_size: int, block_topk: int, scratch_bytes: int, indices: Tensor
-) -> None:
-    parts, lists, scratch_bytes = _block_lists(query, block_keys.heads, block_topk, scratch_bytes)
-    for part in parts:
-        piece, blocks = query.cut(part) if len(parts) > 1 else query, lists[: part.stop - part.start]
-        best_columns(piece, block_keys, scratch_bytes, blocks, None, Columns.WHOLE_BLOCKS, block_size)
-        dispatch("selection", "expand_blocks", blocks.device, blocks, piece.rows, block_keys, block_size, indices[part])
+def _token_offsets(program: Program, block_offsets: Buffer, block_size: int) -> Buffer:
+    offsets = program.scratch(block_offsets.shape, torch.int64)
+    program.call(lambda blocks, tokens: tokens.copy_(blocks).mul_(block_size), block_offsets, offsets)
+    return offsets
+
+
+def whole_blocks(program: Program, job: Selection) -> None:
+    if not job.query.rows.size:
+        return
+    if job.block_offsets is not None:
+        rows = job.query.rows._replace(offsets=_token_offsets(program, job.block_offsets, job.block_size))
+        job = job._replace(query=job.query._replace(rows=rows))
+    for piece, blocks in _block_choices(program, job):
+        best_columns(program, blocks, Columns.WHOLE_BLOCKS)
+        program.run(EXPAND, Expansion(blocks.indices, piece.query.rows, job.keys, job.block_size, piece.indices))

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from keysift.device.lookup import PIECE, locate, pieces, visible_ranges
-from keysift.rows import BoundRows
-from keysift.store import Tokens
+from keysift.device.lookup import PIECE, locate, visible_ranges
+from keysift.selection.job import Expansion
+from keysift.sizes import pieces
 
 
-def expand_blocks(blocks: Tensor, rows: BoundRows, block_keys: Tokens, block_size: int, out: Tensor) -> None:
-    """The tokens of `blocks`, then the visible tokens after the last complete block, then `-1`."""
+def expand_blocks(job: Expansion[Tensor]) -> None:
+    blocks, rows, block_keys, block_size, out = job
     start, end, sequence = visible_ranges(rows)
     tail = start.maximum(end - end % block_size)
     if block_keys.paged:

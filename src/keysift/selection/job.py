@@ -1,28 +1,57 @@
-"""How a scoring job hands its scores over to a ranking."""
+"""The tasks of the selectors, and how a scoring job hands its scores over to a ranking."""
+
+from typing import Generic, NamedTuple
 
 import torch
-from torch import Tensor
 
-from keysift.device.backend import L2_BYTES
+from keysift.buffer import Array, Buffer
 from keysift.ranking.job import Ranking
-from keysift.recording import new_tensor
-from keysift.scoring.job import Scoring
+from keysift.rows import BoundRows
+from keysift.runtime.backend import L2_BYTES
+from keysift.runtime.program import Program
+from keysift.scoring.job import Query, Scoring
+from keysift.store import Tokens
 
 
-def with_ranges(job: Scoring) -> Scoring:
+class Selection(NamedTuple):
+    query: Query
+    keys: Tokens
+    scratch_bytes: int
+    indices: Buffer  # contiguous int32 [T, G, k], written
+    values: Buffer | None = None  # their float32 scores, written
+    block_size: int = 1  # this and the next are for the selectors that choose blocks
+    block_topk: int = 0
+    pooled: Tokens | None = None
+    block_offsets: Buffer | None = None
+
+    def cut(self, part: slice) -> "Selection":
+        values = self.values and self.values[part]
+        return self._replace(query=self.query.cut(part), indices=self.indices[part], values=values)
+
+
+class Expansion(NamedTuple, Generic[Array]):
+    """The tokens of `blocks`, then the visible tokens after the last complete block, then `-1`."""
+
+    blocks: Array
+    rows: BoundRows[Array]
+    block_keys: Tokens[Array]
+    block_size: int
+    out: Array
+
+
+def with_ranges(program: Program, job: Scoring) -> Scoring:
     count, groups, _ = job.out.shape
-    return job._replace(ranges=new_tensor((3, count * groups), torch.int32, job.out.device))
+    return job._replace(ranges=program.scratch((3, count * groups), torch.int32))
 
 
-def ranking_of(job: Scoring, indices: Tensor, values: Tensor | None) -> Ranking:
+def ranking_of(job: Scoring, indices: Buffer, values: Buffer | None) -> Ranking:
+    """`indices` and `values` are `[T, G, k]`."""
     assert job.ranges is not None
-    starts, lengths, numbers = job.ranges.unbind()
-    discardable = job.out.nbytes <= L2_BYTES
-    ranking = Ranking(
-        job.out.flatten(0, 1), indices, values, lengths, starts, numbers, skip_absent=True, discardable=discardable
-    )
+    scores, best = job.out.flatten(2), (indices.flatten(2), values and values.flatten(2))
+    starts, lengths, numbers = job.ranges[0], job.ranges[1], job.ranges[2]
+    ranking = Ranking(scores, *best, lengths, starts, numbers, skip_absent=True, discardable=scores.nbytes <= L2_BYTES)
     if job.blocks is None:
         return ranking
     # The list of blocks is a page table from columns to positions.
-    table = job.blocks.flatten(0, 1)[:, job.first_column // job.block_size :]
+    table = job.blocks.flatten(2)[:, job.first_column // job.block_size :]
     return ranking._replace(offsets=None, page_table=table, page_size=job.block_size)

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from keysift.device.layout import ceil_div
 from keysift.scoring.job import COLUMN_ALIGNMENT
+from keysift.sizes import ceil_div
 
 DEFAULT_SCRATCH_BYTES = 512 << 20
 MIN_SCRATCH_BYTES = 1 << 20

@@ -1,16 +1,18 @@
 """Sparse GQA attention and dense GQA decode on Hopper, over 16-bit, fp8 and int8 stores."""
 
+from dataclasses import dataclass
+
 import torch
 
 from keysift.arguments import FP8
+from keysift.attention.gqa.plan import plan_decode
 from keysift.attention.job import Attention
-from keysift.attention.plan import invariant_splits, plan_decode
-from keysift.attention.splits import FORMATS, can_write, destination, floats_struct
-from keysift.device.backend import gpu
-from keysift.device.layout import ceil_div, is_aligned
-from keysift.device.lookup import pieces
-from keysift.device.nvrtc import kernel
-from keysift.device.struct_args import is_addressable, rows_form, rows_struct, strided_struct
+from keysift.attention.plan import invariant_splits
+from keysift.attention.splits import FORMATS, destination, floats_struct, require_operands
+from keysift.device.struct_args import RowsConfig, element_bytes, rows_struct, strided_struct
+from keysift.runtime.nvrtc import Config
+from keysift.runtime.program import Length, Program, require
+from keysift.sizes import ceil_div, pieces
 from keysift.store import Tokens
 
 # As in stream.cuh and math.cuh.
@@ -18,99 +20,108 @@ _STORED = {torch.float16: 0, torch.bfloat16: 0, torch.int8: 1, FP8: 2}
 _HEADS = 16
 
 
-def _format(store: Tokens) -> tuple[object, ...]:
-    return store.data.dtype, store.dim, store.groups, None if store.scale is None else store.scale.dtype
-
-
-def _is_readable(store: Tokens) -> bool:
-    size, scale = store.data.element_size(), store.scale
-    if size == 4 or store.dim not in (64, 128, 256) or store.dim * size % 128:
-        return False
-    scales_fit = scale is None or (
-        size == 1 and (store.groups == 1 or (store.groups in (2, 4) and scale.stride(-1) == 1))
-    )
-    return scales_fit and is_aligned(store.data)
+@dataclass(frozen=True)
+class DecodeConfig(Config):
+    source = "attention/gqa/decode.cu"
+    rows: RowsConfig
+    head_major: bool
+    dim: int
+    group: int  # query heads of one KV head
+    stored: int
+    operand: str
+    query_format: int
+    out_format: int
+    gate_format: int  # -1 with no gate
+    groups: int  # scales to a vector
+    half_scales: bool
+    fixed_scales: bool
+    copies_scales: bool
+    warps: int
+    index_bytes: int  # 0 for dense attention
+    softcap: bool
+    stages: int
+    paced: bool
+    blocks: int
+    cluster: int
+    shared_bytes: int
 
 
 def _has_one_scale(store: Tokens) -> bool:
     """Whether all tokens of a head share it, and not only those of a page."""
-    return store.scale is not None and not any(store.scale.stride()[:-2])
+    return store.scale is not None and not any(store.scale.strides[:-2])
 
 
 def _can_copy_scales(store: Tokens) -> bool:
     """Whether a token's scales make one aligned piece that `cp.async` can take."""
-    size = 0 if store.scale is None else store.groups * store.scale.element_size()
-    return store.scale is not None and size >= 4 and is_aligned(store.scale, size) and not _has_one_scale(store)
+    size = store.format.scale_bytes
+    return store.scale is not None and size >= 4 and store.scale.is_aligned(size) and not _has_one_scale(store)
 
 
-def _is_covered(job: Attention, v: Tokens) -> bool:
-    return (
-        job.rope is None
-        and job.mask is None
-        and (job.indices is not None or job.rows.query_length == 1 or job.batch_invariant)
-        # bfloat16 products would be coarser than any other q.
-        and (v.data.dtype != torch.bfloat16 or job.q.dtype == torch.bfloat16)
-        and _format(job.k) == _format(v)
-        and _is_readable(job.k)
-        and _is_readable(v)
-        and is_addressable(job.rows, job.k, v)
-        and (job.indices is None or job.indices.shape[2] > 0)
-        and job.q.shape[1] < 1 << 16
-        and is_aligned(job.q)
-        and can_write(job.result)
+def _require_covered(job: Attention) -> None:
+    require(job.v is not None and job.rope is None)
+    require(job.indices is not None or job.rows.query_length == 1 or job.batch_invariant)
+    form, size = job.k.format, job.k.data.dtype.itemsize
+    require(form == job.values.format, f"kv.k holds {form} and kv.v {job.values.format}, but must agree")
+    dims, groups = ((128, 256), (0, 1, 2, 4)) if size == 1 else ((64, 128, 256), (0,))
+    require(
+        size < 4 and form.dim in dims and form.groups in groups,
+        f"kv holds {form}, and the tuned GQA needs a dim of 64, 128 or 256 in 16 bits, "
+        "or of 128 or 256 in 8 bits with 1, 2 or 4 scales",
     )
+    adjacent = all(x.scale is None or x.scale.stride(-1) == 1 for x in (job.k, job.values))
+    require(form.groups < 2 or adjacent, "the scales of a vector in kv are not adjacent")
+    # bfloat16 products would be coarser than any other q.
+    require(form.dtype != torch.bfloat16 or job.q.dtype == torch.bfloat16, "kv is bfloat16, and q is not")
+    require(job.q.shape[1] < 1 << 16, "q has 65536 heads or more")
+    require_operands(job)
 
 
-def attend(job: Attention) -> bool:
-    k, v, indices = job.k, job.v, job.indices
-    if v is None or not _is_covered(job, v):
-        return False
-    (count, heads, dim), device = job.q.shape, job.q.device
-    group, length = heads // k.heads, job.rows.limit if indices is None else indices.shape[2]
+def attend(program: Program, job: Attention) -> None:
+    _require_covered(job)
+    k, v, indices, (count, heads, dim) = job.k, job.values, job.indices, job.q.shape
+    form, group = k.format, heads // k.heads
+    length = program.length if indices is None else Length(indices.shape[2])
     fixed_splits = invariant_splits(indices is not None) if job.batch_invariant else 0
-    plan = plan_decode(gpu(device), count, k.heads, group, dim, k.data.element_size(), length, fixed_splits)
+    plan = plan_decode(program.gpu, count, k.heads, group, dim, form.dtype.itemsize, length, fixed_splits)
     parts, out, gate = plan.splits // plan.cluster, job.result.out, job.result.gate
-    decode = kernel(
-        "attention/gqa/decode.cu",
-        device,
-        **rows_form(job.rows),
-        HEAD_MAJOR=plan.head_major,
-        DIM=dim,
-        GROUP=group,
-        STORED=_STORED[k.data.dtype],
-        OPERAND="Operand::bf16" if k.data.dtype == torch.bfloat16 else "Operand::f16",
-        QUERY_FORMAT=FORMATS[job.q.dtype],
-        OUT_FORMAT=FORMATS[out.dtype if parts == 1 else torch.float32],
-        GATE_FORMAT=-1 if gate is None or parts > 1 else FORMATS[gate.dtype],
-        GROUPS=k.groups,
-        HALF_SCALES=k.scale is not None and k.scale.dtype == torch.float16,
-        FIXED_SCALES=_has_one_scale(k) and _has_one_scale(v),
-        COPIES_SCALES=_can_copy_scales(k) and _can_copy_scales(v),
-        WARPS=plan.warps,
-        INDEX_BYTES=0 if indices is None else indices.element_size(),
-        SOFTCAP=job.softcap is not None,
-        STAGES=plan.stages,
-        PACED=indices is not None and plan.is_paced,
-        BLOCKS=plan.blocks,
-        CLUSTER=plan.cluster,
-        SHARED_BYTES=plan.shared_bytes,
+    config = DecodeConfig(
+        RowsConfig.of(job.rows),
+        head_major=plan.head_major,
+        dim=dim,
+        group=group,
+        stored=_STORED[form.dtype],
+        operand="Operand::bf16" if form.dtype == torch.bfloat16 else "Operand::f16",
+        query_format=FORMATS[job.q.dtype],
+        out_format=FORMATS[out.dtype if parts == 1 else torch.float32],
+        gate_format=-1 if gate is None or parts > 1 else FORMATS[gate.dtype],
+        groups=form.groups,
+        half_scales=form.scale_dtype == torch.float16,
+        fixed_scales=_has_one_scale(k) and _has_one_scale(v),
+        copies_scales=_can_copy_scales(k) and _can_copy_scales(v),
+        warps=plan.warps,
+        index_bytes=element_bytes(indices),
+        softcap=job.softcap is not None,
+        stages=plan.stages,
+        paced=indices is not None and plan.is_paced,
+        blocks=plan.blocks,
+        cluster=plan.cluster,
+        shared_bytes=plan.shared_bytes,
     )
-    for part in pieces(count, plan.rows):
-        piece = job if plan.rows == count else job.cut(part)
-        gate, size, head_tiles = piece.result.gate, piece.rows.size, k.heads * ceil_div(group, _HEADS)
-        gate_size = 0 if gate is None else gate.element_size()
-        with destination(piece.result, parts) as result:
-            decode.launch(
+    head_tiles, gate_size = k.heads * ceil_div(group, _HEADS), element_bytes(gate)
+    for piece in map(job.cut, pieces(count, plan.rows)):
+        gate, size = piece.result.gate, piece.rows.size
+        with destination(program, piece.result, parts) as result:
+            program.launch(
+                config,
                 (plan.splits, *((size, head_tiles) if plan.head_major else (head_tiles, size))),
                 32 * plan.warps,
                 plan.shared_bytes,
                 plan.cluster,
-                True,
                 rows=rows_struct(piece.rows, k),
                 indices=piece.indices,
-                index_row_stride=0 if indices is None else indices.stride(0),
+                index_row_stride=indices and indices.stride(0),
                 index_head_stride=0 if indices is None or indices.shape[1] == 1 else indices.stride(1),
-                width=length,
+                width=job.rows.limit if indices is None else indices.shape[2],
                 q=floats_struct(piece.q),
                 scale=job.scale,
                 softcap=job.softcap or 0.0,
@@ -118,8 +129,7 @@ def attend(job: Attention) -> bool:
                 values=strided_struct(v.data) + strided_struct(v.scale),
                 result=result,
                 gate_ahead=gate,
-                gate_row_bytes=0 if gate is None else gate.stride(0) * gate_size,
-                gate_head_bytes=0 if gate is None else gate.stride(1) * gate_size,
+                gate_row_bytes=gate and gate.stride(0) * gate_size,
+                gate_head_bytes=gate and gate.stride(1) * gate_size,
                 gate_bytes=dim * gate_size,
             )
-    return True

@@ -1,4 +1,4 @@
-// Gathers tiles of MLA latents into shared memory, for mla_wide.cu and mla_narrow.cu. mla.py packs these structs.
+// Gathers tiles of MLA latents into shared memory, for mla_wide.cu and mla_narrow.cu. tuned.py packs these structs.
 // With the macro QUANTISED, a latent is 512 e4m3 codes and four float32 scales.
 #pragma once
 #include "attention/positions.cuh"

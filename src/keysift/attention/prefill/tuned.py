@@ -1,21 +1,31 @@
 """Dense attention on Hopper for rows that come many to a sequence, over 16-bit keys and values."""
 
-import functools
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from keysift.attention.job import Attention
-from keysift.attention.softmax import build_options, scaling_struct
-from keysift.attention.splits import destination, floats_struct
-from keysift.device.backend import Gpu, gpu
-from keysift.device.layout import ceil_div, is_aligned
-from keysift.device.nvrtc import kernel
-from keysift.device.struct_args import is_addressable, rows_form, rows_struct, strided_struct
+from keysift.attention.softmax import SoftmaxConfig, scaling_struct
+from keysift.attention.splits import destination, floats_struct, require_operands
+from keysift.device.struct_args import RowsConfig, rows_struct, strided_struct
+from keysift.formats import Format
+from keysift.runtime.backend import Gpu
+from keysift.runtime.nvrtc import Config
+from keysift.runtime.program import Length, Program, require
+from keysift.sizes import ceil_div
 
 _DIMS = (64, 128, 256)
 _QUERIES = 128  # in one block
 _THREADS = 384
 _LEAST_QUERIES = 48  # of one sequence and KV head; with fewer, most of a block is padding
 _LEAST_SPAN = 1024  # tokens in one part
+
+
+@dataclass(frozen=True)
+class PrefillConfig(Config):
+    source = "attention/prefill/prefill.cu"
+    rows: RowsConfig
+    softmax: SoftmaxConfig
+    dim: int
 
 
 class Plan(NamedTuple):
@@ -25,50 +35,45 @@ class Plan(NamedTuple):
     blocks: int
 
 
-@functools.lru_cache(1024)
-def plan(device: Gpu, rows: int, kv_heads: int, group: int, sequences: int, length: int) -> Plan:
+def plan(device: Gpu, rows: int, kv_heads: int, group: int, sequences: int, length: Length) -> Plan:
     """`sequences` is how many the rows may name, or 0 if they cannot name any."""
     stretch = _QUERIES // group
     stretches = ceil_div(rows, stretch)
-    parts = max(min(device.multiprocessors // (stretches * kv_heads), length // _LEAST_SPAN), 1)
+    parts = length.ask(lambda n: max(min(device.multiprocessors // (stretches * kv_heads), n // _LEAST_SPAN), 1))
     # Spare blocks take every `spare`-th row. An odd number spreads sequences that begin at round rows.
     spare = min(sequences, ceil_div(2 * device.multiprocessors, kv_heads * parts), rows) | 1 if sequences else 0
     return Plan(stretch, parts, spare, (stretches + spare) * parts * kv_heads)
 
 
-def _takes(job: Attention) -> bool:
-    q, k, v = job.q, job.k, job.v
-    if v is None or job.rope is not None or job.indices is not None or job.mask is not None or job.batch_invariant:
-        return False
+def attend(program: Program, job: Attention) -> None:
+    q, k, v, rows = job.q, job.k, job.values, job.rows
     group = q.shape[1] // k.heads
-    if job.rows.one_per_sequence or group > _QUERIES or group * job.rows.query_length < _LEAST_QUERIES:
-        return False
-    plain = k.scale is None and v.scale is None and k.data.dtype == v.data.dtype == q.dtype
-    readable = is_addressable(job.rows, k, v) and is_aligned(k.data) and is_aligned(v.data)
-    return plain and readable and k.dim == v.dim and k.dim in _DIMS
-
-
-def attend(job: Attention) -> bool:
-    if not _takes(job) or (options := build_options(job)) is None:
-        return False
-    q, k, rows = job.q, job.k, job.rows
-    group = q.shape[1] // k.heads
-    sequences = 0 if rows.sequences is None else max(rows.sequence_count, 1)
-    stretch, parts, spare, blocks = plan(gpu(q.device), rows.size, k.heads, group, sequences, rows.limit)
-    built = kernel("attention/prefill/prefill.cu", q.device, DIM=k.dim, **rows_form(rows), **options)
-    with destination(job.result, parts) as result:
-        built.launch(
+    require(job.v is not None and job.rope is None and job.indices is None and not job.batch_invariant)
+    require(not rows.one_per_sequence, "rows has a max_query_length above 1, but no sequences")
+    require(group <= _QUERIES, f"q has {group} heads for each of kv, and the tuned prefill takes {_QUERIES}")
+    least = ceil_div(_LEAST_QUERIES, group)
+    require(
+        rows.query_length >= least, f"rows has {rows.query_length} to a sequence, and the tuned prefill needs {least}"
+    )
+    require(
+        k.format == v.format == Format(q.dtype, k.dim) and k.dim in _DIMS,
+        f"kv holds {k.format} and {v.format}, and the tuned prefill needs 64, 128 or 256 of the dtype of q in both",
+    )
+    require_operands(job)
+    config = PrefillConfig(RowsConfig.of(rows), SoftmaxConfig.of(job), k.dim)
+    sequences = 0 if rows.sequences is None else rows.sequence_count
+    stretch, parts, spare, blocks = plan(program.gpu, rows.size, k.heads, group, sequences, program.length)
+    with destination(program, job.result, parts) as result:
+        program.launch(
+            config,
             (blocks,),
             _THREADS,
-            gpu(q.device).shared_bytes,
-            1,
-            True,
+            program.gpu.shared_bytes,
             runs=(*rows_struct(rows, k), stretch, k.heads, parts, spare),
             k=strided_struct(k.data),
-            v=strided_struct(job.values.data),
+            v=strided_struct(v.data),
             q=floats_struct(q),
             group=group,
             scaling=scaling_struct(job),
             result=result,
         )
-    return True

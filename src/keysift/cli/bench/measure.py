@@ -9,7 +9,7 @@ from keysift.cli.bench.launch import Record
 from keysift.cli.bench.workload import Call, Case, Ours, Peer, Work
 from keysift.cli.terminal import describe
 from keysift.cli.timing import CpuTimer
-from keysift.device.backend import FALLBACK_WARNING
+from keysift.runtime.loader import FALLBACK_WARNING
 
 
 def ceilings(timer: CpuTimer) -> dict[str, float]:

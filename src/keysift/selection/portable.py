@@ -2,13 +2,12 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from keysift.device.layout import ceil_div
 from keysift.device.triton_args import FUSED, rows_arg, store_arg
 from keysift.device.triton_paging import locate, visible_range
-from keysift.rows import BoundRows
-from keysift.store import Tokens
+from keysift.runtime.program import Program
+from keysift.selection.job import Expansion
+from keysift.sizes import ceil_div
 
 _TILE = 1024
 
@@ -42,8 +41,9 @@ def _expand(
     tl.store(out + flat_row * width + at, token, at < width)
 
 
-def expand_blocks(blocks: Tensor, rows: BoundRows, block_keys: Tokens, block_size: int, out: Tensor) -> None:
-    count, groups, width = out.shape
-    _expand[(count * groups * ceil_div(width, _TILE),)](
-        blocks, out, rows_arg(rows), store_arg(block_keys), blocks.shape[2], groups, block_size, _TILE, **FUSED
+def expand_blocks(program: Program, job: Expansion) -> None:
+    count, groups, width = job.out.shape
+    arguments = (job.blocks, job.out, rows_arg(job.rows), store_arg(job.block_keys), job.blocks.shape[2])
+    program.launch_triton(
+        _expand, count * groups * ceil_div(width, _TILE), *arguments, groups, job.block_size, _TILE, **FUSED
     )

@@ -4,25 +4,26 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from keysift.device.backend import gpu
-from keysift.device.layout import ceil_div
+from keysift.buffer import Buffer, Late
 from keysift.device.triton_args import (
     FUSED,
-    hide,
     padded_width,
     product_dtype,
     readable,
     rows_arg,
     store_arg,
     triton_dtype,
+    varying,
 )
 from keysift.device.triton_formats import INF, dot, widen
-from keysift.device.triton_paging import FAR, load_operand, locate, reveal, visible_range
+from keysift.device.triton_paging import FAR, load_operand, locate, visible_range
 from keysift.ranking.job import ABSENT_BITS
+from keysift.runtime.program import Program
+from keysift.runtime.triton_build import Position
 from keysift.scoring.job import Columns, Scoring
 from keysift.scoring.plan import plan
+from keysift.sizes import ceil_div
 
 _TOUCHED_BLOCKS = tl.constexpr(int(Columns.TOUCHED_BLOCKS))
 _WHOLE_BLOCKS = tl.constexpr(int(Columns.WHOLE_BLOCKS))
@@ -32,10 +33,10 @@ _MINUS_INF = tl.constexpr(-0x800000)
 
 
 class _Queries(NamedTuple):
-    q: Tensor
+    q: Buffer
     row_stride: int
     head_stride: int
-    weights: Tensor | None
+    weights: Buffer | None
     weight_stride: int
     HEADS: Any  # for each key head
     RELU: Any
@@ -44,16 +45,16 @@ class _Queries(NamedTuple):
 class _Window(NamedTuple):
     """The columns to score, and where they go."""
 
-    out: Tensor
-    ranges: Tensor | None
-    blocks: Tensor | None
-    hidden_row_stride: int
-    hidden_group_stride: int
-    hidden_first: int
-    hidden_width: int
-    hidden_block_count: int
-    hidden_keep_first: int
-    hidden_keep_last: int
+    out: Buffer
+    ranges: Buffer | None
+    blocks: Buffer | None
+    row_stride: int
+    group_stride: int
+    first: int
+    width: int
+    block_count: int
+    keep_first: int
+    keep_last: int
     GROUPS: Any
     COLUMNS: Any
     BLOCK_SIZE: Any
@@ -61,16 +62,22 @@ class _Window(NamedTuple):
 
 def _window(job: Scoring) -> _Window:
     block_count = 0 if job.blocks is None else job.blocks.shape[2]
-    sizes = (*job.out.stride()[:2], job.first_column, job.out.shape[2], block_count)
+    width = job.out.shape[2]
+    sizes = (
+        *job.out.strides[:2],
+        job.first_column,
+        Position(width.of) if isinstance(width, Late) else width,
+        block_count,
+    )
     keep = (job.query.keep_first, job.query.keep_last)
     constants = (job.keys.heads, int(job.columns), job.block_size)
-    return _Window(job.out, job.ranges, job.blocks, *map(hide, sizes + keep), *map(tl.constexpr, constants))
+    return _Window(job.out, job.ranges, job.blocks, *map(varying, sizes + keep), *map(tl.constexpr, constants))
 
 
 @triton.jit
 def _column_range(window: tl.tuple, start: tl.tensor, end: tl.tensor) -> tl.tuple:
     """A row's range of columns in the window, then where its kept head ends and its kept tail starts."""
-    keep_first, keep_last = reveal(window.hidden_keep_first), reveal(window.hidden_keep_last)
+    keep_first, keep_last = window.keep_first, window.keep_last
     SIZE: tl.constexpr = window.BLOCK_SIZE
     low, high, head_end, tail_start = start, end, start + keep_first, end - keep_last
     if window.COLUMNS == _TOUCHED_BLOCKS:
@@ -79,19 +86,17 @@ def _column_range(window: tl.tuple, start: tl.tensor, end: tl.tensor) -> tl.tupl
     elif window.COLUMNS == _WHOLE_BLOCKS:
         low, high, head_end = tl.cdiv(start, SIZE), end // SIZE, tl.zeros_like(end)
     elif window.COLUMNS == _LISTED_TOKENS:
-        low, high = tl.zeros_like(end), tl.where(end > 0, reveal(window.hidden_block_count) * SIZE, 0)
-    first = reveal(window.hidden_first).to(tl.int32)
-    stop = first + reveal(window.hidden_width).to(tl.int32)
+        low, high = tl.zeros_like(end), tl.where(end > 0, window.block_count * SIZE, 0)
+    first = window.first.to(tl.int32)
+    stop = first + window.width.to(tl.int32)
     low = tl.minimum(tl.maximum(low, first), stop)
     return low, tl.maximum(tl.minimum(high, stop), low), head_end, tail_start
 
 
 @triton.jit
 def _out_pointers(window: tl.tuple, row: tl.tensor, group: tl.tensor) -> tl.tensor:
-    offset = row.to(tl.int64) * reveal(window.hidden_row_stride) + group.to(tl.int64) * reveal(
-        window.hidden_group_stride
-    )
-    return window.out + (offset - reveal(window.hidden_first))
+    offset = row.to(tl.int64) * window.row_stride + group.to(tl.int64) * window.group_stride
+    return window.out + (offset - window.first)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -106,7 +111,7 @@ def _score(
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    count = reveal(rows.hidden_count)
+    count = rows.size
     # Programs that run together differ in their rows, so they share keys in the cache.
     tiles = tl.cdiv(count, ROWS).to(tl.int32)
     tile, split, group = (
@@ -120,7 +125,7 @@ def _score(
     flat_row = row.to(tl.int64) * window.GROUPS + group
     if window.ranges is not None:
         writes, stride = row < tl.where(split == 0, count, 0), count.to(tl.int64) * window.GROUPS
-        tl.store(window.ranges + flat_row, low - reveal(window.hidden_first), writes)
+        tl.store(window.ranges + flat_row, low - window.first, writes)
         tl.store(window.ranges + stride + flat_row, high - low, writes)
         tl.store(window.ranges + 2 * stride + flat_row, low, writes)
 
@@ -148,7 +153,7 @@ def _score(
             at = tl.multiple_of(base, KEYS) + tl.arange(0, KEYS)
             entry, wanted = at, (at >= first) & (at < stop)
             if window.COLUMNS == _LISTED_TOKENS:
-                listed = window.blocks + tl.max(flat_row) * reveal(window.hidden_block_count)
+                listed = window.blocks + tl.max(flat_row) * window.block_count
                 entry = (
                     tl.load(listed + at // window.BLOCK_SIZE, wanted, -1) * window.BLOCK_SIZE + at % window.BLOCK_SIZE
                 )
@@ -181,30 +186,35 @@ def _score(
 def _fill_outside(rows: tl.tuple, window: tl.tuple, pieces: tl.tensor, PIECE: tl.constexpr) -> None:
     flat_row, first = tl.program_id(0) // pieces, tl.program_id(0) % pieces * PIECE
     start, end, _ = visible_range(rows, flat_row // window.GROUPS)
-    if (first < start) | (first + PIECE > end):
-        at = first + tl.arange(0, PIECE)
-        outside = ((at < start) | (at >= end)) & (at < reveal(window.hidden_width))
-        tl.store(_out_pointers(window, flat_row // window.GROUPS, flat_row % window.GROUPS) + at, -INF, outside)
+    while first < window.width:
+        if (first < start) | (first + PIECE > end):
+            at = first + tl.arange(0, PIECE)
+            outside = ((at < start) | (at >= end)) & (at < window.width)
+            tl.store(_out_pointers(window, flat_row // window.GROUPS, flat_row % window.GROUPS) + at, -INF, outside)
+        first += pieces * PIECE
 
 
-def fill_outside(job: Scoring) -> None:
-    count, groups, width = job.out.shape
-    piece = 8192 if gpu(job.out.device).capability else 512
-    pieces = ceil_div(width, piece)
-    _fill_outside[(count * groups * pieces,)](rows_arg(job.query.rows), _window(job), pieces, piece, **FUSED)
+def fill_outside(program: Program, job: Scoring) -> None:
+    count, groups, _ = job.out.shape
+    piece = 8192 if program.gpu.capability else 512
+    pieces = ceil_div(job.planned_width, piece)
+    program.launch_triton(
+        _fill_outside, count * groups * pieces, rows_arg(job.query.rows), _window(job), pieces, piece, **FUSED
+    )
 
 
-def score(job: Scoring) -> None:
-    query, (count, groups, width) = job.query, job.out.shape
+def score(program: Program, job: Scoring) -> None:
+    query, (count, groups, _) = job.query, job.out.shape
     heads, dtype = query.q.shape[1] // groups, product_dtype(query.q.dtype, job.keys)
     query_length = 1 if job.blocks is not None else None if query.batch_invariant else query.rows.query_length
-    vector_bytes = padded_width(job.keys) * max(dtype.itemsize, job.keys.data.element_size())
-    tiles = plan(gpu(job.out.device), count, groups, heads, width, vector_bytes, query_length)
+    vector_bytes = padded_width(job.keys) * max(dtype.itemsize, job.keys.data.dtype.itemsize)
+    tiles = plan(program.gpu, count, groups, heads, job.planned_width, vector_bytes, query_length)
     weight_stride = 0 if query.weights is None else query.weights.stride(0)
     q, constants = readable(query.q), (tl.constexpr(heads), tl.constexpr(query.relu))
-    queries = _Queries(q, q.stride(0), q.stride(1), query.weights, weight_stride, *constants)
-    _score[(ceil_div(count, tiles.rows) * tiles.splits * groups,)](
-        queries,
+    program.launch_triton(
+        _score,
+        ceil_div(count, tiles.rows) * tiles.splits * groups,
+        _Queries(q, q.stride(0), q.stride(1), query.weights, weight_stride, *constants),
         store_arg(job.keys),
         rows_arg(query.rows),
         _window(job),

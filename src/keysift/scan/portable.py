@@ -3,11 +3,12 @@
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from keysift.device.layout import ceil_div
 from keysift.device.triton_args import FUSED
-from keysift.scan.tree import tree_nodes
+from keysift.runtime.program import Program
+from keysift.scan.job import Scan
+from keysift.scan.plan import tree_nodes
+from keysift.sizes import ceil_div
 
 _TILE = 8192
 _WARPS = 8
@@ -112,16 +113,20 @@ def _cumsum(
     tl.store(out + row * out_stride + tile * COLUMNS + column, sums, inside)
 
 
-def cumsum(x: Tensor, exclusive: bool, out: Tensor) -> None:
+def cumsum(program: Program, job: Scan) -> None:
+    x, exclusive, out = job
     rows, length = x.shape
-    columns = next((width for width in _TILE_WIDTHS if width >= length), _TILE)
-    tiles, tile_rows = ceil_div(length, columns), _TILE // columns
+    columns = next((width for width in _TILE_WIDTHS if not program.length.exceeds(width)), _TILE)
+    tiles, tile_rows, scratch = ceil_div(length, columns), _TILE // columns, None
     row_words = tree_nodes(tiles, _FAN_IN.value) * (2 if x.dtype == torch.int64 else 1)
-    scratch = torch.zeros(1 + rows * row_words, dtype=torch.int64, device=x.device) if tiles > 1 else None
+    if program.length.exceeds(_TILE):
+        scratch = program.scratch((1 + rows * row_words,), torch.int64)
+        program.call(torch.Tensor.zero_, scratch)
     bfloat = x.dtype == torch.bfloat16
     if bfloat:
         x, out = x.view(torch.int16), out.view(torch.int16)
-    _cumsum[(ceil_div(rows, tile_rows) * tiles,)](
+    program.launch_triton(
+        _cumsum, ceil_div(rows, tile_rows) * tiles,
         x, out, scratch, x.stride(0), out.stride(0), rows, length, tiles, row_words,
-        EXCLUSIVE=exclusive, BFLOAT=bfloat, ROWS=tile_rows, COLUMNS=columns, num_warps=_WARPS, **FUSED,
+        exclusive, bfloat, tile_rows, columns, num_warps=_WARPS, **FUSED,
     )  # fmt: skip

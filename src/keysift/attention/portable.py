@@ -5,37 +5,35 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from keysift.attention import plan
-from keysift.attention.job import Attention, Result
+from keysift.attention.job import Attention, Merging, Result
 from keysift.attention.triton_result import merge, result_arg, write_result
-from keysift.device.backend import gpu
-from keysift.device.layout import ceil_div, ceil_pow2
-from keysift.device.lookup import pieces
-from keysift.device.triton_args import FUSED, hide, padded_width, product_dtype, rows_arg, store_arg, triton_dtype
+from keysift.buffer import Buffer
+from keysift.device.triton_args import FUSED, padded_width, product_dtype, rows_arg, store_arg, triton_dtype
 from keysift.device.triton_formats import FLOAT_MAX, INF, dot
-from keysift.device.triton_paging import FAR, load_operand, load_values, locate, reveal, visible_range
-
-__all__ = ["attend", "merge"]
+from keysift.device.triton_paging import FAR, load_operand, load_values, locate, visible_range
+from keysift.runtime.program import Length, Program
+from keysift.runtime.triton_build import Varying
+from keysift.sizes import ceil_div, ceil_pow2, pieces
 
 
 class _Logits(NamedTuple):
     """What makes the logits, apart from the keys."""
 
-    q: Tensor
+    q: Buffer
     row_stride: int
     head_stride: int
     scale: float
     softcap: float | None
-    mask: Tensor | None
-    hidden_mask_row_stride: int
-    hidden_mask_head_stride: int
+    mask: Buffer | None
+    mask_row_stride: int
+    mask_head_stride: int
     mask_column_stride: int
-    indices: Tensor | None
-    hidden_index_row_stride: int
-    hidden_index_head_stride: int
-    hidden_width: int
+    indices: Buffer | None
+    index_row_stride: int
+    index_head_stride: int
+    width: int
     KV_HEADS: Any
     GROUP: Any
     HAS_V: Any
@@ -55,13 +53,13 @@ def _logits_arg(job: Attention) -> _Logits:
         job.scale,
         job.softcap,
         job.mask,
-        hide(mask_strides[0]),
-        hide(mask_strides[1]),
+        Varying(mask_strides[0]),
+        Varying(mask_strides[1]),
         mask_strides[2],
         job.indices,
-        hide(index_sizes[0]),
-        hide(index_sizes[1]),
-        hide(index_sizes[2]),
+        Varying(index_sizes[0]),
+        Varying(index_sizes[1]),
+        Varying(index_sizes[2]),
         tl.constexpr(job.k.heads),
         tl.constexpr(job.q.shape[1] // job.k.heads),
         tl.constexpr(job.v is not None),
@@ -151,7 +149,7 @@ def _attend(
     KEYS: tl.constexpr,
 ) -> None:
     """A program takes `ROWS x HEADS` queries of one KV head over one split. Split `s` writes row `s * T + t`."""
-    count = reveal(rows.hidden_count).to(tl.int32)
+    count = rows.size.to(tl.int32)
     HEAD_TILES: tl.constexpr = (logits_arg.GROUP + HEADS - 1) // HEADS
     program = tl.program_id(0)
     head_tile, program = program % HEAD_TILES, program // HEAD_TILES
@@ -166,8 +164,8 @@ def _attend(
     pointers = logits_arg.q + row.to(tl.int64) * logits_arg.row_stride + head * logits_arg.head_stride
     q = _load_queries(pointers, real, k, DTYPE)
     q_rope = _load_queries(pointers + k.DIM, real, rope, DTYPE) if logits_arg.HAS_ROPE else q
-    mask_offset = row.to(tl.int64) * reveal(logits_arg.hidden_mask_row_stride)
-    mask_offset += head * reveal(logits_arg.hidden_mask_head_stride)
+    mask_offset = row.to(tl.int64) * logits_arg.mask_row_stride
+    mask_offset += head * logits_arg.mask_head_stride
     start, end, sequence = visible_range(rows, tl.where(real, row, count))
     queries = (q, q_rope, start, end, mask_offset)
 
@@ -179,7 +177,7 @@ def _attend(
         low, high = tl.min(tl.where(mine, start, FAR)), tl.max(tl.where(mine, end, 0))
         first, stop = low // KEYS * KEYS, high
         if logits_arg.indices is not None:
-            first, stop = tl.zeros_like(low), tl.where(high > 0, reveal(logits_arg.hidden_width).to(tl.int32), 0)
+            first, stop = tl.zeros_like(low), tl.where(high > 0, logits_arg.width.to(tl.int32), 0)
         share = tl.cdiv(tl.cdiv(stop - first, KEYS), splits) * KEYS
         first += split * share
         stop = tl.minimum(first + share, stop)
@@ -197,8 +195,8 @@ def _attend(
             for base in tl.range(even_first, even_stop, KEYS):
                 position = tl.multiple_of(base, KEYS) + tl.arange(0, KEYS)
                 if logits_arg.indices is not None:
-                    listed = logits_arg.indices + first_row.to(tl.int64) * reveal(logits_arg.hidden_index_row_stride)
-                    listed += kv_head.to(tl.int64) * reveal(logits_arg.hidden_index_head_stride)
+                    listed = logits_arg.indices + first_row.to(tl.int64) * logits_arg.index_row_stride
+                    listed += kv_head.to(tl.int64) * logits_arg.index_head_stride
                     position = tl.load(listed + position, position < stop, -1)
                 wanted = (position >= low) & (position < high)
                 state = _add_tile(
@@ -217,8 +215,8 @@ def _attend(
         current = tl.max(waiting)
 
 
-def attend(job: Attention) -> None:
-    facts, (count, heads, dim) = gpu(job.q.device), job.result.out.shape
+def attend(program: Program, job: Attention) -> None:
+    facts, (count, heads, dim) = program.gpu, job.result.out.shape
     stores = [store for store in (job.k, job.v, job.rope) if store is not None]
     dtype = product_dtype(job.q.dtype, *stores)
     sparse, value_width = job.indices is not None, padded_width(job.values)
@@ -229,26 +227,27 @@ def attend(job: Attention) -> None:
         padded_width(job.k) + (0 if job.rope is None else padded_width(job.rope)),
         value_width,
         job.v is None,
-        max(dtype.itemsize, *(store.data.element_size() for store in stores)),
+        max(dtype.itemsize, *(store.data.dtype.itemsize for store in stores)),
     )
     head_tiles = job.k.heads * ceil_div(heads // job.k.heads, tiles.heads)
     splits = plan.plan_splits(
         2 * facts.multiprocessors,
         count,
         ceil_div(count, tiles.rows) * head_tiles,
-        job.rows.limit if job.indices is None else job.indices.shape[2],
+        program.length if job.indices is None else Length(job.indices.shape[2]),
         tiles.keys,
         heads * (dim + 1) * 4,
         plan.invariant_splits(sparse) if job.batch_invariant else 0,
     )
-    for part in pieces(count, splits.rows):
-        piece = job if splits.rows == count else job.cut(part)
+    for piece in map(job.cut, pieces(count, splits.rows)):
         size, result = piece.rows.size, piece.result
         if splits.parts > 1:
-            outs = job.q.new_empty((splits.parts, size, heads, dim), dtype=torch.float32)
-            lses = outs.new_empty(outs.shape[:3])
-            result = Result(outs.flatten(0, 1), lses)
-        _attend[(ceil_div(size, tiles.rows) * splits.parts * head_tiles,)](
+            outs = program.scratch((splits.parts, size, heads, dim), torch.float32)
+            lses = program.scratch(outs.shape[:3], torch.float32)
+            result = Result(outs.flatten(2), lses)
+        program.launch_triton(
+            _attend,
+            ceil_div(size, tiles.rows) * splits.parts * head_tiles,
             _logits_arg(piece),
             *[None if store is None else store_arg(store) for store in (job.k, job.v, job.rope)],
             rows_arg(piece.rows),
@@ -262,4 +261,4 @@ def attend(job: Attention) -> None:
             **FUSED,
         )
         if splits.parts > 1:
-            merge(outs, lses, piece.result)
+            merge(program, Merging(outs, lses, piece.result))

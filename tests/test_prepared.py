@@ -1,4 +1,4 @@
-"""A call that repeats an earlier one's launches gives what planning it afresh gives."""
+"""A call that uses what an earlier one prepared gives what preparing it afresh gives."""
 
 import functools
 import gc
@@ -11,7 +11,7 @@ import torch
 import keysift
 import oracles
 from core.cases import ATTENDERS, INDEXERS, choose
-from keysift.device import backend, nvrtc, replay
+from keysift.runtime import operation
 from keysift.selection import sifting
 from poison import assert_same_bits, placed, poison_allocations
 from scenes import Scene, causal, decode, normal
@@ -21,10 +21,10 @@ pytest_plugins = ["tuned"]
 
 @pytest.fixture
 def planned(monkeypatch):
-    """Counts the launches that were not replayed."""
+    """Counts the programs that are prepared."""
     poison_allocations(monkeypatch)
-    with mock.patch.object(nvrtc.Kernel, "launch", autospec=True, side_effect=nvrtc.Kernel.launch) as launch:
-        yield launch
+    with mock.patch.object(operation, "Prepared", side_effect=operation.Prepared) as prepared:
+        yield prepared
 
 
 def cumsum(device):
@@ -37,20 +37,19 @@ def topk(device):
     return lambda: keysift.topk(scores, 50, lengths=lengths, return_scores=True)
 
 
-def indexing(operation, *arguments, **keywords):
+def indexing(function, *arguments, **keywords):
     def build(device):
         scene = Scene(device, decode(700, 700), 64)
         q, store, _, options = INDEXERS["v32"].inputs(scene, exact=False)
-        if operation is keysift.hisa_select:
+        if function is keysift.hisa_select:
             options["pooled"] = keysift.pool_keys(store, scene.rows, block_size=keywords["block_size"])
-        return lambda: operation(q, store, scene.rows, *arguments, **keywords, **options)
+        return lambda: function(q, store, scene.rows, *arguments, **keywords, **options)
 
     return build
 
 
 def scores(device):
-    run = indexing(keysift.index_scores, fill=False)(device)
-    return lambda: run()[..., :700]
+    return indexing(keysift.index_scores)(device)
 
 
 def qsa(device):
@@ -91,7 +90,7 @@ CALLS = {
 def test_other_tensors_of_the_same_shapes_are_not_planned_again(tuned_device, planned, name):
     first, second = CALLS[name](tuned_device), CALLS[name](tuned_device)
     expected = second()
-    replay.REPLAYS.clear()
+    operation.CALLS.clear()
     earlier = first()
     planned.reset_mock()
     assert_same_bits(second(), expected)
@@ -100,7 +99,7 @@ def test_other_tensors_of_the_same_shapes_are_not_planned_again(tuned_device, pl
 
 
 @pytest.mark.ragged
-def test_a_sifted_selection_is_replayed_with_its_retries(tuned_device, planned, monkeypatch):
+def test_a_sifted_selection_is_prepared_once_with_its_retries(tuned_device, planned, monkeypatch):
     monkeypatch.setattr(sifting, "_L2_SCORES", 0)
     monkeypatch.setattr(sifting, "_depth", lambda k: 1)
     for _ in range(2):
@@ -108,22 +107,22 @@ def test_a_sifted_selection_is_replayed_with_its_retries(tuned_device, planned, 
         q, store, keys, options = INDEXERS["v32"].inputs(scene)
         actual = keysift.select(q, store, scene.rows, 500, return_scores=True, **options)
         oracles.assert_equal(actual, oracles.select(scene, q, keys, 500, **options))
-    assert planned.call_count == 6
+    assert planned.call_count == 1
 
 
 @pytest.mark.ragged
 @pytest.mark.parametrize("spans", [decode(*range(300, 320)), causal((9, 300), (11, 200))], ids=["decode", "prefill"])
-def test_pieces_of_the_rows_are_replayed(tuned_device, planned, spans):
+def test_pieces_of_the_rows_are_prepared_once(tuned_device, planned, spans):
     for _ in range(2):
         scene = Scene(tuned_device, spans, 64, capacity=32768)
         q, store, keys, options = INDEXERS["v32"].inputs(scene)
         actual = keysift.select(q, store, scene.rows, 50, return_scores=True, max_scratch_bytes=1 << 20, **options)
         oracles.assert_equal(actual, oracles.select(scene, q, keys, 50, **options))
-    assert planned.call_count == 3 * 2
+    assert planned.call_count == 1
 
 
 @pytest.mark.ragged
-def test_a_replay_discards_whole_lines_wherever_its_scratch_was_allocated(tuned_device, planned):
+def test_a_call_discards_whole_lines_wherever_its_scratch_was_allocated(tuned_device, planned):
     scene = Scene(tuned_device, decode(*[512] * 8), 64, capacity=512)
     q, store, keys, options = INDEXERS["v32"].inputs(scene)
     expected, _ = oracles.select(scene, q, keys, 50, **options)
@@ -131,7 +130,7 @@ def test_a_replay_discards_whole_lines_wherever_its_scratch_was_allocated(tuned_
         with mock.patch.object(torch, "empty", functools.partial(placed, into_line)):
             actual = keysift.select(q, store, scene.rows, 50, **options)
         oracles.assert_equal(actual, expected)
-    assert planned.call_count == 2
+    assert planned.call_count == 1
 
 
 def test_out_is_written_and_returned_even_when_it_is_the_input(tuned_device, planned):
@@ -140,34 +139,80 @@ def test_out_is_written_and_returned_even_when_it_is_the_input(tuned_device, pla
         out, expected = x if in_place else torch.empty_like(x), x.cumsum(0)
         assert keysift.cumsum(x, out=out) is out
         assert torch.equal(out, expected)
-    assert planned.call_count == 2
+    assert planned.call_count == 1
 
 
-def test_a_call_that_copies_an_argument_is_never_replayed(tuned_device):
+def test_an_argument_that_must_be_copied_is_copied_each_time(tuned_device, planned):
     for _ in range(3):
         scores = torch.randn(2, 200, device=tuned_device)[:, ::2]
         assert torch.equal(keysift.topk(scores, 1), scores.argmax(1, keepdim=True))
+    assert planned.call_count == 1
 
 
-def test_a_call_that_runs_a_portable_kernel_too_is_never_replayed(tuned_device, planned):
-    for _ in range(2):
-        assert indexing(keysift.index_scores)(tuned_device)()[..., 700:].isneginf().all()
-    assert planned.call_count == 2
-
-
-def test_another_alignment_stride_or_switch_is_planned_afresh(tuned_device, planned, monkeypatch):
-    buffer = torch.randn(600, device=tuned_device)
-    views = [buffer[:512].view(2, 256), buffer[1:513].view(2, 256), buffer.view(2, 300)[:, :256]]
-    for scores in views:
+def test_another_alignment_or_switch_is_prepared_afresh(device, planned, monkeypatch):
+    buffer = torch.randn(600, device=device)
+    for scores in (buffer[:512].view(2, 256), buffer[1:513].view(2, 256)):
         assert torch.equal(keysift.topk(scores, 1), scores.argmax(1, keepdim=True))
-    assert planned.call_count == len(views)
-    monkeypatch.setenv(backend.SWITCH, "torch")
-    with (
-        mock.patch.object(nvrtc.Kernel, "_submit") as submit,
-        mock.patch.object(backend, "attempt", return_value=False),
-    ):
-        keysift.topk(views[0], 1)
-    assert not submit.called
+    monkeypatch.setenv("KEYSIFT_KERNELS", "portable" if device.type == "cpu" else "torch")
+    keysift.topk(scores, 1)
+    assert planned.call_count == 3
+
+
+@pytest.mark.ragged
+def test_widths_and_strides_are_bound_by_each_call(device, planned):
+    for width, stride, pages in ((300, 300, 80), (401, 404, 101), (333, 1000, 120)):
+        scores = torch.randn(3, stride, device=device)[:, :width]
+        table = torch.randint(1000, (3, pages), device=device, dtype=torch.int32).repeat(1, 4)[:, :pages]
+        best = scores.topk(7).indices.sort().values
+        actual = keysift.topk(scores, 7, page_table=table, page_size=4)
+        oracles.assert_equal(actual, table.gather(1, best // 4) * 4 + best % 4)
+    assert planned.call_count == 1
+
+
+@pytest.mark.ragged
+def test_max_length_and_the_page_table_are_bound_by_each_call(device, planned):
+    scene = Scene(device, decode(512, 512), 64, capacity=1024)
+    q, store, keys, options = INDEXERS["v32"].inputs(scene)
+    attending, kv, *cached = ATTENDERS["mla-16-fp8"].inputs(scene)
+    indices, _ = choose(scene, 1, 70)
+    planned.reset_mock()
+    for max_length, pages in ((300, 8), (511, 12), (1000, 8), (257, 16)):
+        table = scene.rows.page_table[:, :pages].clone()
+        rows = keysift.Rows(scene.rows.ends, page_table=table, max_length=max_length)
+        now = scene.with_spans(decode(*[min(max_length, 512)] * 2))
+        oracles.assert_equal(
+            keysift.select(q, store, rows, 50, **options), oracles.select(now, q, keys, 50, **options)[0]
+        )
+        scores = keysift.index_scores(q, store, rows, **options)
+        assert scores.shape[2] == max_length
+        assert scores.isneginf().sum() == 2 * max(max_length - 512, 0)
+        actual = keysift.sparse_attention(attending, kv, rows, indices, return_lse=True)
+        oracles.assert_attention_close(actual, oracles.attention(now, attending, *cached, indices), attending.dtype)
+    assert planned.call_count == 3
+
+
+@pytest.mark.ragged
+def test_a_max_length_of_zero(device):
+    scene = Scene(device, decode(70, 70), 64)
+    rows = keysift.Rows(scene.rows.ends, page_table=scene.rows.page_table, max_length=0)
+    q, store, _, options = INDEXERS["v32"].inputs(scene)
+    assert (keysift.select(q, store, rows, 50, **options) == -1).all()
+    for name in ("mla-16-fp8", "qwen"):
+        q, kv, _, _ = ATTENDERS[name].inputs(scene)
+        assert not keysift.paged_attention(q, kv, rows).any()
+
+
+def test_checks_of_lengths_run_in_every_call():
+    q, keys, ends = torch.zeros(1, 1, 8), torch.zeros(100, 1, 8), torch.tensor([5])
+    calls = {
+        "mask": lambda rows: keysift.paged_attention(q, keys, rows, mask=torch.zeros(8)),
+        "out": lambda rows: keysift.index_scores(q, keys, rows, out=torch.zeros(1, 1, 8)),
+        "block_topk": lambda rows: keysift.hisa_select(q, keys, rows, 4, block_size=8, block_topk=1),
+    }
+    for name, call in calls.items():
+        call(keysift.Rows(ends, max_length=8))
+        with pytest.raises(ValueError, match=name):
+            call(keysift.Rows(ends, max_length=9))
 
 
 def test_what_was_refused_is_still_refused(tuned_device):
@@ -181,13 +226,13 @@ def test_what_was_refused_is_still_refused(tuned_device):
         keysift.topk(scores, 1)
 
 
-def test_replays_are_bounded_and_hold_no_tensor(tuned_device, monkeypatch):
-    monkeypatch.setattr(replay, "_MOST_LAUNCHES", 2)
+def test_what_is_kept_is_bounded_and_holds_no_tensor(tuned_device, monkeypatch):
+    monkeypatch.setattr(operation, "_MOST_STEPS", 5)
     storages = []
-    for width in range(100, 105):
-        scores = torch.randn(1, width, device=tuned_device)
+    for rows in range(1, 8):
+        scores = torch.randn(rows, 100, device=tuned_device)
         storages += [weakref.ref(x.untyped_storage()) for x in (scores, keysift.topk(scores, 3))]
-        assert 0 < len(replay.REPLAYS) <= 2
+        assert len(operation.CALLS) <= 3
     del scores
     gc.collect()
     assert not any(storage() is not None for storage in storages)

@@ -5,15 +5,13 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from keysift.device.backend import gpu
-from keysift.device.layout import ceil_div, ceil_pow2
 from keysift.device.triton_args import UNFUSED, padded_width, rows_arg, store_arg
 from keysift.device.triton_formats import narrow
 from keysift.device.triton_paging import data_pointers, load_values, locate, scale_pointers, visible_range
-from keysift.quant.formats import CODE_LIMITS, scale_limit
-from keysift.rows import BoundRows
+from keysift.quant.job import Appending, Pooling
+from keysift.runtime.program import Program
+from keysift.sizes import ceil_div, ceil_pow2, round_length
 from keysift.store import Tokens
 
 _TILE_ELEMENTS = 4096
@@ -32,12 +30,9 @@ class _Format(NamedTuple):
 
 
 def _format(store: Tokens, pow2_scale: bool) -> _Format:
-    groups = max(store.groups, 1)
-    limit = 0.0 if store.scale is None else scale_limit(store.scale.dtype, pow2_scale)
+    groups, limits = max(store.format.groups, 1), (store.format.code_limit, store.format.scale_limit(pow2_scale))
     fields = (store.dim // groups, ceil_pow2(store.dim // groups), ceil_pow2(groups))
-    return _Format(
-        *map(tl.constexpr, (*fields, CODE_LIMITS.get(store.data.dtype, 0.0), limit, store.has_fixed_scale, pow2_scale))
-    )
+    return _Format(*map(tl.constexpr, (*fields, *limits, store.has_fixed_scale, pow2_scale)))
 
 
 @triton.jit
@@ -122,10 +117,13 @@ def _append(
     _write(store, form, page, slot, head, present, values.to(tl.float32))
 
 
-def append(x: Tensor, store: Tokens, rows: BoundRows | None, pow2_scale: bool) -> None:
+def append(program: Program, job: Appending) -> None:
+    x, store, rows, pow2_scale = job
     count, heads, dim = x.shape
     vectors = max(_TILE_ELEMENTS // 2 // ceil_pow2(dim), 1)
-    _append[(ceil_div(count * heads, vectors),)](
+    program.launch_triton(
+        _append,
+        ceil_div(count * heads, vectors),
         x,
         *x.stride()[:2],
         count,
@@ -190,15 +188,22 @@ def _count_blocks(rows: tl.tuple, block_counts: tl.tensor, BLOCK_SIZE: tl.conste
     tl.atomic_max(block_counts + sequence, end // BLOCK_SIZE, matters, sem="relaxed")
 
 
-def pool(keys: Tokens, rows: BoundRows, block_size: int, update: bool, pow2_scale: bool, out: Tokens) -> None:
-    owners, lanes, block_counts, device = rows.size, 1, None, keys.data.device
+def pool(program: Program, job: Pooling) -> None:
+    keys, rows, block_size, update, pow2_scale, out = job
+    owners, lanes, block_counts = rows.size, 1, None
     if not update:
         owners = max(rows.sequence_count, 1)
-        block_counts = torch.zeros(owners, dtype=torch.int32, device=device)
-        _count_blocks[(ceil_div(rows.size, 256),)](rows_arg(rows), block_counts, block_size, 256, **UNFUSED)
-        lanes = min(rows.limit // block_size, ceil_div(16 * gpu(device).multiprocessors, min(owners, 4)))
+        block_counts = program.scratch((owners,), torch.int32)
+        program.call(torch.Tensor.zero_, block_counts)
+        program.launch_triton(
+            _count_blocks, ceil_div(rows.size, 256), rows_arg(rows), block_counts, block_size, 256, **UNFUSED
+        )
+        most = ceil_div(16 * program.gpu.multiprocessors, min(owners, 4))
+        lanes = program.length.ask(lambda n: min(round_length(n) // block_size, most))
     tokens = min(ceil_pow2(block_size), max(2 * _TILE_ELEMENTS // padded_width(keys), 1))
-    _pool[(owners * lanes * keys.heads,)](
+    program.launch_triton(
+        _pool,
+        owners * lanes * keys.heads,
         store_arg(keys),
         rows_arg(rows),
         store_arg(out, written=True),

@@ -3,11 +3,11 @@
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from keysift.device.backend import gpu
 from keysift.device.triton_args import FUSED
 from keysift.ranking.job import ABSENT_BITS, Ranking
+from keysift.ranking.plan import planned_width
+from keysift.runtime.program import Program
 
 _BINS = tl.constexpr(256)
 _ABSENT = tl.constexpr(ABSENT_BITS)
@@ -15,6 +15,7 @@ _INFINITY_BITS = {torch.float32: 0x7F800000, torch.bfloat16: 0x7F80, torch.float
 
 # A slice's histograms take 4 KiB of scratch, a thirty-second of its scores.
 _SHORTEST_SLICE = 32768
+_TILE = 2048
 
 
 @triton.jit
@@ -184,23 +185,18 @@ def _rank(
         at += slices * TILE
 
 
-def _row_stride(x: Tensor | None) -> int:
-    return 0 if x is None else x.stride(0)
-
-
-def rank(job: Ranking) -> None:
-    (rows, width), device, size = job.scores.shape, job.scores.device, job.scores.element_size()
-    slices = max(min(gpu(device).multiprocessors // rows, width // _SHORTEST_SLICE), 1)
-    histograms = (
-        torch.empty((rows, size, slices, _BINS.value), dtype=torch.int32, device=device) if slices > 1 else None
-    )
+def rank(program: Program, job: Ranking) -> None:
+    (rows, width), size = job.scores.shape, job.scores.dtype.itemsize
+    slices = max(min(program.gpu.multiprocessors // rows, planned_width(program, job) // _SHORTEST_SLICE), 1)
+    histograms = program.scratch((rows, size, slices, _BINS.value), torch.int32) if slices > 1 else None
+    strides = [0 if x is None else x.stride(0) for x in (job.scores, job.indices, job.values, job.page_table)]
     table_shape = (0, 0) if job.page_table is None else job.page_table.shape
     for phase in range(0 if slices > 1 else size, size + 1):
-        _rank[(rows * slices,)](
+        program.launch_triton(
+            _rank, rows * slices,
             job.scores.view(torch.int32 if size == 4 else torch.int16), job.indices, job.values,
             job.lengths, job.starts, job.offsets, job.page_table, job.sequences, job.out_rows, histograms,
-            *map(_row_stride, (job.scores, job.indices, job.values, job.page_table)), *table_shape,
-            len(job.indices), width, job.indices.shape[1], job.page_size,
+            *strides, *table_shape, job.indices.shape[0], width, job.indices.shape[1], job.page_size,
             int(job.skip_absent and size == 4), slices, phase,
-            BITS=8 * size, INFINITY=_INFINITY_BITS[job.scores.dtype], TILE=2048, num_warps=8, **FUSED,
+            8 * size, _INFINITY_BITS[job.scores.dtype], _TILE, num_warps=8, **FUSED,
         )  # fmt: skip

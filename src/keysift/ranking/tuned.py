@@ -1,0 +1,122 @@
+"""The Hopper top-k kernels."""
+
+from dataclasses import dataclass
+
+import torch
+
+from keysift.buffer import Buffer, late
+from keysift.device.struct_args import matrix_struct
+from keysift.ranking.job import ABSENT_BITS, Ranking
+from keysift.ranking.plan import CAPACITY, Plan, plan_ranking, planned_width, sample_depth
+from keysift.runtime.nvrtc import Config
+from keysift.runtime.program import Declined, Program, Struct
+from keysift.sizes import ceil_div
+
+_FORMATS = {torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"}
+_LINE_BYTES = 128
+
+
+@dataclass(frozen=True)
+class ShortConfig(Config):
+    source = "ranking/topk_short.cu"
+    format: str
+    score_bytes: int
+    threads: int
+    items: int
+    resident: int
+    digit_bits: int
+    discard: bool
+
+
+@dataclass(frozen=True)
+class LongConfig(ShortConfig):
+    source = "ranking/topk_long.cu"
+    clustered: bool
+    capacity: int = CAPACITY
+
+
+class ListConfig(ShortConfig):
+    source = "ranking/topk_list.cu"
+
+
+def _shape(dtype: torch.dtype, plan: Plan) -> tuple[str, int, int, int, int, int]:
+    return _FORMATS[dtype], dtype.itemsize, plan.threads, plan.items, plan.resident, plan.digit_bits
+
+
+def _ints(x: Buffer | None) -> Struct:
+    """The `Ints` of row.cuh."""
+    return x, x is not None and x.dtype == torch.int64
+
+
+def _job_struct(job: Ranking) -> Struct:
+    """The `Job` of row.cuh."""
+    (rows, width), size, table = job.scores.shape, job.scores.dtype.itemsize, job.page_table
+    return (
+        *matrix_struct(job.scores),
+        late(lambda stride, width: ((rows - 1) * stride + width) * size, job.scores.stride(0), width),
+        width,
+        *matrix_struct(job.indices),
+        job.indices.shape[1],
+        *matrix_struct(job.values),
+        *_ints(job.lengths),
+        *_ints(job.starts),
+        *_ints(job.offsets),
+        *_ints(job.sequences),
+        *_ints(table),
+        *((0, 0, 0, 0) if table is None else (table.stride(0), *table.shape, job.page_size)),
+        *_ints(job.out_rows),
+        job.indices.shape[0],
+        ABSENT_BITS if job.skip_absent else 0,
+    )
+
+
+def _may_discard(job: Ranking) -> bool:
+    """L2 discards whole lines, so a row must share none with other data."""
+    return job.discardable and job.scores.is_aligned(_LINE_BYTES)
+
+
+def _plan(program: Program, job: Ranking) -> Plan | None:
+    width = planned_width(program, job, 0 if job.scores.is_aligned(4 * job.scores.dtype.itemsize) else 3)
+    return plan_ranking(program.gpu, job.scores.shape[0], width, job.indices.shape[1])
+
+
+def discards(program: Program, job: Ranking) -> bool:
+    """Whether `rank` will drop the scores from L2, so that they are never written back."""
+    return "cuda" not in program.barred and _may_discard(job) and _plan(program, job) is not None
+
+
+def rank(program: Program, job: Ranking, wanted: Buffer | None = None) -> None:
+    """With a long plan, rows that have 0 in `wanted` are left as they are."""
+    plan, rows, k = _plan(program, job), job.scores.shape[0], job.indices.shape[1]
+    if plan is None:
+        raise Declined(f"k is {k}, and the tuned top-k takes more than {CAPACITY // 2} only from up to 32768 scores")
+    shape, discard = _shape(job.scores.dtype, plan), _may_discard(job)
+    geometry = ((plan.cluster, rows) if plan.cluster > 1 else (rows,), plan.threads, plan.shared_bytes, plan.cluster)
+    if plan.long:
+        config, share = LongConfig(*shape, discard, clustered=plan.cluster > 1), ceil_div(1 << 32, plan.cluster)
+        program.launch(config, *geometry, job=_job_struct(job), depth=sample_depth(k), share=share, wanted=wanted)
+    else:
+        program.launch(ShortConfig(*shape, discard), *geometry, job=_job_struct(job))
+
+
+def rank_lists(program: Program, job: Ranking, lists: Buffer, sizes: Buffer, retry_ends: Buffer) -> None:
+    """Ranks the lists that scoring has sifted, in the place of `job.scores`, for `k` up to a quarter of their capacity.
+
+    A row whose list overflowed or came short is not written. `retry_ends` gets its end, and 0 for the other rows. All
+    buffers are contiguous.
+    """
+    plan = Plan(True, 512, CAPACITY // 512, 2)
+    program.launch(
+        ListConfig(*_shape(torch.float32, plan), discard=False),
+        (sizes.shape[0],),
+        plan.threads,
+        plan.shared_bytes,
+        lists=lists,
+        sizes=sizes,
+        starts=job.starts,
+        lengths=job.lengths,
+        indices=job.indices,
+        values=job.values,
+        k=job.indices.shape[1],
+        retry_ends=retry_ends,
+    )

@@ -1,0 +1,1 @@
+"""How a call reaches a device: check, prepare, bind, launch. operation.py is the way in."""

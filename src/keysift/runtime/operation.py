@@ -1,0 +1,186 @@
+"""The path of every call. Checking and preparing depend only on static facts, so they are cached by those."""
+
+import bisect
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from keysift.buffer import Buffer, Late
+from keysift.runtime import backend
+from keysift.runtime.explain import EXPLAINING, Record
+from keysift.runtime.loader import loader
+from keysift.runtime.prepared import LaunchFailed, Prepared, allocator
+from keysift.runtime.program import Job, Program
+from keysift.runtime.signature import Signature
+from keysift.runtime.warm_up import LONGEST, WARMING, Request
+
+_MOST_STEPS = 16384  # in all the programs that are kept
+
+_library = torch.library.Library("keysift", "DEF")
+
+
+class Checked(NamedTuple, Generic[Job]):
+    """What a check makes of an operation's arguments."""
+
+    job: Job
+    results: tuple[Buffer | None, ...]  # the buffers that the job writes
+    length: Any = 0  # the one that `Program.length` stands for
+    condition: object = None  # if it is late, a check of lengths that raises when it is read
+
+
+def _new_results(checked: Checked[Any]) -> list[Buffer | None]:
+    return [x if x and x.base is None else None for x in checked.results]
+
+
+class _Call:
+    """All calls with the same static facts."""
+
+    def __init__(self, checked: Checked[Any], device: torch.device) -> None:
+        self.checked, self.device = checked, device
+        self.results = _new_results(checked)
+        self.gpu_index = device.index if device.type == "cuda" else None
+        self.length = checked.length.of if isinstance(checked.length, Late) else lambda values: checked.length
+        self.condition = checked.condition.of if isinstance(checked.condition, Late) else None
+        self.prepared: list[Prepared] = []  # in the order of their lengths
+        self.latest: Prepared | None = None
+
+
+class _Calls(dict[tuple[Any, ...], _Call]):
+    steps = 0
+
+    def clear(self) -> None:
+        super().clear()
+        self.steps = 0
+
+    def make_room(self, steps: int) -> None:
+        if self.steps + steps > _MOST_STEPS:
+            self.clear()
+        self.steps += steps
+
+
+CALLS = _Calls()
+
+
+class Operation(Generic[Job]):
+    """A public operation, which is also the operator `keysift::<name>`. Calling it gives a list of its results.
+
+    Args:
+        check: takes the arguments, with buffers for tensors. Its annotations say how each is flattened.
+        prepare: adds the job's steps to a program.
+        results: how many there are. One that is not asked for, or that the caller gave, comes back unspecified.
+        writes: the parameter that it writes, if that is given. The operator is then `keysift::<name>_out`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        check: Callable[..., Checked[Job]],
+        prepare: Callable[[Program, Job], None],
+        results: int,
+        writes: str | None = None,
+    ) -> None:
+        self.name, self._check, self._prepare = name, check, prepare
+        self._signature = Signature(check)
+        self._first = next(iter(self._signature.kinds))
+        self._written = list(self._signature.kinds).index(writes) if writes else None
+        self._functional = self._register(name, None, results) if results else None
+        self._mutating = self._register(f"{name}_out", writes, results) if writes else None
+
+    def __call__(self, *arguments: Any) -> Any:
+        # Unless someone is tracing, skip the operator: boxing thirty arguments costs more than a launch.
+        if not (torch.compiler.is_compiling() or is_in_torch_dispatch_mode()):
+            return self._run(self._signature.flatten(arguments, False))
+        writes = self._written is not None and arguments[self._written] is not None
+        results = (self._mutating if writes else self._functional)(*self._signature.flatten(arguments, True))  # type: ignore[misc]
+        return (results,) if isinstance(results, torch.Tensor) else results
+
+    def _run(self, leaves: Sequence[Any]) -> list[Any]:
+        # 1. Check, and make the job.
+        facts, values = self._signature.describe(leaves)
+        key = (self, backend.raw_setting(), torch.is_grad_enabled(), *facts)
+        try:
+            call = CALLS.get(key)
+        except TypeError:  # an argument has no hash, and the check will name it
+            call = None
+        if call is None:
+            checked = self._check(*self._signature.outline(leaves, facts))
+            CALLS.make_room(1)
+            call = CALLS[key] = _Call(checked, leaves[0].device)
+        if call.gpu_index is not None and call.gpu_index != torch._C._cuda_getDevice():
+            with torch.cuda.device(call.device):
+                return self._run(leaves)
+        values.append(length := call.length(values))
+        if call.condition:
+            call.condition(values)
+        if (requests := WARMING.get()) is not None:
+            return self._warm(call, values, requests)
+
+        # 2. Prepare.
+        prepared = call.latest
+        if prepared is None or length not in prepared.lengths:
+            prepared = call.latest = self._find(call, length) or self._load(call, length, len(values))
+
+        # 3 and 4. Bind and launch.
+        try:
+            results = prepared(leaves, values)
+        except LaunchFailed:
+            CALLS.clear()
+            return self._run(leaves)
+        for records in EXPLAINING.get():
+            records.append(Record(self.name, prepared.backend, [*prepared.kernels], prepared.reason))
+        return results
+
+    def _program(self, call: _Call, length: int) -> Program:
+        kernels = loader(call.device)
+        program = Program(call.device, kernels.gpu, backend.barred(call.device, self._first), kernels.failures, length)
+        self._prepare(program, call.checked.job)
+        return program
+
+    def _expect_tuned(self, program: Program) -> Program:
+        is_strict = backend.setting() == "tuned" and program.gpu.capability
+        if is_strict and any(each.declined == "cuda" for each in program.fallbacks):
+            raise RuntimeError(
+                f"{backend.SWITCH} is 'tuned', but {self.name} would leave its tuned kernel: {program.reason}"
+            )
+        return program
+
+    def _find(self, call: _Call, length: int) -> Prepared | None:
+        at = bisect.bisect_right(call.prepared, length, key=lambda each: each.lengths.start)
+        return call.prepared[at - 1] if at and length in call.prepared[at - 1].lengths else None
+
+    def _load(self, call: _Call, length: int, value_count: int) -> Prepared:
+        while not loader(call.device).load((program := self._expect_tuned(self._program(call, length))).launches):
+            pass
+        prepared = Prepared(program, call.results, call.checked.length, value_count)
+        CALLS.make_room(prepared.size)
+        bisect.insort(call.prepared, prepared, key=lambda each: each.lengths.start)
+        return prepared
+
+    def _warm(self, call: _Call, values: list[Any], requests: dict[object, Request]) -> list[Any]:
+        program = self._expect_tuned(self._program(call, values[-1]))
+        if "triton" not in program.barred or "cuda" not in program.barred:
+            longest = max(values[-1], requests[call].longest if call in requests else LONGEST)
+            requests[call] = Request(call.device, functools.partial(self._program, call), longest)
+        for records in EXPLAINING.get():
+            kernels = [launch.build.name for launch in program.launches]
+            records.append(Record(self.name, program.backend, kernels, program.reason))
+        # Zeros, as the caller's own code may index with them.
+        return [x and allocator(x)(values).zero_() for x in call.results]
+
+    def _register(self, name: str, written: str | None, results: int) -> Any:
+        def packed(found: Sequence[Any], first: torch.Tensor) -> Any:
+            tensors = tuple(first.new_empty(0) if x is None else x for x in found)  # an operator cannot return None
+            return tensors[0] if results == 1 else tensors or None
+
+        def fake(*leaves: Any) -> Any:
+            found = _new_results(self._check(*self._signature.outline(leaves, None)))
+            return packed([x and allocator(x)([]) for x in found], leaves[0])
+
+        schema = f"{name}({self._signature.schema(written)}) -> ({', '.join(['Tensor'] * results)})"
+        _library.define(schema, tags=(torch.Tag.needs_exact_strides,))
+        _library.impl(name, lambda *leaves: packed(self._run(leaves), leaves[0]), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"keysift::{name}", fake, lib=_library)
+        return getattr(torch.ops.keysift, name).default

@@ -1,0 +1,191 @@
+"""What preparing a job gives: its steps and its scratch, on buffers, and why any faster kernel declined it."""
+
+import bisect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from keysift.buffer import SCRATCH_ALIGNMENT, VECTOR_BYTES, Buffer, Late
+from keysift.runtime.backend import BACKENDS, Backend, Gpu
+from keysift.runtime.driver import TensorMap
+from keysift.runtime.nvrtc import Config, CudaBuild
+from keysift.runtime.triton_build import TritonBuild, specialize
+
+Job = TypeVar("Job")
+MaybeBuffer = TypeVar("MaybeBuffer", bound=Buffer | None)
+Build = CudaBuild | TritonBuild
+Word = int | float | Buffer | Late | TensorMap | None
+Struct = tuple[Word, ...]
+
+
+class Length:
+    """A length that plans ask about, and never see. Their answers then hold for every length in `range`."""
+
+    def __init__(self, value: int) -> None:
+        self._value = value
+        self.range = range(1 << 62)
+
+    def ask(self, question: Callable[[int], int]) -> int:
+        """`question` must not fall as the length grows."""
+        answer = question(self._value)
+        first = bisect.bisect_left(self.range, answer, hi=self._value - self.range.start, key=question)
+        self.range = self.range[first : bisect.bisect_right(self.range, answer, first, key=question)]
+        return answer
+
+    def exceeds(self, length: int) -> bool:
+        return bool(self.ask(lambda n: n > length))
+
+
+class Launch(NamedTuple):
+    build: Build
+    grid: tuple[int, ...]
+    threads: int
+    shared_bytes: int
+    cluster: int
+    words: Sequence[Word]
+
+
+class TorchStep(NamedTuple):
+    """`function` is called with a tensor for each buffer, and a number for each `Late`."""
+
+    function: Callable[..., object]
+    arguments: tuple[Any, ...]
+
+
+class Declined(Exception):
+    """A kernel does not take a job. It gives the reason, unless the job is of another kernel's kind."""
+
+
+def require(condition: object, reason: str = "") -> None:
+    if not condition:
+        raise Declined(reason)
+
+
+class Kernel(NamedTuple, Generic[Job]):
+    backend: Backend
+    prepare: Callable[["Program", Job], None]  # adds its steps, or raises `Declined`
+
+
+def in_torch(function: Callable[[Any], None]) -> Kernel[Any]:
+    return Kernel("torch", lambda program, job: program.call(function, job))
+
+
+class Fallback(NamedTuple):
+    declined: Backend
+    reason: str
+    used: Backend
+
+
+class Program:
+    """Kernels add to it, and it touches no device.
+
+    Args:
+        barred: the back ends that cannot be used, with the reasons.
+        failures: the same for single builds.
+        length: the one that changes from call to call: the rows' limit, or the width of a top-k.
+    """
+
+    def __init__(
+        self, device: torch.device, gpu: Gpu, barred: Mapping[Backend, str], failures: Mapping[Build, str], length: int
+    ) -> None:
+        self.device, self.gpu, self.barred, self._failures = device, gpu, barred, failures
+        self.length = Length(length)
+        self.steps: list[Launch | TorchStep] = []
+        self.fallbacks: list[Fallback] = []
+        self._used: list[Backend] = []
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
+    @property
+    def backend(self) -> Backend:
+        """The slowest that a job fell back to or, with no fallback, the fastest in use."""
+        if self.fallbacks:
+            return max((each.used for each in self.fallbacks), key=BACKENDS.index)
+        return min(self._used or BACKENDS[-1:], key=BACKENDS.index)
+
+    @property
+    def reason(self) -> str | None:
+        return "; ".join(dict.fromkeys(each.reason for each in self.fallbacks)) or None
+
+    def run(self, kernels: Sequence[Kernel[Job]], job: Job) -> None:
+        """Adds the steps of the first kernel that takes `job`."""
+        reasons: dict[Backend, str] = {}
+        for kernel in kernels:
+            if (reason := self.attempt(kernel, job)) is None:
+                reasons.pop(kernel.backend, None)
+                self.fallbacks += [Fallback(*each, kernel.backend) for each in reasons.items()]
+                return
+            if reason:
+                reasons[kernel.backend] = reason
+
+    def attempt(self, kernel: Kernel[Job], job: Job) -> str | None:
+        """None if the kernel has added its steps, and otherwise why it has added none."""
+        if kernel.backend in self.barred:
+            return self.barred[kernel.backend]
+        before = len(self.steps)
+        try:
+            kernel.prepare(self, job)
+        except Declined as declined:
+            del self.steps[before:]
+            return str(declined)
+        self._used.append(kernel.backend)
+        return None
+
+    def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> Buffer:
+        """Unwritten memory, which other scratch shares before the first step that uses it and after the last."""
+        return Buffer.new(shape, dtype, self.device, SCRATCH_ALIGNMENT)
+
+    def launch(
+        self,
+        config: Config,
+        grid: tuple[int, ...],
+        threads: int,
+        shared_bytes: int = 0,
+        cluster: int = 1,
+        /,
+        **fields: Word | Struct,
+    ) -> None:
+        """`fields` fill `Args` in order: buffers and None as pointers, floats as doubles, tuples as nested structs."""
+        words = [word for field in fields.values() for word in (field if isinstance(field, tuple) else (field,))]
+        size = sum(TensorMap.BYTES if type(word) is TensorMap else 8 for word in words)
+        self._add(Launch(CudaBuild(config, tuple(fields), size), grid, threads, shared_bytes, cluster, words))
+
+    def launch_triton(self, kernel: Any, programs: int, /, *arguments: Any, num_warps: int = 4, **options: Any) -> None:
+        from triton import JITFunction
+
+        options["num_warps"] = num_warps
+        if not isinstance(kernel, JITFunction):  # the interpreter
+            return self.call(lambda *given: kernel[(programs,)](*given, **options), *arguments)
+        build, words = specialize(kernel, self.gpu.capability, arguments, options)
+        self._add(Launch(build, (programs,), 32 * num_warps, 0, 1, words))
+
+    def _add(self, launch: Launch) -> None:
+        if self._failures and launch.build in self._failures:
+            raise Declined(self._failures[launch.build])
+        self.steps.append(launch)
+
+    def call(self, function: Callable[..., object], *arguments: Any) -> None:
+        self.steps.append(TorchStep(function, arguments))
+
+    def copy(self, x: Buffer) -> Any:
+        copied = self.scratch(x.shape, x.dtype)
+        self.call(Tensor.copy_, copied, x)
+        return copied
+
+    def dense(self, x: MaybeBuffer) -> MaybeBuffer:
+        """`x` itself if its last stride is 1, and a copy otherwise."""
+        return x if x is None or x.stride(-1) == 1 else self.copy(x)
+
+    def flat(self, x: Buffer, axes: int) -> Buffer:
+        """`dense`, with the first `axes` axes as one."""
+        return (self.dense(x) if x.can_flatten(axes) else self.copy(x)).flatten(axes)
+
+    def aligned(self, x: MaybeBuffer) -> MaybeBuffer:
+        """`dense`, and with aligned vectors if their size allows. The choice of kernel then ignores `x`'s layout."""
+        if x is None or x.is_aligned() or x.shape[-1] * x.dtype.itemsize % VECTOR_BYTES:
+            return self.dense(x)
+        return self.copy(x)

@@ -1,0 +1,19 @@
+"""The kernels that only the selectors have, in order of preference."""
+
+from keysift.runtime.program import Kernel, Program, in_torch
+from keysift.selection import eager, sifting, tuned
+from keysift.selection.job import Expansion
+
+
+def _portable(program: Program, job: Expansion) -> None:
+    from keysift.selection import portable
+
+    portable.expand_blocks(program, job)
+
+
+SIFT = Kernel("cuda", sifting.flat)  # where it declines, the matrix of scores may still have tuned kernels
+EXPAND: list[Kernel[Expansion]] = [
+    Kernel("cuda", tuned.expand_blocks),
+    Kernel("triton", _portable),
+    in_torch(eager.expand_blocks),
+]

@@ -1,0 +1,36 @@
+"""From chosen blocks to their tokens, on Hopper."""
+
+from dataclasses import dataclass
+
+from keysift.device.struct_args import RowsConfig, require_addressable, rows_struct
+from keysift.runtime.nvrtc import Config
+from keysift.runtime.program import Program, require
+from keysift.selection.job import Expansion
+from keysift.sizes import ceil_div
+
+
+@dataclass(frozen=True)
+class ExpandConfig(Config):
+    source = "selection/expand.cu"
+    rows: RowsConfig
+    groups: int
+    block_size: int
+    threads: int = 256
+    items: int = 4
+
+
+def expand_blocks(program: Program, job: Expansion) -> None:
+    count, groups, width = job.out.shape
+    config = ExpandConfig(RowsConfig.of(job.rows), groups, job.block_size)
+    tiles = ceil_div(width, config.threads * config.items)
+    require_addressable(job.rows, "block_keys", job.block_keys)
+    require(count * groups < 1 << 31 and tiles < 1 << 16, "block_topk x block_size is too large for one grid")
+    program.launch(
+        config,
+        (count * groups, tiles),
+        config.threads,
+        rows=rows_struct(job.rows, job.block_keys),
+        blocks=job.blocks,
+        length=job.blocks.shape[2],
+        out=job.out,
+    )

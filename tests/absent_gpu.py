@@ -1,0 +1,42 @@
+"""A GPU that is not there: calls on CPU tensors are prepared for it, and their launches do nothing."""
+
+import contextlib
+from unittest import mock
+
+from keysift.runtime import backend, driver, loader, operation
+
+GPUS = {
+    80: backend.Gpu(80, 108, 163 << 10),
+    90: backend.Gpu(90, 132, 227 << 10),
+    100: backend.Gpu(100, 148, 227 << 10),
+    120: backend.Gpu(120, 170, 99 << 10),
+}
+
+
+def _forget_the_device():
+    backend.gpu.cache_clear()
+    loader.loader.cache_clear()
+    operation.CALLS.clear()
+
+
+@contextlib.contextmanager
+def absent_gpu(gpu, barred=(), launch=lambda *arguments: 0, **driver_functions):
+    """`launch` stands for `cuLaunchKernelEx`, and `driver_functions` for others of `keysift.runtime.driver`."""
+    launcher = driver.Launcher(launch)
+    functions = {
+        "load": lambda binary, name, *needs: name,
+        "launcher": lambda: launcher,
+        "current_stream": lambda device: int,
+        "holds_cluster": lambda *shape: True,
+        "encode_tensor_map": lambda *description: b"",
+    }
+    with (
+        mock.patch.multiple(driver, **functions | driver_functions),
+        mock.patch.object(backend, "barred", return_value=dict.fromkeys(barred, "")),
+        mock.patch.object(backend, "_INTERPRETER", gpu),
+    ):
+        _forget_the_device()
+        try:
+            yield
+        finally:
+            _forget_the_device()
