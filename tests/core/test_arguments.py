@@ -129,6 +129,8 @@ MISTAKES = {
         {"scores": ints(5, 9)},
         {"k": 0},
         {"k": True},
+        {"k": [4]},
+        {"lengths": [1] * 5},
         {"lengths": ints(4)},
         {"starts": zeros(5)},
         {"page_table": ints(4, 9)},
@@ -148,7 +150,13 @@ MISTAKES = {
         {"block_topk": 2, "block_size": 2, "keep_last": 4},
         {"pooled": zeros(3, 2, 2, 16)},
     ],
-    keysift.qsa_select: [*QUERY, {"block_size": 0}, {"block_topk": 0}, {"block_offsets": ints(5)}],
+    keysift.qsa_select: [
+        *QUERY,
+        {"block_size": 0},
+        {"block_topk": 0},
+        {"block_topk": 1 << 20, "block_size": 4096},
+        {"block_offsets": ints(5)},
+    ],
     keysift.sparse_attention: [
         *ATTENDING,
         {"indices": None},

@@ -165,3 +165,28 @@ def test_attention_is_batch_invariant(device, name, sparse):
     stores, expected = [kv.k, kv.v, kv.rope], oracles.attention(scene, q, keys, values, indices)
     assert_attention_close(operation(slice(None), stores, scene.rows), expected, q.dtype)
     assert_batch_invariant(scene, stores, operation)
+
+
+def unaligned(x):
+    return torch.nn.functional.pad(bits(x), (1, 0)).view(x.dtype)[..., 1:]
+
+
+def spread_out(x):
+    return bits(x).repeat_interleave(2, -1).view(x.dtype)[..., ::2]
+
+
+@pytest.mark.parametrize("layout", [unaligned, spread_out, lambda x: x.transpose(0, 1).contiguous().transpose(0, 1)])
+def test_batch_invariant_bits_ignore_the_layout_of_the_queries(device, layout):
+    scene = Scene(device, decode(150, 70), 64)
+    q, store, _, options = INDEXERS["glm-bf16"].inputs(scene, exact=False)
+    plain, other = (
+        keysift.select(each, store, scene.rows, 50, return_scores=True, batch_invariant=True, **options)
+        for each in (q, layout(q))
+    )
+    assert_same_bits(other, plain)
+    for name in ("qwen", "mla-16-fp8"):
+        q, kv, _, _ = ATTENDERS[name].inputs(scene)
+        gate = normal(*q.shape[:2], (kv.v or kv.k).data.shape[-1], dtype=q.dtype, device=device)
+        out = unaligned(torch.zeros_like(gate))
+        keysift.paged_attention(layout(q), kv, scene.rows, gate=layout(gate), batch_invariant=True, out=out)
+        assert_same_bits(out, keysift.paged_attention(q, kv, scene.rows, gate=gate, batch_invariant=True))

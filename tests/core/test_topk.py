@@ -95,6 +95,17 @@ def test_ragged_ranges_ignore_their_surroundings(device, width, k, dtype, ints):
     out.assert_intact()
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_numbers_that_do_not_fit_in_int32_are_padding(device, dtype):
+    top, scores = (1 << 31) - 1, torch.tensor([0.0] * 14 + [1, 1, 1, 1] + [0] * 14, device=device).repeat(3, 1)
+    far = (1 << 32) + 5 if dtype == torch.int64 else top
+    table = torch.tensor([[1 << 28, 3], [top // 16, 1 << 27], [far, 0]], dtype=dtype, device=device)
+    expected = [[-1, -1, 48, 49], [top - 1, top, -1, -1], [-1, -1, 0, 1]]
+    assert keysift.topk(scores, 4, page_table=table, page_size=16).tolist() == expected
+    offsets = torch.tensor([top - 15, far, -15], dtype=dtype, device=device)
+    assert keysift.topk(scores, 4, offsets=offsets).tolist() == [[top - 1, top, -1, -1], [-1] * 4, [-1, 0, 1, 2]]
+
+
 def test_offsets_are_added_to_all_but_padding(device):
     scores = torch.randn(3, 90, device=device)
     lengths, offsets = torch.tensor([[90, 5, 0], [1000, 7, 50]], dtype=torch.int32, device=device)

@@ -39,7 +39,8 @@ def topk(
             and numbered from 0. By default they are the whole row.
         offsets: `offsets[t]` is added to each selected number.
         page_table, page_size, sequences: instead, each number becomes `page * page_size + slot` through
-            `page_table[sequences[t]]`, by default `page_table[t]`. An absent page leaves `-1` in place.
+            `page_table[sequences[t]]`, by default `page_table[t]`. An absent page leaves `-1` in place, as does
+            any number that would not fit in int32.
         return_scores: return `(indices, float32 scores)`, with `-inf` at the padding.
         out: where to write the indices.
         out_rows: write row `t` to `out[out_rows[t]]`, or nowhere if it has no candidates or `out` has no such row.

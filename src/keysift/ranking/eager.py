@@ -36,7 +36,8 @@ def _through_table(number: Tensor, table: Tensor, page_size: int, sequence: Tens
     inside = (sequence >= 0) & (sequence < table.shape[0]) & (column < table.shape[1])
     page = torch.full_like(number, -1)
     page[inside] = table[sequence[inside], column[inside]].long()
-    return torch.where(page < 0, -1, page * page_size + number % page_size)
+    slot = number % page_size
+    return torch.where((page < 0) | (page > (_LOW - slot) // page_size), -1, page * page_size + slot)
 
 
 def rank(job: Ranking[Tensor]) -> None:
@@ -52,7 +53,8 @@ def rank(job: Ranking[Tensor]) -> None:
         found = column != _LOW
         number = (column - low[part]) * found
         if job.offsets is not None:
-            number += job.offsets[part, None]
+            offset = job.offsets[part, None].long()
+            number = torch.where((offset >= -_LOW) & (number <= _LOW - offset), number + offset, -1)
         if job.page_table is not None:
             number = _through_table(number, job.page_table, job.page_size, sequence[part])
         number.masked_fill_(~found, -1)

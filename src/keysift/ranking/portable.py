@@ -10,6 +10,7 @@ from keysift.ranking.plan import planned_width
 from keysift.runtime.program import Program
 
 _BINS = tl.constexpr(256)
+_LARGEST = tl.constexpr((1 << 31) - 1)  # a number that would pass it is written as -1
 _ABSENT = tl.constexpr(ABSENT_BITS)
 _INFINITY_BITS = {torch.float32: 0x7F800000, torch.bfloat16: 0x7F80, torch.float16: 0x7C00}
 
@@ -164,12 +165,15 @@ def _rank(
         wins = above | (tie & (earlier_ties < wanted))
         slot = above_before + (earlier & 0xFFFF) + tl.minimum(earlier_ties, wanted)
         if offsets is not None:
-            number += tl.load(offsets + row).to(tl.int32)
+            offset = tl.load(offsets + row).to(tl.int64)
+            number = tl.where((offset >= -_LARGEST) & (number <= _LARGEST - offset), number + offset.to(tl.int32), -1)
         if table is not None:
             column = number // page_size
             listed = wins & (column < tl.where((sequence >= 0) & (sequence < table_rows), table_columns, 0))
             page = tl.load(table + sequence * table_stride + column, listed, -1)
-            number = tl.where(page < 0, -1, page.to(tl.int32) * page_size + number - column * page_size)
+            number -= column * page_size
+            fits = (page >= 0) & (page <= (_LARGEST - number) // page_size)
+            number = tl.where(fits, page.to(tl.int32) * page_size + number, -1)
         tl.store(indices + slot, number, wins)
         if values is not None:
             tl.store(values + row * value_stride + slot, _as_float(bits, INFINITY), wins)

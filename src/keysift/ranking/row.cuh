@@ -63,6 +63,8 @@ struct PendingInt {
   DEVICE i64 value() const { return wide ? i64(u64(high) << 32 | u32(low)) : low; }
 };
 
+constexpr int LARGEST_INT = 0x7fffffff, OVERFLOWED = -LARGEST_INT - 1;
+
 // Slots count from `base`, which is the first candidate rounded down to a whole vector.
 struct Row {
   const Job& job;
@@ -83,7 +85,7 @@ struct Row {
     base = first - begin;
     safe_begin = u64(base) < u64(job.scores) ? 4 : 0;
     safe_end = u64(base + (end + 3 & ~3)) > u64(job.scores + job.score_bytes) ? end & ~3 : end;
-    offset = added.low;
+    offset = added.value() == added.low ? added.low : OVERFLOWED;
     sequence = job.sequences ? listed.value() : row;
   }
 
@@ -142,6 +144,8 @@ struct Row {
     const int columns = u64(sequence) < u64(job.table_rows) ? job.table_columns : 0;
     const i64 target = job.out_rows ? job.out_rows[row] : row;
     if (job.out_rows && (end == 0 || u64(target) >= u64(job.index_rows))) return;
+    // A number that would pass int32 is written as -1.
+    const int largest = offset == OVERFLOWED ? -1 : LARGEST_INT - max(offset, 0);
     int* indices = job.indices + target * job.index_stride;
 #pragma unroll 1
     for (int first = threadIdx.x; first < k; first += BATCH * THREADS) {
@@ -149,7 +153,8 @@ struct Row {
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         const int at = first + i * THREADS;
-        numbers[i] = at < found ? int(slot_of(at)) - begin + offset : -1;
+        const int number = at < found ? int(slot_of(at)) - begin : 0;
+        numbers[i] = at < found && number <= largest ? number + offset : -1;
       }
       if (page_size) {
         PendingInt pages[BATCH];
@@ -161,8 +166,10 @@ struct Row {
           numbers[i] -= column * page_size;
         }
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i)
-          numbers[i] = pages[i].value() < 0 ? -1 : int(pages[i].low * page_size) + numbers[i];
+        for (int i = 0; i < BATCH; ++i) {
+          const u64 slot = u64(u32(pages[i].low)) * page_size + u32(numbers[i]);
+          numbers[i] = (u64(pages[i].value()) | slot) >> 31 ? -1 : int(slot);
+        }
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
