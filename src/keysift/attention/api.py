@@ -136,8 +136,9 @@ def _check(
         fits = late(_expect_broadcast, mask, *expanded)
         strides = [0 if size == 1 else stride for size, stride in zip(mask.shape, mask.strides, strict=True)]
         mask = mask.as_strided(expanded, [0, 0, 0, *strides][-3:])
-    scale = q.shape[2] ** -0.5 if scale is None else scale
-    expect_number("scale", scale)
+    if scale is not None:
+        expect_number("scale", scale)
+    scale = q.shape[2] ** -0.5 if scale is None else float(scale)
     if softcap is not None:
         expect_number("softcap", softcap, positive=True)
         softcap = float(softcap)
@@ -146,9 +147,7 @@ def _check(
     expect_optional("gate", gate, FLOATS, shape, device)
     out = output(out, (q.dtype, torch.float32), shape, device)
     lse = Buffer.new(shape[:2], torch.float32, device) if return_lse else None
-    job = Attention(
-        q, k, v, rope, bound, indices, mask, float(scale), softcap, batch_invariant, Result(out, lse, sink, gate)
-    )
+    job = Attention(q, k, v, rope, bound, indices, mask, scale, softcap, batch_invariant, Result(out, lse, sink, gate))
     return Checked(job, (out, lse), bound.limit, fits)
 
 

@@ -10,7 +10,6 @@ from keysift.ranking.plan import planned_width
 from keysift.runtime.program import Program
 
 _BINS = tl.constexpr(256)
-_LARGEST = tl.constexpr((1 << 31) - 1)  # a number that would pass it is written as -1
 _ABSENT = tl.constexpr(ABSENT_BITS)
 _INFINITY_BITS = {torch.float32: 0x7F800000, torch.bfloat16: 0x7F80, torch.float16: 0x7C00}
 
@@ -154,6 +153,7 @@ def _rank(
     sequence = row
     if sequences is not None:
         sequence = tl.load(sequences + row).to(tl.int64)
+    largest = tl.full([], (1 << 31) - 1, tl.int32)  # a number that would pass it is written as -1
     at = begin
     while at < end:
         number = at + lane
@@ -166,13 +166,13 @@ def _rank(
         slot = above_before + (earlier & 0xFFFF) + tl.minimum(earlier_ties, wanted)
         if offsets is not None:
             offset = tl.load(offsets + row).to(tl.int64)
-            number = tl.where((offset >= -_LARGEST) & (number <= _LARGEST - offset), number + offset.to(tl.int32), -1)
+            number = tl.where((offset >= -largest) & (number <= largest - offset), number + offset.to(tl.int32), -1)
         if table is not None:
             column = number // page_size
             listed = wins & (column < tl.where((sequence >= 0) & (sequence < table_rows), table_columns, 0))
             page = tl.load(table + sequence * table_stride + column, listed, -1)
             number -= column * page_size
-            fits = (page >= 0) & (page <= (_LARGEST - number) // page_size)
+            fits = (page >= 0) & (page <= (largest - number) // page_size)
             number = tl.where(fits, page.to(tl.int32) * page_size + number, -1)
         tl.store(indices + slot, number, wins)
         if values is not None:
