@@ -33,9 +33,20 @@ def report(*arguments):
     return json.loads(printed(*arguments, "--json"))
 
 
+def forbid(monkeypatch, name):
+    """Fails the test if the function with this dotted name is called."""
+    monkeypatch.setattr(name, lambda *args, **options: pytest.fail(f"{name} was called"))
+
+
 def refusal(*arguments):
     """The message of a command that must fail with one line."""
     finished = run(*arguments)
     assert finished.status != 0
     assert len(finished.err.splitlines()) == 1
     return finished.err
+
+
+def unwritable(path):
+    """Makes `path` a link into a missing folder, which root cannot write either."""
+    path.symlink_to(path.parent / "absent" / path.name)
+    return path

@@ -3,7 +3,7 @@ import itertools
 
 import pytest
 import torch
-from commands import printed, refusal, report
+from commands import forbid, printed, refusal, report, unwritable
 
 import keysift
 from keysift.cli.probe.case import make_case
@@ -80,6 +80,8 @@ def test_text_report():
     assert INPUT_HASH in printed(*SMALL, "--device", "cpu")
 
 
-def test_refuses_before_it_works(tmp_path):
+def test_refuses_before_it_works(tmp_path, monkeypatch):
+    forbid(monkeypatch, "keysift.cli.probe.case.make_case")
+    assert "cannot be written" in refusal("probe", "-o", unwritable(tmp_path / "link"))
     assert "at least 2082" in refusal("probe", "--context", 2081)
     assert "no folder" in refusal("probe", "-o", tmp_path / "absent" / "out.bin")

@@ -9,12 +9,14 @@ from pathlib import Path
 from keysift.cli.terminal import CommandError
 
 
-def read_text(path: Path) -> str:
-    """UTF-8 text, without a byte order mark and with `\\n` line ends."""
+def read_text(path: Path, most: int | None = None) -> str:
+    """Up to `most` characters of UTF-8 text, without a byte order mark and with `\\n` line ends."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(most)
     except UnicodeDecodeError as error:
-        raise CommandError(f"{path} is not UTF-8 text: {error.reason} at byte {error.start}") from None
+        near = error.object[max(error.start - 20, 0) : error.end]  # its offsets count from a chunk, not from the file
+        raise CommandError(f"{path} is not UTF-8 text: {error.reason} at the end of {near!r}") from None
 
 
 def expect_destination(path: Path) -> None:
@@ -23,6 +25,10 @@ def expect_destination(path: Path) -> None:
         raise CommandError(f"{path} exists and is not a regular file")
     if not path.parent.is_dir():
         raise CommandError(f"{path} cannot be written: there is no folder {path.parent}")
+    try:  # permission bits say nothing of mounts, quotas or root
+        tempfile.TemporaryDirectory(prefix=".keysift-", dir=path.resolve().parent).cleanup()
+    except OSError as error:
+        raise CommandError(f"{path} cannot be written: {error.strerror}") from None
 
 
 @contextlib.contextmanager
