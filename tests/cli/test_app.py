@@ -29,6 +29,7 @@ def test_starting_imports_no_optional_package():
         (["demo", "-k", "0"], 2, "-k"),
         (["demo", "--context", "256", "--needles", "33"], 1, "33 needles"),
         (["demo", "--device", "cuda:99"], 1, "cuda:99"),
+        (["eval", "capture.safetensors", "--target", "nan"], 2, "--target"),
         (["capture"], 2, "--model"),
     ],
 )
@@ -62,3 +63,18 @@ def test_demo_finds_its_needles(device):
 
 def test_demo_shows_what_too_small_a_budget_loses():
     assert " 0 of 4 " in printed("demo", "--context", 256, "--needles", 4, "-k", 7, "--device", "cpu")
+
+
+def test_demo_attends_to_no_more_than_its_context(monkeypatch):
+    def attend(q, kv, rows, indices, sparse_attention=keysift.sparse_attention):
+        assert indices.shape[2] == 256
+        return sparse_attention(q, kv, rows, indices)
+
+    monkeypatch.setattr(keysift, "sparse_attention", attend)
+    result = report("demo", "--context", 256, "-k", 1 << 18, "--device", "cpu")
+    assert (result["k"], [row["found"] for row in result["results"]]) == (1 << 18, [32, 32, 32])
+
+
+def test_demo_refuses_figures_that_are_not_finite(monkeypatch):
+    monkeypatch.setattr(keysift, "sparse_attention", lambda q, *args: q * torch.nan)
+    assert "exact method gives error = nan" in refusal("demo", "--context", 256, "--device", "cpu")

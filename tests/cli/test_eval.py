@@ -1,7 +1,9 @@
 import pytest
 import torch
-from commands import printed, refusal, report
+from commands import forbid, printed, refusal, report, run, unwritable
 from safetensors.torch import save_file
+
+import keysift
 
 TOKENS, QUERIES, SCALE = 200, 5, 0.4
 METADATA = {"format": "keysift-capture", "version": "1", "model": "test"}
@@ -53,6 +55,38 @@ def test_hisa_with_every_block_is_exact(tmp_path):
     options = ("-k", 64, "--block-size", 8, "--keep-last", 2, "--device", "cpu")
     result = report("eval", write(tmp_path, tensors()), *options)
     assert (result["hisa"][-1]["recall"], result["hisa"][-1]["mass"]) == (1, result["exact"][0]["mass"])
+
+
+@pytest.mark.parametrize("kept", [2, 100_000])
+def test_a_budget_beyond_the_length_costs_no_more_than_the_length(kept, tmp_path, monkeypatch):
+    def attend(q, kv, rows, indices, sparse_attention=keysift.sparse_attention, **options):
+        assert indices.shape[2] == TOKENS
+        return sparse_attention(q, kv, rows, indices, **options)
+
+    monkeypatch.setattr(keysift, "sparse_attention", attend)
+    options = ("-k", 1 << 18, "--block-size", 16, "--keep-first", kept, "--keep-last", kept, "--device", "cpu")
+    result = report("eval", write(tmp_path, tensors()), *options)
+    assert (result["budget"], result["hisa"][-1]["block_topk"]) == (1 << 18, 1 << 16)
+    for row in result["exact"] + result["hisa"]:
+        assert (row["k"], row["mass"], row["error"]) == pytest.approx((1 << 18, 1, 0), abs=1e-5)
+    assert {row["recall"] for row in result["hisa"] + result["formats"]} == {1}
+
+
+@pytest.mark.parametrize(
+    ("names", "factor", "figure"), [("qk", 1e30, "mass"), ("v", 1e37, "error"), ("v", 3e19, "error")]
+)
+def test_figures_that_overflow_give_no_recommendation(names, factor, figure, tmp_path):
+    content = tensors()
+    content |= {f"layers.7.{name}": content[f"layers.7.{name}"].float() * factor for name in names}
+    path = write(tmp_path, content)
+    status, out, err = run("eval", path, "-k", 256, "--device", "cpu")
+    assert (status, out) == (1, "")
+    assert err.startswith(f"keysift: layer 7 of {path} gives {figure} = nan")
+
+
+def test_an_unwritable_chart_is_refused_before_the_work(tmp_path, monkeypatch):
+    forbid(monkeypatch, "keysift.cli.activations.file.load")
+    assert "cannot be written" in refusal("eval", write(tmp_path, tensors()), "--plot", unwritable(tmp_path / "a.png"))
 
 
 def test_a_models_name_stays_text(tmp_path):

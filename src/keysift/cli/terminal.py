@@ -1,6 +1,7 @@
 """What commands share for talking to the user. Results go to standard output; progress and errors do not."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
@@ -21,6 +22,13 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 class CommandError(Exception):
     """Ends a command with this message and exit status 1."""
+
+
+def expect_finite(figures: dict[str, Any], what: str) -> None:
+    """NaN passes every test of the form "too small", and is not JSON."""
+    for name, value in figures.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise CommandError(f"{what} gives {name} = {value}: some value overflowed, or was NaN")
 
 
 def plain(text: object) -> str:

@@ -10,7 +10,7 @@ import typer
 from keysift.cli.activations.report import print_report
 from keysift.cli.devices import DeviceOption, choose_device, device_name
 from keysift.cli.files import expect_chart
-from keysift.cli.terminal import CommandError, JsonFlag, print_json, progress
+from keysift.cli.terminal import CommandError, JsonFlag, expect_finite, print_json, progress
 
 _BUDGETS = [128 << power for power in range(7)]
 _BLOCK_SIZES = [16, 32, 64, 128]
@@ -48,9 +48,11 @@ def evaluate(
     from keysift.cli.activations import metrics
     from keysift.cli.activations.file import load
 
+    if math.isnan(target):  # it passes the range check, and every budget would meet it
+        raise typer.BadParameter("nan is not a number.", param_hint="'--target'")
     if plot:
         expect_chart(plot)
-    capture, where = load(file), choose_device(device)
+    where, capture = choose_device(device), load(file)
     tokens, kept = min(len(layer.k) for layer in capture.layers.values()), keep_first + keep_last
     budgets = sorted(set(k or [budget for budget in _BUDGETS if kept <= budget < tokens]))
     if not budgets:
@@ -72,6 +74,7 @@ def evaluate(
             steps += [("formats", partial(judge.stored, hisa_k, *each)) for each in formats.items()]
             for section, step in steps:
                 report[section].append({"layer": number, **step()})
+                expect_finite(report[section][-1], f"layer {number} of {file}")
                 bar.advance(task, 1 / len(steps))
     too_small = {row["k"] for row in report["exact"] if row["mass"] < target}
     report["budget"] = min(set(budgets) - too_small, default=None)

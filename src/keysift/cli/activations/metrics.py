@@ -1,5 +1,6 @@
 """What selecting, or storing in fewer bits, does to one layer's attention."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -41,7 +42,7 @@ def formats(dim: int) -> dict[str, Callable[[Tensor], Store]]:
 def _error(actual: Tensor, expected: Tensor) -> float:
     """The relative L2 error of each token's or query's heads together, averaged."""
     difference, size = ((x.float().flatten(1).norm(dim=1)) for x in (actual.float() - expected, expected))
-    return float((difference / size.clamp(min=1e-30)).mean())
+    return float((difference / size.clamp(min=1e-30)).mean()) if size.isfinite().all() else math.nan
 
 
 def _recall(found: Tensor, exact: Tensor) -> float:
@@ -56,6 +57,9 @@ class Judge:
     def __init__(self, layer: Layer, device: torch.device, keep_first: int, keep_last: int) -> None:
         self._q, self._k, self._v = (x.to(device) for x in layer[:3])
         self._kv, self._scale = KVCache(self._k, self._v), float(layer.scale)
+        # A selection is padded to its width, so a budget beyond the length would cost time and change nothing.
+        keep_first = min(keep_first, len(self._k))
+        keep_last = min(keep_last, len(self._k) - keep_first)
         self._rule: dict[str, Any] = {"relu": False, "keep_first": keep_first, "keep_last": keep_last}
         ends = torch.arange(len(self._k) - len(self._q), len(self._k), dtype=torch.int32, device=device) + 1
         self._rows, self._last_row = Rows(ends), Rows(ends[-1:].clone())
@@ -68,9 +72,12 @@ class Judge:
             return keysift.paged_attention(self._q, kv, self._rows, scale=self._scale, return_lse=True, out=out)
         return keysift.sparse_attention(self._q, kv, self._rows, indices, scale=self._scale, return_lse=True, out=out)
 
+    def _selector(self, select: Selector, k: int, **options: Any) -> Selector:
+        return partial(select, k=min(k, len(self._k)), **options, **self._rule)
+
     def _exact_indices(self, k: int) -> Tensor:
         if k not in self._exact:
-            self._exact[k] = keysift.select(self._q, self._k, self._rows, k, **self._rule)
+            self._exact[k] = self._selector(keysift.select, k)(self._q, self._k, self._rows)
         return self._exact[k]
 
     def _judge(self, selector: Selector, indices: Tensor) -> Figures:
@@ -86,12 +93,13 @@ class Judge:
         return {**quality, "error": _error(out, self._dense), "us": us, "dense_us": dense_us}
 
     def exact(self, k: int) -> Figures:
-        return {"k": k, **self._judge(partial(keysift.select, k=k, **self._rule), self._exact_indices(k))}
+        return {"k": k, **self._judge(self._selector(keysift.select, k), self._exact_indices(k))}
 
     def hisa(self, k: int, block_size: int, block_topk: int) -> Figures:
-        setting: dict[str, Any] = {"k": k, "block_size": block_size, "block_topk": block_topk}
+        setting = {"k": k, "block_size": block_size, "block_topk": block_topk}
         pooled = keysift.pool_keys(self._k, self._last_row, block_size=block_size)
-        selector: Selector = partial(keysift.hisa_select, pooled=pooled, **setting, **self._rule)
+        blocks = min(block_topk, math.ceil(len(self._k) / block_size))
+        selector = self._selector(keysift.hisa_select, k, block_size=block_size, block_topk=blocks, pooled=pooled)
         indices = selector(self._q, self._k, self._rows)
         return {**setting, "recall": _recall(indices, self._exact_indices(k)), **self._judge(selector, indices)}
 
@@ -104,5 +112,5 @@ class Judge:
             "value_error": _error(kv.v.dequantize(), self._v),
             "error": _error(self._attend(kv)[0], self._dense),
             "k": k,
-            "recall": _recall(keysift.select(self._q, kv.k, self._rows, k, **self._rule), self._exact_indices(k)),
+            "recall": _recall(self._selector(keysift.select, k)(self._q, kv.k, self._rows), self._exact_indices(k)),
         }

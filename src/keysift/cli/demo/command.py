@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from keysift.cli.devices import DeviceOption, choose_device, device_name
-from keysift.cli.terminal import CommandError, JsonFlag, print_json, print_line, print_table, progress
+from keysift.cli.terminal import CommandError, JsonFlag, expect_finite, print_json, print_line, print_table, progress
 
 
 def demo(
@@ -28,7 +28,9 @@ def demo(
     with progress() as bar:
         bar.add_task("Filling the cache, compiling and timing", total=None)
         haystack = Haystack(context, needles, where)
-        results = haystack.compare(k)
+        results = haystack.compare(min(k, context))  # more would only be padding
+    for row in results:
+        expect_finite(row, f"the {row['method']} method")
 
     setting = {"device": device_name(where), "context": context, "needles": needles, "k": k}
     if as_json:
