@@ -1,15 +1,21 @@
+import os
+from pydoc_data.topics import topics
 from types import SimpleNamespace
 
 import pytest
 import torch
-from commands import printed, refusal, report
+from commands import forbid, printed, refusal, report, unwritable
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+
+from keysift.cli import models
+from keysift.cli.terminal import CommandError
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 
 TEXT = "a b c\nd e\n" * 6
+LOAD_WEIGHTS = "transformers.AutoModelForCausalLM.from_pretrained"
 
 
 def save_model(folder, config=transformers.LlamaConfig, **options):
@@ -80,11 +86,19 @@ def test_a_failed_write_leaves_the_old_file(command, tmp_path, monkeypatch):
         (TEXT.encode(), ["--layers", "6"], "from 0 to 5"),
         (TEXT.encode(), ["--layers", "first"], "'first'"),
         (TEXT.encode() * 2, [], "120 tokens, but the model's context is 64"),
+        (TEXT.encode() * 2, ["--tokens", "65"], "has 65 tokens"),
+        (TEXT.encode() * 9000, [], "has at least 261120 tokens, but the model's context is 64"),
         (b" \n", [], "is empty"),
-        (b"a\xff", [], "not UTF-8"),
+        (
+            b"a" * 9000 + b" caf\xe9 b",
+            [],
+            "not UTF-8 text: invalid continuation byte at the end of b'aaaaaaaaaaaaaaaa caf",
+        ),
     ],
+    ids=["layer", "layer name", "context", "tokens", "far past the context", "empty", "encoding"],
 )
-def test_bad_input_is_named(command, text, options, cause, tmp_path):
+def test_bad_input_is_named_before_the_weights_load(command, text, options, cause, tmp_path, monkeypatch):
+    forbid(monkeypatch, LOAD_WEIGHTS)
     (tmp_path / "text.txt").write_bytes(text)
     assert cause in refusal(*command, *options)
     assert not (tmp_path / "out").exists()
@@ -95,8 +109,60 @@ def test_wrong_paths_and_models_are_named(command, tmp_path):
     assert "No such file" in refusal(*command, "--text", tmp_path / "absent")
     for folder in (tmp_path, tmp_path / "absent"):
         assert "not a folder with a config.json" in refusal(*command, "--model", folder)
-    windowed = save_model(tmp_path / "windowed", transformers.MistralConfig, sliding_window=8)
-    assert "only its last 8 tokens" in refusal(*command, "--model", windowed)
+
+
+def test_an_unwritable_output_is_refused_before_the_weights_load(command, tmp_path, monkeypatch):
+    forbid(monkeypatch, LOAD_WEIGHTS)
+    assert "cannot be written: No such file" in refusal(*command, "-o", unwritable(tmp_path / "link"))
+
+
+def test_a_windowed_layer_is_refused_after_one_token(command, tmp_path):
+    windowed, lengths = save_model(tmp_path / "windowed", transformers.MistralConfig, sliding_window=8), set()
+
+    def note_length(module, inputs):
+        if isinstance(module, torch.nn.Embedding):
+            lengths.add(inputs[0].shape[1])
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note_length):
+        assert "only its last 8 tokens" in refusal(*command, "--model", windowed)
+    assert lengths == {1}
+    assert report(*command, "--model", windowed, "--tokens", 8)["tokens"] == 8
+
+
+def test_only_the_start_of_a_huge_text_is_read(command, tmp_path):
+    printed(*command, "--tokens", 50)
+    expected = load_file(tmp_path / "out")
+    os.truncate(tmp_path / "text.txt", 1 << 30)  # a sparse file
+    with (tmp_path / "text.txt").open("ab") as file:
+        file.write(b"\xff")  # reading this far would be an error
+    printed(*command, "--tokens", 50)
+    torch.testing.assert_close(load_file(tmp_path / "out"), expected, atol=0, rtol=0)
+    assert "over 33,554,432 characters; pass --tokens" in refusal(*command)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [topics["specialnames"][:20_000], (" " * 200 + "x") * 1000, "自然言語\U0001f600" * 1000],
+    ids=["prose", "long tokens", "several tokens a character"],
+)
+def test_a_prefix_gives_the_tokens_of_the_whole_text(text, monkeypatch):
+    encode = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").encode
+    model, whole = SimpleNamespace(config=transformers.LlamaConfig(max_position_embeddings=1 << 20)), encode(text)
+    monkeypatch.setattr(models, "_FIRST_PREFIX", 999)
+    at_cuts = [len(encode(text[: 999 << power])) for power in range(4)]
+    for most in (1, *at_cuts, len(whole), len(whole) + 1, None):
+        assert models.tokenize(model, encode, text, "the text", most) == whole[:most]
+
+
+def test_a_text_with_no_tokens_is_refused():
+    with pytest.raises(CommandError, match="the text has no tokens"):
+        models.tokenize(SimpleNamespace(config=transformers.LlamaConfig()), lambda text: [], "abc", "the text")
+
+
+def test_tokens_beyond_the_size_limit_are_refused(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(models, "_FIRST_PREFIX", 8)
+    monkeypatch.setattr(models, "MAX_CHARACTERS", 32)
+    assert "has over 32 characters" in refusal(*command, "--tokens", 50)
 
 
 def test_damaged_weights_are_refused(command, tmp_path):

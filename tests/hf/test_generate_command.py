@@ -100,17 +100,18 @@ def test_the_answer_stops_with_the_context(run):
     ("text", "options", "message"),
     [
         ("w1 " * 200, [], "[bold]document.txt with the prompt has 204 tokens, but the model's context is 100"),
-        ("w1 " * 400, [], "has 1199 characters; the limit is 1000"),
+        ("w1 " * 200_000, [], "has at least 86360 tokens, but the model's context is 100"),
+        ("w1", ["-k", str(1 << 30)], "k is 1073741824"),
         (" \n", [], "has no text"),
         (b"\xff\xfe", [], "not UTF-8"),
         ("w1", ["--file", "absent.txt"], "absent.txt: No such file"),
         ("w1", ["--selector", "fast"], "--selector"),
         ("w1", ["--prompt", "caf\udce9"], "--prompt is not UTF-8"),
     ],
-    ids=["context", "size", "empty", "encoding", "absent", "option", "prompt"],
+    ids=["context", "far past the context", "budget", "empty", "encoding", "absent", "option", "prompt"],
 )
-def test_bad_input_gives_one_line(run, text, options, message, monkeypatch):
-    monkeypatch.setattr(generate, "MAX_CHARACTERS", 1000)
+def test_bad_input_gives_one_line_before_the_weights_load(run, text, options, message, monkeypatch):
+    monkeypatch.setattr(generate, "load_model", lambda *args: pytest.fail("the weights were loaded"))
     status, out, err = run(*options, text=text)
     assert status
     assert not out
@@ -118,8 +119,32 @@ def test_bad_input_gives_one_line(run, text, options, message, monkeypatch):
     assert err.count("\n") == 1
 
 
-def test_an_unsupported_model(run, tmp_path):
+def test_a_huge_document_is_refused_unread(run, tmp_path):
+    huge = tmp_path / "huge.txt"
+    with huge.open("wb") as file:
+        file.seek(1 << 30)  # a sparse file
+        file.write(b"\xff")  # reading this far would be another error
+    assert run("--file", str(huge)) == (1, "", f"keysift: {huge} has over 33,554,432 characters\n")
+
+
+def test_logits_that_are_not_finite_give_no_answer(run, tmp_path):
+    model = tiny_model("llama")
+    model.model.norm.weight.data[0] = torch.nan
+    status, out, err = run("--json", model=save(tmp_path / "nan", model))
+    assert (status, out) == (1, "")
+    assert "the largest logit = nan" in err
+
+
+def test_a_comparison_that_is_not_finite_is_refused(run, monkeypatch):
+    monkeypatch.setattr(generate, "_compare", lambda *args: {"kl_from_dense": torch.nan})
+    status, out, err = run("--json", "--compare")
+    assert (status, out) == (1, "")
+    assert "kl_from_dense = nan" in err
+
+
+def test_an_unsupported_model_is_refused_without_its_weights(run, tmp_path):
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=12, vocab_size=VOCABULARY))
-    status, _, err = run(model=save(tmp_path / "gpt2", model))
+    (save(tmp_path / "gpt2", model) / "model.safetensors").unlink()
+    status, _, err = run(model=tmp_path / "gpt2")
     assert status == 1
     assert err.startswith("keysift: model is a GPT2LMHeadModel")

@@ -1,18 +1,19 @@
 """`keysift generate`: a patched model answers a question about a long document."""
 
 import time
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import torch
 import typer
 
 from keysift.cli.devices import DeviceOption, choose_device
 from keysift.cli.files import read_text
-from keysift.cli.models import expect_context, load_model
-from keysift.cli.terminal import CommandError, JsonFlag, errors, plain, print_json
+from keysift.cli.models import MAX_CHARACTERS, load_model, load_skeleton, tokenize
+from keysift.cli.terminal import CommandError, JsonFlag, errors, expect_finite, plain, print_json
+from keysift.hf import cache_bytes, patch
 
-# Some ten million tokens. Tokenising more would only delay the news that it does not fit.
-MAX_CHARACTERS = 1 << 25
 _EVERY_TOKEN = 1 << 20
 
 
@@ -29,11 +30,15 @@ def _encode(tokenizer: Any, text: str) -> list[int]:
     ]
 
 
+def _finite_logits(ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    """Greedy decoding would turn NaN into tokens."""
+    expect_finite({"the largest logit": logits.max().item()}, "the model")
+    return logits
+
+
 def _answer(model: Any, tokenizer: Any, ids: Any, most: int, *, streams: bool, keeps_logits: bool) -> tuple[Any, dict]:
     """What `generate` returns, and the report on it."""
     from transformers import TextStreamer
-
-    from keysift.hf import cache_bytes
 
     times = []  # of the prompt, then of each token as it reaches the host
 
@@ -54,6 +59,7 @@ def _answer(model: Any, tokenizer: Any, ids: Any, most: int, *, streams: bool, k
         do_sample=False,
         num_beams=1,
         use_cache=True,
+        logits_processor=[_finite_logits],
         streamer=Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
         return_dict_in_generate=True,
         output_logits=keeps_logits,
@@ -71,10 +77,6 @@ def _answer(model: Any, tokenizer: Any, ids: Any, most: int, *, streams: bool, k
 
 def _compare(model: Any, result: Any) -> dict[str, float]:
     """Runs the same tokens again, with attention to all of an unquantised cache."""
-    import torch
-
-    from keysift.hf import patch
-
     sparse = torch.cat(result.logits).float().log_softmax(-1)
     logits = patch(model, k=_EVERY_TOKEN)(result.sequences[:, :-1], logits_to_keep=len(sparse), use_cache=False).logits
     dense = logits[0].float().log_softmax(-1)
@@ -114,25 +116,22 @@ def generate(
     as_json: JsonFlag = False,
 ) -> None:
     """Stream a model's greedy answer about a long document, with sparse attention."""
-    document = read_text(file).strip()
-    if not document:
-        raise CommandError(f"{file} has no text")
+    document = read_text(file, MAX_CHARACTERS + 1)
     if len(document) > MAX_CHARACTERS:
-        raise CommandError(f"{file} has {len(document)} characters; the limit is {MAX_CHARACTERS}")
+        raise CommandError(f"{file} has over {MAX_CHARACTERS:,} characters")
+    if not (document := document.strip()):
+        raise CommandError(f"{file} has no text")
     if prompt.encode(errors="replace").decode() != prompt:
         raise CommandError("--prompt is not UTF-8 text")
 
-    import torch
-
-    from keysift.hf import patch
-
-    network, tokenizer = load_model(model, choose_device(device))
+    where = choose_device(device)
+    skeleton, tokenizer = load_skeleton(model)
     try:
-        patch(network, selector=selector, k=k, kv_dtype=kv_dtype)
+        patch(skeleton, selector=selector, k=k, kv_dtype=kv_dtype)
     except NotImplementedError as error:
         raise CommandError(str(error)) from None
-    tokens = _encode(tokenizer, f"{document}\n\n{prompt}")
-    expect_context(network, len(tokens), f"{file} with the prompt")
+    tokens = tokenize(skeleton, partial(_encode, tokenizer), f"{document}\n\n{prompt}", f"{file} with the prompt")
+    network = patch(load_model(model, where), selector=selector, k=k, kv_dtype=kv_dtype)
     room = network.config.get_text_config().max_position_embeddings - len(tokens) + 1
 
     ids = torch.tensor([tokens], device=network.device)
@@ -145,6 +144,7 @@ def generate(
         errors.print("the answer stops at the end of the model's context")
     if compare:
         report |= _compare(network, result)
+        expect_finite(report, "--compare")
     if as_json:
         print_json(report)
     elif compare:

@@ -1,17 +1,24 @@
-"""Loading a transformers model for a command."""
+"""Loading a transformers model for a command, and fitting a text to its context."""
 
+import contextlib
+import json
+import math
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
 
 from keysift.cli.files import expect_extra
 from keysift.cli.terminal import CommandError, describe
 
-if TYPE_CHECKING:
-    import torch
+MAX_CHARACTERS = 1 << 25  # some eight million tokens
+_FIRST_PREFIX = 1 << 18
+_MARGIN = 1024  # cutting a text may change the tokens just before the cut, so this many are dropped
 
 
-def load_model(name: str, device: "torch.device") -> tuple[Any, Any]:
-    """The model and its tokenizer. A GPU gets the checkpoint's dtype, and a CPU float32, which it runs fastest."""
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[Any]:
     expect_extra("transformers", "hf")
     import transformers
     from safetensors import SafetensorError
@@ -22,20 +29,59 @@ def load_model(name: str, device: "torch.device") -> tuple[Any, Any]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        dtype = "auto" if device.type == "cuda" else "float32"
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, trust_remote_code=False, output_loading_info=True
-        )
+        yield transformers
     except (OSError, ValueError, SafetensorError) as error:
         raise CommandError(f"cannot load the model {name}: {describe(error)}") from None
-    model, missing = loaded[0], sorted(loaded[1]["missing_keys"])
-    if missing:  # transformers fills them with random numbers
+
+
+def load_skeleton(name: str) -> tuple[Any, Any]:
+    """The model with no weights, and its tokenizer: enough to check a command before the weights are fetched."""
+    with _loading(name) as hf:
+        tokenizer = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        # A PEFT adapter on the hub has no config of its own.
+        if (
+            hf.utils.is_peft_available()
+            and not Path(name).exists()
+            and (file := hf.utils.find_adapter_config_file(name))
+        ):
+            name = json.loads(Path(file).read_bytes())["base_model_name_or_path"]
+        config = hf.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        with torch.device("meta"):
+            return hf.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False), tokenizer
+
+
+def load_model(name: str, device: torch.device) -> Any:
+    """A GPU gets the checkpoint's dtype, and a CPU float32, which it runs fastest."""
+    with _loading(name) as hf:
+        model, report = hf.AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype="auto" if device.type == "cuda" else "float32",
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):  # transformers fills them with random numbers
         raise CommandError(f"cannot load the model {name}: it lacks {len(missing)} weights, such as {missing[0]}")
-    return model.to(device).eval().requires_grad_(False), tokenizer
+    return model.to(device).eval().requires_grad_(False)
 
 
-def expect_context(model: Any, tokens: int, what: str) -> None:
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if limit is not None and tokens > limit:
-        raise CommandError(f"{what} has {tokens} tokens, but the model's context is {limit}")
+def tokenize(
+    model: Any, encode: Callable[[str], list[int]], text: str, what: str, most: int | None = None
+) -> list[int]:
+    """`encode(text)[:most]`, which must fit the model's context.
+
+    A tokenizer takes over 100 bytes for each character, so it gets doubling prefixes until one settles the matter.
+    """
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+    size = _FIRST_PREFIX
+    while size <= MAX_CHARACTERS:
+        is_cut = size < len(text)
+        ids = encode(text[:size])[: -_MARGIN if is_cut else None][:most]
+        if len(ids) > context:
+            count = f"at least {len(ids)}" if is_cut else len(ids)
+            raise CommandError(f"{what} has {count} tokens, but the model's context is {context}")
+        if not ids and not is_cut:
+            raise CommandError(f"{what} has no tokens in this model's vocabulary")
+        if not is_cut or len(ids) == most:
+            return ids
+        size *= 2
+    raise CommandError(f"{what} has over {MAX_CHARACTERS:,} characters")

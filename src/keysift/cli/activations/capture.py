@@ -1,5 +1,6 @@
 """The options of `keysift capture`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -7,11 +8,8 @@ import typer
 
 from keysift.cli.devices import DeviceOption, choose_device
 from keysift.cli.files import expect_destination, read_text
-from keysift.cli.generate import MAX_CHARACTERS
-from keysift.cli.models import expect_context, load_model
+from keysift.cli.models import MAX_CHARACTERS, load_model, load_skeleton, tokenize
 from keysift.cli.terminal import CommandError, JsonFlag, print_json, print_line, progress
-
-_MOST_CHARACTERS_PER_TOKEN = 32  # on average; it spares tokenising all of a long text for its first tokens
 
 
 def capture(
@@ -26,20 +24,22 @@ def capture(
 ) -> None:
     """Save a model's real queries, keys and values, for keysift eval."""
     expect_destination(output)
-    content = read_text(text)[: tokens and tokens * _MOST_CHARACTERS_PER_TOKEN]
-    if len(content) > MAX_CHARACTERS:
-        raise CommandError(f"{text} has over {MAX_CHARACTERS:,} characters; pass a smaller --tokens")
+    content = read_text(text, MAX_CHARACTERS + 1)
+    if len(content) > MAX_CHARACTERS and not tokens:
+        raise CommandError(f"{text} has over {MAX_CHARACTERS:,} characters; pass --tokens")
     if not content.strip():
         raise CommandError(f"{text} is empty")
     if output.exists() and output.samefile(text):
         raise CommandError(f"--output is {output}, which would replace the text")
-    network, tokenizer = load_model(model, choose_device(device))
+    where = choose_device(device)
+    skeleton, tokenizer = load_skeleton(model)
 
     from keysift.cli.activations import file, recorder
 
-    ids = tokenizer(content, return_tensors="pt", split_special_tokens=True).input_ids[0, :tokens]
-    expect_context(network, len(ids), f"{text} (which --tokens can shorten)")
-    numbers = recorder.choose_layers(network, layers)
+    numbers = recorder.choose_layers(skeleton, layers)
+    encode = partial(tokenizer.encode, split_special_tokens=True)
+    ids = tokenize(skeleton, encode, content, f"{text} (which --tokens can shorten)", tokens)
+    network = load_model(model, where)
     with progress() as bar:
         task = bar.add_task(f"Reading {len(ids):,} tokens", total=numbers[-1])
         recorded = recorder.record(network, ids, numbers, queries, lambda: bar.advance(task))

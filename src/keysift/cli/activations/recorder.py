@@ -37,9 +37,9 @@ def choose_layers(model: Any, choice: str | None) -> list[int]:
     return sorted(set(map(int, words)))
 
 
-def _layer(number: int, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Layer:
+def _layer(number: int, tokens: int, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Layer:
     window = options.get("sliding_window")
-    if window is not None and window < k.shape[2]:
+    if window is not None and window < tokens:
         raise CommandError(f"layer {number} sees only its last {window} tokens; choose layers with full attention")
     for option, name in (("softcap", "a soft cap"), ("s_aux", "attention sinks")):
         if options.get(option) is not None:
@@ -52,24 +52,29 @@ def _layer(number: int, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
     return layer
 
 
-def record(model: Any, ids: Tensor, numbers: list[int], queries: int, advance: Callable[[], None]) -> dict[int, Layer]:
+def record(
+    model: Any, ids: list[int], numbers: list[int], queries: int, advance: Callable[[], None]
+) -> dict[int, Layer]:
     """The chosen layers' activations for one sequence. `advance` is called for each layer that runs."""
     layers: dict[int, Layer] = {}
 
     def attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **options: Any) -> Any:
         number = getattr(module, "layer_idx", None)
         if number in numbers:
-            layers[number] = _layer(number, q[:, :, -queries:], k, v, options)
+            layers[number] = _layer(number, len(ids), q[:, :, -queries:], k, v, options)
             if len(layers) == len(numbers):
                 raise _Finished
-        advance()
+        if q.shape[2] > 1:
+            advance()
         return AttentionInterface()["sdpa"](module, q, k, v, *args, **options)
 
     AttentionInterface.register(_IMPLEMENTATION, attention)
     AttentionMaskInterface.register(_IMPLEMENTATION, AttentionMaskInterface()["sdpa"])
     model.set_attn_implementation(_IMPLEMENTATION)
-    with torch.no_grad(), contextlib.suppress(_Finished):
-        model.base_model(input_ids=ids[None].to(model.device), use_cache=False)
-    if missing := sorted(set(numbers) - set(layers)):
-        raise CommandError(f"layer {missing[0]} of this model does not use transformers' attention interface")
+    for part in (ids[:1], ids):  # one token is enough to find a layer that must be refused
+        layers.clear()
+        with torch.no_grad(), contextlib.suppress(_Finished):
+            model.base_model(input_ids=torch.tensor([part], device=model.device), use_cache=False)
+        if missing := sorted(set(numbers) - set(layers)):
+            raise CommandError(f"layer {missing[0]} of this model does not use transformers' attention interface")
     return layers
