@@ -1,13 +1,18 @@
 """`PagedCache` against plain lists."""
 
+import weakref
+
 import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import keysift
+from hf.ambient import every_state
 from keysift import KVCache, PagedCache
+from test_examples import python_blocks
 
 
 def stored(cache, name, sequence, block_size=1):
@@ -127,16 +132,147 @@ def test_a_fork_attends_to_its_prefix_and_its_own_tokens(device, dtype):
     torch.testing.assert_close(out[:, :1], (values[:21].sum(0) + values[21:]) / 22, atol=1e-3, rtol=0)
 
 
-def test_a_cache_filled_in_inference_mode_continues_outside_it():
-    with torch.inference_mode():
+@every_state
+def test_a_cache_filled_under_any_defaults_continues_outside_them(state):
+    x = torch.full((3, 1, 2), 127.0)
+    with state():
         cache = PagedCache(1, 4)
         cache.add_store("k", 1, 2, torch.int8)
-        cache.grow(1)
+        cache.grow(2)
         sequence = cache.add()
-        keysift.append(cache["k"], torch.full((3, 1, 2), 127.0), cache.extend([sequence], 3))
-    fork = cache.fork(sequence)
-    keysift.append(cache["k"], torch.full((1, 1, 2), 254.0), cache.extend([fork]))
-    assert stored(cache, "k", fork) == [127, 127, 127, 254]
+        keysift.append(cache["k"], x, cache.extend([sequence], 3))
+        inside = cache.fork(sequence)
+        keysift.append(cache["k"], x[:1] * 2, cache.extend([inside]))
+    outside = cache.fork(sequence)
+    keysift.append(cache["k"], -x[:1], cache.extend([outside]))
+    assert [stored(cache, "k", fork) for fork in (inside, outside)] == [[127, 127, 127, 254], [127, 127, 127, -127]]
+
+
+class Memory(TorchDispatchMode):
+    """Counts the bytes of live tensors. Allocations fail past `room` bytes, and from the `fails_at`-th on."""
+
+    def __init__(self, room=torch.inf, fails_at=torch.inf):
+        super().__init__()
+        self.room, self.fails_at, self.allocations, self.live = room, fails_at, 0, weakref.WeakSet()
+
+    @property
+    def used(self):
+        return sum(storage.nbytes() for storage in self.live)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        # Tensors from numpy stand for the copies that a GPU would get.
+        if function is torch.ops.aten.lift_fresh.default or not (function.is_view or function._schema.is_mutable):
+            self.allocations += 1
+            if self.allocations > self.fails_at or self.used + result.nbytes > self.room:
+                raise torch.OutOfMemoryError
+            self.live.add(result.untyped_storage())
+        return result
+
+
+def forked_cache():
+    """Sequences 0 and 1 share their tokens, in three stores of 128, 64 and 128 bytes."""
+    cache = PagedCache(4, 4)
+    rows = cache.extend([cache.add()], 6)
+    for name, dtype in enumerate([torch.float32, torch.int8, torch.float32]):
+        keysift.append(cache.add_store(name, 1, 2, dtype), torch.arange(12.0).view(6, 1, 2), rows)
+    cache.fork(0)
+    return cache
+
+
+def facts(cache):
+    tokens = [stored(cache, name, sequence) for name in range(3) for sequence in range(2)]
+    return repr(cache), cache.nbytes, cache.rows([0, 1], 0).page_table.tolist(), cache.pages_needed([0, 1]), tokens
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda cache: cache.grow(3),
+        lambda cache: cache.extend([1, 0], [1, 5]),
+        lambda cache: cache.add_store("more", 1, 2, torch.int8),
+    ],
+    ids=["grow", "extend", "add_store"],
+)
+def test_running_out_of_memory_at_any_point_changes_nothing(call):
+    expected = forked_cache()
+    before = facts(expected)
+    with Memory() as counted:
+        call(expected)
+    assert counted.allocations >= 4
+    for fails_at in range(counted.allocations):
+        cache = forked_cache()
+        with pytest.raises(torch.OutOfMemoryError), Memory(fails_at=fails_at):
+            call(cache)
+        assert facts(cache) == before
+        call(cache)
+        assert facts(cache) == facts(expected)
+
+
+def test_grow_needs_room_for_one_old_store_and_gives_it_all_back_if_it_fails():
+    with Memory() as memory:
+        cache = forked_cache()
+        enough = 2 * 320 + 128
+        for memory.room in range(320, enough, 16):
+            with pytest.raises(torch.OutOfMemoryError):
+                cache.grow(4)
+            assert memory.used == cache.nbytes == 320
+        memory.room = enough
+        cache.grow(4)
+        assert memory.used == cache.nbytes == 640
+
+
+def test_a_store_that_was_looked_up_before_a_failed_grow_is_still_the_caches():
+    cache = forked_cache()
+    held = [cache[0].data, cache[1]]
+    with pytest.raises(torch.OutOfMemoryError), Memory(fails_at=3):
+        cache.grow(4)
+    rows = cache.extend([0])
+    for name, store in enumerate(held):
+        keysift.append(store, torch.full((1, 1, 2), 127.0), rows)
+        assert stored(cache, name, 0)[-1] == 127
+
+
+@pytest.mark.large
+def test_the_graph_recipe_gives_the_results_of_plain_calls(device):
+    names = {}
+    exec(python_blocks("docs/cache.md")[1], names)
+    graph_rows, refill, cache = names["graph_rows"], names["refill"], PagedCache(40, 16, device=device)
+    kv = KVCache(cache.add_store("kv", 1, 64, torch.float16))
+    fixed, x = graph_rows(cache, 4, 300), torch.zeros(4, 1, 64, dtype=torch.float16, device=device)
+    out = torch.zeros_like(x)
+
+    def attend(q, rows, out=None):
+        indices = keysift.select(q, kv.k, rows, 8, relu=False, batch_invariant=True)
+        return keysift.sparse_attention(q, kv, rows, indices, batch_invariant=True, out=out)
+
+    def step():
+        keysift.append(kv.k, x, fixed)
+        attend(x, fixed, out)
+
+    step()
+    if device.type == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+        step = graph.replay
+
+    short, long = cache.add(), cache.add()
+    keysift.append(kv.k, torch.randn(274, 1, 64, device=device), cache.extend([short, long], [20, 254]))
+    fork = cache.fork(short)
+    # The table widens and narrows, sequences change places, and the rows outnumber them and fall short of the graph's.
+    for sequences, counts in [([long], 1), ([short, long], [1, 3]), ([fork, short], [2, 1]), ([long], 1), ([], 1)]:
+        rows = cache.extend(sequences, counts)
+        count = len(rows.ends)
+        keysift.append(kv.k, x.normal_()[:count], rows)
+        expected, written = attend(x[:count], rows), kv.k.data.clone()
+        keysift.append(kv.k, -x[:count], rows)  # for the step to overwrite
+        refill(fixed, rows)
+        step()
+        assert torch.equal(kv.k.data, written)
+        torch.testing.assert_close(out[:count], expected)
+        assert not out[count:].any()
+    with pytest.raises(ValueError, match="do not fit"):
+        refill(graph_rows(cache, 4, 258), cache.rows([long]))
 
 
 def test_stores_take_their_formats():
@@ -158,6 +294,7 @@ def test_stores_take_their_formats():
         (lambda cache: cache.extend([0], -1), ValueError, "count is -1"),
         (lambda cache: cache.extend([0], 1.5), TypeError, "count is a float"),
         (lambda cache: cache.extend([0], 1 << 30), ValueError, "length of a sequence"),
+        (lambda cache: cache.extend([0, 1], 1 << 30), ValueError, "sum of counts"),
         (lambda cache: cache.extend([0], 4), MemoryError, "out of pages"),
         (lambda cache: cache.rows([0], 6), ValueError, "count of sequence 0 is 6"),
         (lambda cache: cache.truncate(0, 6), ValueError, "length is 6"),

@@ -1,7 +1,8 @@
 """A page allocator and the stores that it serves, for users with no engine of their own."""
 
+import weakref
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,10 +20,12 @@ MAX_VECTOR = 1 << 14
 _TABLE_ALIGNMENT = 16
 
 
-@dataclass
-class _Sequence:
+class _Sequence(NamedTuple):
     pages: np.ndarray  # replaced and never changed in place, as forks share it
     length: int
+
+
+_Batch = dict[int, tuple[_Sequence, int]]  # by id: the sequence, and its count of rows
 
 
 def _tensors(store: Store) -> list[torch.Tensor]:
@@ -32,7 +35,8 @@ def _tensors(store: Store) -> list[torch.Tensor]:
 class PagedCache:
     """Sequences of tokens in pages that forks share, and any number of stores under their one page table.
 
-    The bookkeeping is on the host, so no method reads from a GPU. One thread at a time may use it.
+    The bookkeeping is on the host, so no method reads from a GPU. One thread at a time may use it. A method that
+    raises, even for lack of memory, changes nothing.
 
     Args:
         num_pages: the pages of every store. `grow` adds more.
@@ -90,8 +94,8 @@ class PagedCache:
                 f"block_size is {block_size}; it must divide page_size, {self.page_size}, or be a multiple"
             )
         shape = (0, max(self.page_size // block_size, 1), heads, dim)
-        no_pages = quantize(torch.empty(shape, device=self.device if device is None else device), dtype, group=group)
-        self._stores[name] = _enlarged(no_pages, self.num_pages)
+        nothing = torch.empty(shape, dtype=torch.float32, device=self.device if device is None else device)
+        self._stores[name] = _enlarged(quantize(nothing, dtype, group=group), self.num_pages)
         return self._stores[name]
 
     def __getitem__(self, name: Hashable) -> Store:
@@ -104,10 +108,18 @@ class PagedCache:
         """Adds free pages. Stores move, one at a time, so look them up again."""
         expect_int("pages", pages, 0, MAX_PAGES - self.num_pages)
         total = self.num_pages + pages
-        for name in self._stores:
-            self._stores[name] = _enlarged(self._stores[name], total)
-        self._free[:0] = range(total - 1, self.num_pages - 1, -1)
-        self._owners = np.pad(self._owners, (0, pages))
+        owners, free = np.pad(self._owners, (0, pages)), [*range(total - 1, self.num_pages - 1, -1), *self._free]
+        moved = []  # weak references, so that each old store is freed before the next one moves
+        try:
+            for name in self._stores:
+                moved.append((name, [weakref.ref(tensor) for tensor in _tensors(self._stores[name])]))
+                self._stores[name] = _enlarged(self._stores[name], total)
+        except BaseException:
+            for name, old in reversed(moved):  # in this order, each has the room that it had to move
+                pairs = zip(old, _tensors(self._stores[name]), strict=True)
+                self._stores[name] = Store(*[_restored(was(), now, self.num_pages) for was, now in pairs])
+            raise
+        self._owners, self._free = owners, free
 
     def add(self) -> int:
         """Starts an empty sequence and returns its id. Ids are never reused."""
@@ -129,10 +141,10 @@ class PagedCache:
         """Keeps the first `length` tokens."""
         found = self._find(sequence)
         expect_int("length", length, 0, found.length)
-        found.pages, dropped = np.split(found.pages, [self._pages_for(length)])
-        found.length = length
+        kept, dropped = np.split(found.pages, [self._pages_for(length)])
+        self._free.extend(dropped[self._owners[dropped] == 1][::-1].tolist())
         self._owners[dropped] -= 1
-        self._free.extend(dropped[self._owners[dropped] == 0][::-1].tolist())
+        self._sequences[sequence] = _Sequence(kept, length)
 
     def free(self, sequence: int) -> None:
         """Ends a sequence. Pages that no other sequence shares become free."""
@@ -152,33 +164,52 @@ class PagedCache:
         needed, copiers = self._plan(batch)
         if needed > self.free_pages:
             raise MemoryError(
-                f"the cache is out of pages: {sum(count for _, count in batch)} more tokens need {needed}, and "
-                f"{self.free_pages} of {self.num_pages} are free; free or truncate a sequence, or grow the cache"
+                f"the cache is out of pages: {sum(count for _, count in batch.values())} more tokens need {needed}, "
+                f"and {self.free_pages} of {self.num_pages} are free; free or truncate a sequence, or grow the cache"
             )
-        self._unshare_last_pages(copiers)
-        for found, count in batch:
-            found.length += count
-            if missing := self._pages_for(found.length) - len(found.pages):
-                found.pages = np.concatenate([found.pages, self._take(missing)])
-        return self.rows(sequences, counts)
+        taken = self._free[: -needed - 1 : -1]
+        shared = [int(batch[sequence][0].pages[-1]) for sequence in copiers]
+        copies, unused = dict(zip(copiers, taken, strict=False)), iter(taken[len(copiers) :])
+        for sequence, ((pages, length), count) in batch.items():
+            if sequence in copies:
+                pages = np.append(pages[:-1], np.int32(copies[sequence]))
+            if missing := self._pages_for(length + count) - len(pages):
+                pages = np.append(pages, np.fromiter(unused, np.int32, missing))
+            batch[sequence] = _Sequence(pages, length + count), count
+        rows = self._rows(batch, self.device)
+        self._copy_pages(shared, taken[: len(shared)])
+
+        # All that allocates on a device is done, and has written only to free pages.
+        del self._free[self.free_pages - needed :]
+        self._owners[taken] = 1
+        for page in shared:
+            self._owners[page] -= 1
+        self._sequences.update({sequence: found for sequence, (found, _) in batch.items()})
+        return rows
 
     def rows(
         self, sequences: Sequence[int], counts: int | Sequence[int] = 1, *, device: torch.device | str | None = None
     ) -> Rows:
         """Causal rows for the last `counts` tokens of each sequence, in order. They hold until a sequence changes."""
-        batch = self._batch(sequences, counts)
-        longest = max([found.length for found, _ in batch], default=0)
+        return self._rows(self._batch(sequences, counts), self.device if device is None else device)
+
+    def __repr__(self) -> str:
+        pages = f"{self.free_pages} of {self.num_pages} pages of {self.page_size} free"
+        return f"PagedCache({len(self._stores)} stores, {len(self._sequences)} sequences, {pages})"
+
+    def _rows(self, batch: _Batch, device: torch.device | str) -> Rows:
+        longest = max([found.length for found, _ in batch.values()], default=0)
         width = (self._pages_for(longest) // _TABLE_ALIGNMENT + 1) * _TABLE_ALIGNMENT
         table = np.full((len(batch), width), -1, np.int32)
         ends = [np.empty(0, np.int32)]
-        for index, (found, count) in enumerate(batch):
-            expect_int(f"the count of sequence {sequences[index]}", count, 0, found.length)
+        for index, (sequence, (found, count)) in enumerate(batch.items()):
+            expect_int(f"the count of sequence {sequence}", count, 0, found.length)
             table[index, : len(found.pages)] = found.pages
             ends.append(np.arange(found.length - count + 1, found.length + 1, dtype=np.int32))
-        sizes = [count for _, count in batch]
+        sizes = [count for _, count in batch.values()]
 
         def upload(array: np.ndarray) -> torch.Tensor:
-            return torch.from_numpy(array).to(self.device if device is None else device, non_blocking=True)
+            return torch.from_numpy(array).to(device, non_blocking=True)
 
         return Rows(
             upload(np.concatenate(ends)),
@@ -187,10 +218,6 @@ class PagedCache:
             max_length=longest,
             max_query_length=max(sizes, default=0),
         )
-
-    def __repr__(self) -> str:
-        pages = f"{self.free_pages} of {self.num_pages} pages of {self.page_size} free"
-        return f"PagedCache({len(self._stores)} stores, {len(self._sequences)} sequences, {pages})"
 
     def _pages_for(self, length: int) -> int:
         return -(-length // self.page_size)
@@ -205,7 +232,7 @@ class PagedCache:
             raise ValueError(f"sequence is {sequence!r}; it must be an id from add or fork that has not been freed")
         return self._sequences[sequence]
 
-    def _batch(self, sequences: Sequence[int], counts: int | Sequence[int]) -> list[tuple[_Sequence, int]]:
+    def _batch(self, sequences: Sequence[int], counts: int | Sequence[int]) -> _Batch:
         if not isinstance(sequences, Sequence):
             raise TypeError(f"sequences is a {type(sequences).__name__}; it must be a list of ids")
         if len(set(sequences)) < len(sequences):
@@ -215,45 +242,47 @@ class PagedCache:
             raise ValueError(f"counts has {len(counts)} entries; it must have {len(sequences)}, as sequences does")
         for count in counts:
             expect_int("a count", count, 0, MAX_LENGTH)
-        return [(self._find(sequence), count) for sequence, count in zip(sequences, counts, strict=True)]
+        expect_int("the sum of counts", sum(counts), 0, MAX_LENGTH)
+        return {sequence: (self._find(sequence), count) for sequence, count in zip(sequences, counts, strict=True)}
 
-    def _plan(self, batch: list[tuple[_Sequence, int]]) -> tuple[int, list[_Sequence]]:
+    def _plan(self, batch: _Batch) -> tuple[int, list[int]]:
         """The pages to take, and the sequences that would otherwise write into a page that another holds."""
         needed, copiers, owners = 0, [], dict[int, int]()
-        for found, count in batch:
+        for sequence, (found, count) in batch.items():
             expect_int("the length of a sequence", found.length + count, 0, MAX_LENGTH)
             needed += self._pages_for(found.length + count) - len(found.pages)
             if count and found.length % self.page_size:
                 page = found.pages[-1]
                 owners[page] = owners.get(page, self._owners[page]) - 1
                 if owners[page]:  # the last owner keeps the page
-                    copiers.append(found)
+                    copiers.append(sequence)
         return needed + len(copiers), copiers
 
-    def _take(self, count: int) -> np.ndarray:
-        pages = np.array([self._free.pop() for _ in range(count)], np.int32)
-        self._owners[pages] = 1
-        return pages
-
-    def _unshare_last_pages(self, copiers: list[_Sequence]) -> None:
-        if not copiers:
+    def _copy_pages(self, sources: list[int], targets: list[int]) -> None:
+        if not sources:
             return
-        # Copy into the pages that `_take` will give before any bookkeeping, so that a failed copy changes nothing.
-        moves = torch.tensor([[int(found.pages[-1]) for found in copiers], self._free[: -len(copiers) - 1 : -1]])
+        moves = torch.tensor([sources, targets], device="cpu")
         tensors = [tensor for store in self._stores.values() for tensor in _tensors(store)]
         on_device = {device: moves.to(device, non_blocking=True) for device in {tensor.device for tensor in tensors}}
         for tensor in tensors:
             source, target = on_device[tensor.device]
             tensor[target] = tensor[source]
-        for found in copiers:
-            self._owners[found.pages[-1]] -= 1
-            found.pages = np.concatenate([found.pages[:-1], self._take(1)])
 
 
 @torch.inference_mode(False)  # so that a store can be written both inside and outside that mode
+def _resized(old: torch.Tensor, num_pages: int) -> torch.Tensor:
+    new = old.new_zeros((num_pages, *old.shape[1:]))
+    new[: len(old)] = old[:num_pages]
+    return new
+
+
 def _enlarged(store: Store, num_pages: int) -> Store:
-    parts = []
-    for old in _tensors(store):
-        parts.append(old.new_zeros((num_pages, *old.shape[1:])))
-        parts[-1][: len(old)] = old[:num_pages]
-    return Store(*parts)
+    return Store(*[_resized(tensor, num_pages) for tensor in _tensors(store)])
+
+
+def _restored(original: torch.Tensor | None, enlarged: torch.Tensor, num_pages: int) -> torch.Tensor:
+    """The original if the caller still holds it, or a copy, which frees the new pages, or with no room a view."""
+    try:
+        return _resized(enlarged, num_pages) if original is None else original
+    except (RuntimeError, MemoryError):
+        return enlarged[:num_pages]
