@@ -5,9 +5,11 @@ import copy
 import pytest
 import torch
 import transformers
+from ambient import every_state
 from tiny_models import (
     INDEXED,
     LLAMA_LIKE,
+    ONLY_FULL_ATTENTION,
     K,
     assert_close,
     assert_same_generation,
@@ -115,6 +117,18 @@ def test_other_modes_of_generate(mode):
     assert_same_generation(generate(patch(model), ids, mask, 3, **mode), stock)
 
 
+@pytest.mark.parametrize("chunk", [1, 2])
+@every_family
+def test_chunks_of_nothing_but_padding_before_anything_is_cached(name, chunk, monkeypatch):
+    monkeypatch.setattr(gqa, "FUSED_ROWS", 2)
+    model, ids = tiny_model(name), torch.tensor([[0, 0, 5, 6], [0, 0, 0, 7]])
+    mask = ids.sign()
+    # Whole, as in a chunk of one token stock lets padding into its linear-attention layers.
+    stock = generate(model, ids, mask, 2)
+    for options in [{}] if name == "qwen4" else [{}, {"selector": "hisa", "sparse_prefill": True}]:
+        assert_same_generation(generate(patch(model, **options), ids, mask, 2, prefill_chunk_size=chunk), stock)
+
+
 def test_speculative_decoding_rolls_back_both_caches():
     model, assistant, (ids, mask) = tiny_model("deepseek"), tiny_model("llama"), prompts(60)
     stock = generate(model, ids, mask, 8)
@@ -132,7 +146,7 @@ def test_padding_on_the_right_and_in_the_middle(name):
 
 
 def test_a_cache_is_cropped_repeated_selected_and_reset():
-    model, (ids, mask) = tiny_model("qwen4", layer_types=["full_attention"] * 3, ple_layer_ids=[]), prompts(70, 45)
+    model, (ids, mask) = tiny_model("qwen4", **ONLY_FULL_ATTENTION), prompts(70, 45)
     stock = model(ids, attention_mask=mask).logits
     cache = patch(model)(torch.cat([ids[:, :50], ids[:, 50:].flip(1)], 1), attention_mask=mask).past_key_values
     cache.crop(-20)
@@ -142,6 +156,39 @@ def test_a_cache_is_cropped_repeated_selected_and_reset():
     assert_close(model(ids[rows, 50:], attention_mask=mask[rows], past_key_values=cache).logits, stock[rows, 50:])
     cache.reset()
     assert_close(model(ids[:1], past_key_values=cache).logits, stock[:1])
+
+
+@every_state
+@pytest.mark.parametrize("name", ["deepseek", "qwen4", "qwen2"])
+def test_pytorchs_defaults_change_no_logit(name, state, monkeypatch):
+    monkeypatch.setattr(gqa, "FUSED_ROWS", 8)
+    model = tiny_model(name, **(ONLY_FULL_ATTENTION if name == "qwen4" else {}))
+    (ids, mask), rows = prompts(K, 9), torch.tensor([3, 0])
+
+    def logits():
+        cache = model(ids[:, :-1], attention_mask=mask[:, :-1]).past_key_values
+        cache.batch_repeat_interleave(2)
+        cache.batch_select_indices(rows)
+        return model(ids.flip(0)[:, -1:], attention_mask=mask.flip(0), past_key_values=cache).logits
+
+    stock = logits()
+    patch(model)
+    with state():
+        ours, is_autocast = logits(), torch.is_autocast_enabled("cpu")
+    if is_autocast:  # the model's own layers then run in float16; every token is selected, so only rounding differs
+        assert (ours - stock).norm() < 2**-7 * stock.norm()
+    else:
+        assert_close(ours, stock)
+
+
+def test_autocast_does_not_round_a_long_dense_prefill(monkeypatch):
+    model, (ids, _), mixed = patch(tiny_model("llama", num_hidden_layers=1)), prompts(40), []
+    model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(lambda module, args: mixed.append(args[0]))
+    with torch.autocast("cpu"):
+        model(ids)
+        monkeypatch.setattr(gqa, "FUSED_ROWS", 8)
+        model(ids)
+    assert_close(*mixed)
 
 
 def test_latents_are_absorbed_through_a_layer_with_no_plain_weight():

@@ -2,14 +2,16 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 import transformers
-from tiny_models import assert_close, generate, prompts, tiny_model
+from tiny_models import ONLY_FULL_ATTENTION, assert_close, generate, prompts, tiny_model
 from transformers import DynamicCache
 
-from keysift.hf import cache_bytes, patch, unpatch
+import keysift
+from keysift.hf import cache_bytes, decoder, patch, unpatch
 
 
 def test_keysift_imports_without_transformers():
@@ -107,8 +109,51 @@ def test_caches_do_not_cross_between_patches():
         unpatch(model)(ids, past_key_values=ours)
 
 
-def test_a_cache_that_a_failed_call_left_behind():
-    model, (ids, _), cache = patch(tiny_model("llama")), prompts(5), DynamicCache()
+def test_a_refused_call_leaves_an_empty_cache_to_any_model():
+    model, (ids, _) = patch(tiny_model("qwen4")), prompts(5)
+    cache = DynamicCache(config=model.config)
+    with pytest.raises(NotImplementedError, match="not causal"):
+        model(ids, past_key_values=cache, is_causal=False)
+    assert torch.equal(unpatch(model)(ids, past_key_values=cache).logits, model(ids).logits)
+
+
+def failing(owner, name, after=0):
+    """Runs out of memory after that many calls."""
+    function, calls = getattr(owner, name), iter(range(after))
+
+    def fail(*args, **kwargs):
+        if next(calls, None) is None:
+            raise torch.OutOfMemoryError
+        return function(*args, **kwargs)
+
+    return mock.patch.object(owner, name, fail)
+
+
+@pytest.mark.parametrize("past", [0, 30])
+@pytest.mark.parametrize(
+    ("name", "changes", "options", "fault"),
+    [
+        ("qwen4", {}, {}, (torch.Tensor, "new_zeros", 0)),
+        ("qwen4", {}, {}, (decoder, "Step", 0)),
+        ("qwen4", ONLY_FULL_ATTENTION, {}, (keysift, "sparse_attention", 2)),
+        ("deepseek", {}, {"selector": "hisa", "block_size": 4, "block_topk": 7}, (keysift, "sparse_attention", 3)),
+        ("llama", {}, {}, (decoder, "_joined", 0)),
+    ],
+    ids=["growing", "before the first step", "in the first step", "in the second step", "after the last step"],
+)
+def test_a_call_that_runs_out_of_memory_is_undone(name, changes, options, fault, past, monkeypatch):
+    monkeypatch.setattr(decoder, "STEP_ROWS", 20)
+    model, (ids, _), cache = patch(tiny_model(name, **changes), **options), prompts(70), DynamicCache()
+    if past:
+        model(ids[:, :past], past_key_values=cache)
+    with pytest.raises(torch.OutOfMemoryError), failing(*fault):
+        model(ids[:, past:].flip(1).repeat(1, 3), past_key_values=cache)
+    assert cache.get_seq_length() == past
+    assert_close(model(ids[:, past:], past_key_values=cache).logits, model(ids).logits[:, past:])
+
+
+def test_a_cache_with_linear_attention_states_that_a_failed_call_left_behind():
+    model, (ids, _), cache = patch(tiny_model("qwen4")), prompts(5), DynamicCache()
     with pytest.raises(IndexError):
         model(ids + 1000, past_key_values=cache)
     with pytest.raises(ValueError, match="half written"):

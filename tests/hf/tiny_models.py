@@ -8,6 +8,7 @@ K = 16
 VOCABULARY = 96
 INDEXED = ["deepseek", "glm", "qwen4"]
 LLAMA_LIKE = ["llama", "mistral", "qwen2", "qwen3"]
+ONLY_FULL_ATTENTION = {"layer_types": ["full_attention"] * 3, "ple_layer_ids": []}  # for qwen4
 
 _COMMON = {
     "vocab_size": VOCABULARY,

@@ -9,7 +9,7 @@ from transformers import DynamicCache
 
 from keysift.hf import versions
 from keysift.hf.families import Family
-from keysift.hf.history import History, adopt, history_of
+from keysift.hf.history import History, adopted, history_of
 from keysift.hf.options import Options
 from keysift.hf.step import Step
 
@@ -66,7 +66,6 @@ def _steps(history: History, options: Options, config: Any, real: Tensor) -> Ite
         history.step = Step(history.pages, history.pooled_size, options, page_table, seen, ends[:, part], columns == 1)
         yield part, seen[:, past + first :]
         history.real = seen
-    history.step = None
 
 
 def _cut(call: dict[str, Any], part: slice) -> dict[str, Any]:
@@ -102,18 +101,16 @@ def decoder_forward(
     use_cache = decoder.config.use_cache if call.get("use_cache") is None else call["use_cache"]
     returns_cache = use_cache or given is not None
     cache = DynamicCache(config=decoder.config) if given is None else given
-    history = adopt(cache, decoder.config, options)
-    _expect_supported(decoder, call, returns_cache)
-    real = _real_tokens(call, history.columns)
-    history.expect_continuation(real, options)
-
     outputs, fixed = [], {cache_name: cache, "use_cache": True, "return_dict": True}
-    with torch.no_grad():
+    with adopted(cache, decoder.config, options) as history, torch.no_grad():
+        _expect_supported(decoder, call, returns_cache)
+        real = _real_tokens(call, history.columns)
+        history.expect_continuation(real, options)
         for part, real_in_step in _steps(history, options, decoder.config, real):
             mask = family.no_mask(real_in_step, call.get("attention_mask"))
             outputs.append(stock(**{**_cut(call, part), **fixed, "attention_mask": mask}))
             versions.forget_positions(cache)
-    fields = {name: _joined([output[name] for output in outputs], len(real)) for name in outputs[0]}
+        fields = {name: _joined([output[name] for output in outputs], len(real)) for name in outputs[0]}
     if not returns_cache:
         versions.pop_cache(fields)
     if torch.is_grad_enabled():

@@ -33,7 +33,7 @@ def _block_indexer(config: Any) -> Indexer:
 
 
 def _empty_mask(real: Tensor, given: Tensor | None) -> Tensor:
-    return torch.empty((0, 0, 0, 0), dtype=torch.bool)
+    return torch.empty((0, 0, 0, 0), dtype=torch.bool, device="cpu")
 
 
 def _masks_by_layer_type(real: Tensor, given: Tensor | None) -> Any:

@@ -26,15 +26,16 @@ def _fused_prefill(q: Tensor, kv: KVCache, rows: Rows, scale: float) -> Tensor:
     starts = torch.zeros_like(rows.ends) if rows.starts is None else rows.starts
     for sequence, pages in enumerate(rows.page_table):
         keys, values = _gathered(kv.k, pages[pages >= 0]), _gathered(kv.v, pages[pages >= 0])
-        own = torch.arange(sequence * columns, (sequence + 1) * columns)
+        own = torch.arange(sequence * columns, (sequence + 1) * columns, device=q.device)
         for part in filter(len, own[rows.ends[own] > 0].split(FUSED_ROWS)):
             span = slice(int(starts[part[0]]), int(rows.ends[part[-1]]))
-            position = torch.arange(span.start, span.stop)
+            position = torch.arange(span.start, span.stop, device=q.device)
             seen = (position >= starts[part, None]) & (position < rows.ends[part, None])
             queries = q[part].float().transpose(0, 1)[None]
-            result = torch.nn.functional.scaled_dot_product_attention(
-                queries, keys[:, :, span], values[:, :, span], seen, scale=scale, enable_gqa=True
-            )
+            with torch.autocast("cpu", enabled=False):  # as in `paged_attention`
+                result = torch.nn.functional.scaled_dot_product_attention(
+                    queries, keys[:, :, span], values[:, :, span], seen, scale=scale, enable_gqa=True
+                )
             out[part] = result[0].transpose(0, 1).to(q.dtype)
     return out
 

@@ -1,6 +1,8 @@
 """A `PagedCache` inside transformers' `DynamicCache`, whose own layers it replaces."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -26,7 +28,7 @@ class History:
         self.pages = PagedCache(0, page_size)
         self.sequences: list[int] = []
         self.real = torch.ones((0, 0), dtype=torch.bool, device="cpu")  # [batch, columns]
-        self.step: Step | None = None  # the running one; left behind if a call fails half way
+        self.step: Step | None = None  # the running one; left behind by a failed call that cannot be undone
 
     @property
     def columns(self) -> int:
@@ -69,9 +71,9 @@ class History:
     def keep_rows(self, rows: Tensor) -> None:
         """Makes a new batch of these rows of the old. Repeated ones share their pages."""
         if self.columns:
-            chosen = torch.arange(len(self.real), device="cpu")[torch.as_tensor(rows).cpu()]
-            self._replace_sequences([self.pages.fork(self.sequences[row]) for row in chosen.tolist()])
-            self.real = self.real[chosen]
+            chosen = torch.arange(len(self.real), device="cpu")[torch.as_tensor(rows, device="cpu")]
+            self.real, forks = self.real[chosen], [self.pages.fork(self.sequences[row]) for row in chosen.tolist()]
+            self._replace_sequences(forks)
 
     def _replace_sequences(self, sequences: list[int]) -> None:
         for sequence in self.sequences:
@@ -120,14 +122,14 @@ class PagedLayer(CacheLayerMixin):
         self.reorder_cache(indices)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.reorder_cache(torch.arange(len(self.history.real)).repeat_interleave(repeats))
+        self.reorder_cache(torch.arange(len(self.history.real), device="cpu").repeat_interleave(repeats))
 
 
 def history_of(cache: Any) -> History | None:
     return next((layer.history for layer in getattr(cache, "layers", ()) if isinstance(layer, PagedLayer)), None)
 
 
-def adopt(cache: Any, config: Any, options: Options) -> History:
+def _adopt(cache: Any, config: Any, options: Options) -> History:
     """The cache's history. An empty cache gets one in place, as its owner may never look at the one that we return."""
     if type(cache) is not DynamicCache or cache.offloading:
         kind = "an offloaded cache" if getattr(cache, "offloading", False) else f"a {type(cache).__name__}"
@@ -140,10 +142,27 @@ def adopt(cache: Any, config: Any, options: Options) -> History:
         return history
     if cache.get_seq_length():
         raise ValueError("the cache was filled by an unpatched model; a patched model needs an empty one, or its own")
-    history, layers = History(options), cache.layers or DynamicCache(config=config).layers
+    history, layers = History(options), list(cache.layers) or DynamicCache(config=config).layers
     # The others are the states of linear-attention layers, which stay as they are.
     attention = [index for index, layer in enumerate(layers) if isinstance(layer, CacheLayerMixin)]
     for index in attention:
         layers[index] = PagedLayer(history, is_first=index == attention[0])
     cache.layers, cache.layer_class_to_replicate = layers, None
     return history
+
+
+@contextmanager
+def adopted(cache: Any, config: Any, options: Options) -> Iterator[History]:
+    """The cache's history, for one call. If that call fails, the cache is put back as it was."""
+    attributes = dict(getattr(cache, "__dict__", {}))
+    history = _adopt(cache, config, options)
+    columns = history.columns
+    try:
+        yield history
+    except BaseException:
+        # Linear-attention layers overwrite their states, so they cannot go back once a step has begun.
+        if history.step is None or all(isinstance(layer, PagedLayer) for layer in cache.layers):
+            history.keep_columns(columns)
+            history.step, cache.__dict__ = None, attributes
+        raise
+    history.step = None

@@ -36,6 +36,8 @@ def _append_block_keys(indexer: Any, step: Step, k: Tensor, cos: Tensor, sin: Te
 
 
 def _select(indexer: Any, step: Step, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
+    if not step.max_length:  # all is padding, so there may be no page to read
+        return None
     q, k = indexer.index_qk_proj(x).unflatten(1, (-1, indexer.index_head_dim)).split([indexer.index_n_heads, 1], 1)
     block_keys, size = _append_block_keys(indexer, step, k[:, 0], cos, sin), indexer.compress_ratio
     if not step.selects():
