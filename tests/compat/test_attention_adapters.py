@@ -7,7 +7,10 @@ import pytest
 import torch
 from adapter_cases import FP8, assert_rows_close, i32
 
+from hf.ambient import every_state
 from keysift import compat
+from keysift.compat import _shared
+from poison import assert_same_bits
 
 pytestmark = pytest.mark.large  # the adapters have no kernels of their own
 
@@ -51,13 +54,13 @@ def test_flash_mla_with_kvcache(device, padding):
     torch.testing.assert_close(lse, expected_lse.view(3, 2, 16).transpose(1, 2), atol=0.01, rtol=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8, torch.int8])
 def test_qsa_sparse_paged_attention(device, dtype):
     arguments, options = cases.qsa_arguments(dtype, device)
     q, k, v, counted, table, owners, _ = arguments
     out = torch.empty_like(q)
     assert compat.qsa_sparse_paged_attention(*arguments, out, **options) is out
-    k, v = (x.double() * (options[name] if dtype == FP8 else 1) for x, name in ((k, "k_scale"), (v, "v_scale")))
+    k, v = (x.double() * (options[name] if dtype.itemsize == 1 else 1) for x, name in ((k, "k_scale"), (v, "v_scale")))
     for row, owner in enumerate(owners):
         positions = counted[row, : counted[row, -1]]
         pages = table[owner, positions // 64]
@@ -76,6 +79,25 @@ def test_a_constant_first_needed_in_a_graph_is_not_kept_unfilled(device, backend
     eager = compat.qsa_sparse_paged_attention(*arguments, **options)
     graph.replay()
     assert torch.equal(captured, eager)
+
+
+@every_state
+def test_pytorchs_defaults_change_no_result(state, monkeypatch):
+    arguments, options = cases.qsa_arguments(FP8, "cpu")
+    q, indices = torch.randn(2, 1, 4, 576).bfloat16(), cases.picks(2, 64, 8, "cpu")[:, None]
+    (cache, tokens), lengths = cases.mla_pages(2, "cpu", padding=512), i32([8, 3], "cpu")
+
+    def results():
+        return (
+            compat.qsa_sparse_paged_attention(*arguments, **options),
+            compat.flash_mla_with_kvcache(q, cache, None, None, 512, None, indices=indices, topk_length=lengths),
+            compat.flash_mla_sparse_fwd(q[:, 0], tokens[:, None].bfloat16(), indices, 0.05)[::2],
+        )
+
+    monkeypatch.setattr(_shared, "_constants", {})  # so that they are made in that state, and then used outside it
+    with state():
+        inside = results()
+    assert_same_bits(inside, results())
 
 
 @pytest.mark.unpoisoned
@@ -111,7 +133,9 @@ def test_unsupported_flash_mla_options_are_named(option):
         compat.flash_mla_with_kvcache(**arguments | {"indices": i32([[[0]]], "cpu")} | option)
 
 
-@pytest.mark.parametrize("option", [{"k_sf": torch.zeros(1)}, {"backend": "cake"}, {"v_scale": None}])
+@pytest.mark.parametrize(
+    "option", [{"k_sf": torch.zeros(1)}, {"backend": "cake"}, {"v_scale": None}, {"k_scale": -1.0}]
+)
 def test_unsupported_flashinfer_options_are_named(option):
     arguments, options = cases.qsa_arguments(FP8, "cpu")
     with pytest.raises(ValueError, match=next(iter(option))):

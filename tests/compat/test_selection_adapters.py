@@ -5,7 +5,10 @@ import pytest
 import torch
 from adapter_cases import best, i32, padded
 
+from hf.ambient import every_state
 from keysift import compat
+from keysift.compat import _shared
+from poison import assert_same_bits
 
 pytestmark = pytest.mark.large  # the adapters have no kernels of their own
 
@@ -46,6 +49,13 @@ def test_hisa_indexer_counts_from_each_rows_start(device):
     assert result.tolist() == [padded(best(s, 32, a, b - a), 32) for s, a, b in zip(scores, ks, ke, strict=True)]
 
 
+def test_hisa_indexer_pads_rows_whose_starts_are_out_of_range():
+    (q, weights), keys = cases.index_queries(2, "cpu"), cases.index_keys(64, "cpu")
+    bounds = torch.tensor([-5, 2**31 + 5]), torch.tensor([2, 64])
+    result = compat.hisa_indexer(q, *keys, weights, *bounds, k_block_size=64, block_topk=2, topk_tokens=3)
+    assert result.tolist() == [[0, 1, -1], [-1, -1, -1]]
+
+
 def test_top_k_ragged_transform(device):
     scores, starts, lengths, offsets = cases.distinct_scores(3, 90, device), [0, 11, 40], [90, 5, 0], [100, 200, 300]
     tensors = i32(offsets, device), i32(lengths, device)
@@ -79,6 +89,28 @@ def test_top_k_page_table_transform(device, page_size, options):
             assert tensors["out_raw_indices"][row].tolist() == padded(raw, 8)
 
 
+@pytest.mark.parametrize(
+    ("table", "owner", "first_page", "expected"),
+    [
+        ([2**27 - 1, -1], 0, 0, [2**31 - 1, -1]),
+        ([2**28 + 1, 2**27], 0, 0, [-1, -1]),
+        ([2**32 + 1, 2**60], 0, 0, [-1, -1]),
+        ([-(2**28), 3], 0, 0, [-1, 48]),
+        ([2, 3], 0, 1, [63, -1]),
+        ([2, 3], 0, -1, [-1, 32]),
+        ([2, 3], 1, 0, [-1, -1]),
+        ([2, 3], -1, 0, [-1, -1]),
+        ([], 0, 0, [-1, -1]),
+    ],
+)
+def test_a_slot_that_does_not_exist_or_fit_in_int32_is_padding(table, owner, first_page, expected):
+    scores, table = torch.zeros(1, 32), torch.tensor([table], dtype=torch.int64)
+    scores[0, 15:17] = 1  # one on each page
+    lengths, owners, first_pages = i32([[32], [owner], [first_page]], "cpu")
+    options = {"page_size": 16, "page_table_row_starts": first_pages}
+    assert compat.top_k_page_table_transform(scores, table, lengths, 2, owners, **options).tolist() == [expected]
+
+
 @pytest.mark.parametrize(("heads", "lengths"), [(0, [90, 0, 5, 30]), (1, [90, 0, 5, 30, 77]), (2, [5, 60])])
 def test_fastdeploy_prefill(device, heads, lengths):
     scores, out, offsets = cases.distinct_scores(4, 90, device), i32([[7] * 8] * 4, device), [0, 100, 200, 300]
@@ -103,6 +135,29 @@ def test_fastdeploy_decode_skips_idle_sequences(device, paged):
     assert out.tolist() == expected
 
 
+@every_state
+def test_pytorchs_defaults_change_no_result(state, monkeypatch):
+    (q, weights), keys = cases.index_queries(4, "cpu"), cases.index_keys(128, "cpu")
+    cache, table, ends = cases.index_pages(*keys), i32([[1, 0]] * 4, "cpu"), i32([70, 9, 128, 0], "cpu")
+
+    def results():
+        starts, out = ends // 8, ends.new_zeros(4, 8)
+        scores = compat.fp8_paged_mqa_logits(q.unflatten(0, (2, 2)), cache, weights, ends[:2], table, None, 128, True)
+        compat.radix_topk_ragged_transform(scores, out, starts, ends, None, None, None, None, 0, 8, 2)
+        return (
+            scores,
+            out,
+            compat.fp8_mqa_logits(q, keys, weights, starts, ends),
+            compat.top_k_page_table_transform(scores, table, ends, 8, page_size=64, page_table_row_starts=ends * 0),
+            compat.hisa_indexer(q, *keys, weights, starts, ends, k_block_size=16, block_topk=3, topk_tokens=8),
+        )
+
+    monkeypatch.setattr(_shared, "_constants", {})  # so that they are made in that state, and then used outside it
+    with state():
+        inside = results()
+    assert_same_bits(inside, results())
+
+
 def test_unsupported_options_are_named():
     (q, weights), kv = cases.index_queries(2, "cpu"), cases.index_keys(64, "cpu")
     scores, two, cache = torch.zeros(2, 9), i32([1, 1], "cpu"), cases.index_pages(*kv)
@@ -116,6 +171,21 @@ def test_unsupported_options_are_named():
         "page_table_row_starts": lambda: compat.top_k_page_table_transform(
             scores, out, two, 4, page_size=4, row_starts=two
         ),
+        "block_table has length 1": lambda: compat.fp8_paged_mqa_logits(
+            q[:, None].expand(-1, 2, -1, -1), cache, weights.repeat(2, 1), two, out[:1], None, 64
+        ),
+        "src_page_table has length 1": lambda: compat.top_k_page_table_transform(
+            scores, out[:1], two, 4, row_starts=two
+        ),
+        "row_to_batch has shape": lambda: compat.top_k_page_table_transform(
+            scores, out, two, 4, two[:1], row_starts=two
+        ),
+        "block_tables has shape": lambda: compat.radix_topk_ragged_transform(
+            scores, out, two, None, two, None, out, None, 3, 4, 1
+        ),
+        "max_block_num is 0": lambda: compat.radix_topk_ragged_transform(
+            scores, out, two, None, two, None, out, None, 0, 4, 1
+        ),
         "q_num_heads": lambda: compat.radix_topk_ragged_transform(
             scores, out, two, None, two, None, None, None, 0, 4, 2
         ),
@@ -123,3 +193,5 @@ def test_unsupported_options_are_named():
     for cause, call in calls.items():
         with pytest.raises(ValueError, match=cause):
             call()
+    with pytest.raises(TypeError, match="out has dtype int16"):
+        compat.top_k_page_table_transform(scores, out, two, 4, row_starts=two, out=out.short())

@@ -28,6 +28,13 @@ def expect_axes(name: str, value: object, *axes: str | int) -> None:
         raise ValueError(f"{name} has shape {list(value.shape)}; it must be [{', '.join(map(str, axes))}]")
 
 
+def leading(name: str, buffer: Tensor, count: int) -> Tensor:
+    """Engines pass buffers that are sized for their largest batch."""
+    if len(buffer) < count:
+        raise ValueError(f"{name} has length {len(buffer)}; it must have at least {count}")
+    return buffer[:count]
+
+
 def cache_bytes(name: str, cache: Tensor, token_bytes: int) -> Tensor:
     expect_axes(name, cache, "pages", "page_size", 1, token_bytes)
     if cache.itemsize != 1:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import keysift
-from keysift.compat._shared import FP8, cache_bytes, counting, expect_axes, refuse
+from keysift.compat._shared import FP8, cache_bytes, counting, expect_axes, leading, refuse
 
 
 def fp8_mqa_logits(
@@ -61,7 +61,7 @@ def fp8_paged_mqa_logits(
     rows = keysift.Rows(
         context_lens.flatten(),
         sequences=counting(batch * steps, q.device, steps) if steps > 1 else None,
-        page_table=block_table[:batch],
+        page_table=leading("block_table", block_table, batch),
         max_length=max_context_len,
         max_query_length=steps,
     )

@@ -5,18 +5,16 @@ from functools import partial
 from torch import Tensor
 
 import keysift
-from keysift.compat._shared import counting, expect_axes
+from keysift.arguments import MAX_LENGTH, expect_int
+from keysift.compat._shared import counting, expect_axes, leading
 
 _PAGE_SIZE = 64
 
 
 def _first(name: str, values: Tensor | None, count: int) -> Tensor:
-    """Engines pass buffers that are sized for their largest batch."""
     if not isinstance(values, Tensor):
         raise TypeError(f"{name} is a {type(values).__name__}; it must be a torch.Tensor")
-    if values.numel() < count:
-        raise ValueError(f"{name} has {values.numel()} values; it must have at least {count}")
-    return values.flatten()[:count]
+    return leading(name, values.flatten(), count)
 
 
 def radix_topk_ragged_transform(
@@ -56,5 +54,8 @@ def radix_topk_ragged_transform(
     if block_tables is None:
         select(lengths=lengths, offsets=offsets)
     else:
+        expect_int("max_block_num", max_block_num, 1, MAX_LENGTH)
+        if isinstance(block_tables, Tensor) and block_tables.ndim == 2:
+            expect_axes("block_tables", block_tables, "batch", max_block_num)
         table = _first("block_tables", block_tables, count * max_block_num).view(count, max_block_num)
         select(lengths=lengths, page_table=table, page_size=_PAGE_SIZE)

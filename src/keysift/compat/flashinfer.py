@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 import keysift
-from keysift.compat._shared import FP8, counting, expect_axes, filled, refuse
+from keysift.arguments import INTEGERS, MAX_LENGTH, expect_int, expect_number, expect_optional, expect_tensor
+from keysift.compat._shared import counting, expect_axes, filled, leading, refuse
 
 _NO_TIE_RULE, _LOWEST_INDEX = 0, 1
 
@@ -51,40 +52,42 @@ def top_k_page_table_transform(
     """
     _expect_tie_rule(tie_break)
     expect_axes("input", input, "rows", "max_len")
-    expect_axes("src_page_table", src_page_table, "batch", "pages")
+    expect_tensor("src_page_table", src_page_table, INTEGERS, ("batch", "pages"), input.device)
+    table = src_page_table if row_to_batch is not None else leading("src_page_table", src_page_table, len(input))
     if row_starts is None and page_table_row_starts is None and out_raw_indices is None:
-        table = src_page_table[: len(input)] if row_to_batch is None else src_page_table
         return keysift.topk(
             input, k, lengths=lengths, page_table=table, page_size=page_size, sequences=row_to_batch, out=out
         )
 
-    if page_size < 1:
-        raise ValueError(f"page_size is {page_size}; it must be positive")
+    expect_int("page_size", page_size, 1, MAX_LENGTH)
     if page_size > 1 and row_starts is not None and page_table_row_starts is None:
         raise ValueError("page_table_row_starts is None; it must be given with row_starts when page_size is above 1")
-    if out is not None:
-        expect_axes("out", out, len(input), k)
+    expect_optional("out", out, (torch.int32,), (len(input), k), input.device)
+    expect_optional("row_to_batch", row_to_batch, INTEGERS, (len(input),), input.device)
+    expect_optional("page_table_row_starts", page_table_row_starts, INTEGERS, (len(input),), input.device)
     first_pages = row_starts if page_table_row_starts is None else page_table_row_starts
-    owners = counting(len(input), input.device) if row_to_batch is None else row_to_batch
+    owners = (counting(len(input), input.device) if row_to_batch is None else row_to_batch)[:, None]
     picks = keysift.topk(input, k, lengths=lengths, starts=row_starts, out=out_raw_indices)
-    columns = picks // page_size if first_pages is None else picks // page_size + first_pages[:, None]
-    # An empty row may name any sequence and any page, so neither is followed as it is.
-    sequences, pages = src_page_table.shape
-    slots = src_page_table[owners.clamp(0, sequences - 1)[:, None], columns.clamp_(0, pages - 1)].int()
-    if page_size > 1:
-        slots.mul_(page_size).add_(picks % page_size)
-    slots.masked_fill_(picks < 0, -1)
-    return slots if out is None else out.copy_(slots)
+    columns = picks // page_size if first_pages is None else picks // page_size + first_pages[:, None].long()
+    # Padding, a place outside the table, an absent page and a slot past int32 all give -1.
+    slots = torch.empty_like(picks) if out is None else out
+    if not table.numel():
+        return slots.fill_(-1)
+    row, column = owners.clamp(0, len(table) - 1), columns.clamp(0, table.shape[1] - 1)
+    found = table[row, column].long().clamp_(-1, 1 << 31).mul_(page_size).add_(picks % page_size)
+    valid = (picks >= 0) & (row == owners) & (column == columns) & (found >= 0) & (found < 1 << 31)
+    return slots.copy_(found.masked_fill_(~valid, -1))
 
 
 def _store(name: str, cache: Tensor, scale: float | None) -> keysift.Store:
     expect_axes(f"{name}_cache", cache, "blocks", "page_size", "kv_heads", "D")
     if cache.dtype == torch.uint8:
         raise ValueError(f"{name}_cache is uint8, which means NVFP4; keysift.compat does not support that")
-    if cache.dtype != FP8:
+    if cache.itemsize > 1:
         return keysift.Store(cache)
     if scale is None:
-        raise ValueError(f"{name}_scale is None; it must be given with an fp8 cache")
+        raise ValueError(f"{name}_scale is None; it must be given with an 8-bit cache")
+    expect_number(f"{name}_scale", float(scale), positive=True)
     return keysift.Store(cache, filled(1, float(scale), torch.float32, cache.device).expand(*cache.shape[:-1], 1))
 
 

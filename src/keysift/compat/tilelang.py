@@ -3,6 +3,7 @@
 from torch import Tensor
 
 import keysift
+from keysift.arguments import MAX_LENGTH
 from keysift.compat._shared import expect_axes
 
 
@@ -28,4 +29,5 @@ def hisa_indexer(
     picks = keysift.hisa_select(
         q, keys, rows, topk_tokens, block_size=k_block_size, block_topk=block_topk, weights=weights
     )
-    return picks[:, 0].sub_(cu_seqlen_ks[:, None]).clamp_(min=-1)
+    # A start that is negative, or that wraps in int32, would turn padding into an index.
+    return picks[:, 0].sub_(cu_seqlen_ks[:, None].clamp(0, MAX_LENGTH)).clamp_(min=-1)
