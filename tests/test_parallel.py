@@ -13,6 +13,7 @@ import torch.distributed as dist
 import keysift
 import oracles
 from core.cases import ATTENDERS, INDEXERS, choose
+from hf.ambient import STATES
 from keysift import parallel
 from oracles import assert_attention_close, assert_equal
 from poison import assert_same_bits
@@ -75,6 +76,27 @@ def check_append(device):
         assert_same_bits((mine.data, mine.scale), (expected.data, expected.scale))
 
 
+def check_defaults(device):
+    scene = Scene(device, decode(100, 30), 64)
+    index_q, store, _, options = INDEXERS["v32"].inputs(scene)
+    q, kv, _, _ = ATTENDERS["mla-16-fp8"].inputs(scene)
+    rows, keys, latents, rope = deal(scene, store, kv.k, kv.rope)
+    x, sink = normal(2, 1, 64, dtype=BF16, device=device), torch.randn(16, device=device)
+
+    def results():
+        parallel.append(rope, x, rows)
+        indices, scores = parallel.select(index_q, keys, rows, 50, keep_last=3, return_scores=True, **options)
+        mine = keysift.KVCache(latents, rope=rope)
+        sparse = parallel.sparse_attention(q, mine, rows, indices, sink=sink, return_lse=True)
+        return indices, scores, sparse, parallel.paged_attention(q, mine, rows)
+
+    expected = results()
+    for state in STATES.values():
+        with state():
+            actual = results()
+        assert_same_bits(actual, expected)
+
+
 def bytes_sent(scene):
     index_q, store, _, options = INDEXERS["v32"].inputs(scene)
     q, kv, _, _ = ATTENDERS["mla-16-fp8"].inputs(scene)
@@ -112,6 +134,10 @@ def check_groups_and_arguments(device):
     packed = Scene(device, decode(100, 30), PACKED)
     with pytest.raises(ValueError, match="keys is packed"):
         parallel.select(q, packed.empty_store(1, 128, "fp8"), packed.rows, 50)
+    one_huge_page = torch.zeros(128, dtype=BF16, device=device).expand(1, 1 << 30, 1, 128)
+    bounded = keysift.Rows(scene.rows.ends, page_table=scene.rows.page_table, max_length=100)
+    with pytest.raises(ValueError, match="page size of keys x the ranks"):
+        parallel.select(q, one_huge_page, bounded, 50)
     no_rows = keysift.Rows(scene.rows.ends[:0], page_table=scene.rows.page_table[:0])
     assert parallel.select(q[:0], store, no_rows, 50).shape == (0, 1, 50)
     assert parallel.paged_attention(q[:0].bfloat16(), keysift.KVCache(store), no_rows).shape == (0, 64, 128)
@@ -137,6 +163,7 @@ def run_rank(rank, world_size, folder, device):
         check_selection,
         check_attention,
         check_append,
+        check_defaults,
         check_traffic,
         check_groups_and_arguments,
         check_death,

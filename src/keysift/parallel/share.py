@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from keysift.arguments import MAX_LENGTH
+from keysift.arguments import MAX_LENGTH, expect_int
 from keysift.rows import Rows, bind
 from keysift.store import Tokens
 
@@ -81,4 +81,6 @@ def share_of(rows: Rows, name: str, store: Tokens, group: dist.ProcessGroup | No
     rank = dist.get_rank(group)
     if rank < 0:
         raise ValueError(f"group does not hold this process, rank {dist.get_rank()}; only its members may call")
-    return Share(rows, store.page_size, rank, dist.get_world_size(group), group)
+    world_size = dist.get_world_size(group)
+    expect_int(f"the page size of {name} x the ranks", store.page_size * world_size, 1, 2**31 - 1)  # it divides int32
+    return Share(rows, store.page_size, rank, world_size, group)
