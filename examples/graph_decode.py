@@ -1,4 +1,7 @@
-"""A decode loop in which one CUDA graph, captured on an empty cache, serves every length. A CPU calls the step."""
+"""A decode loop in which one CUDA graph, captured on an empty cache, serves every length. A CPU calls the step.
+
+Each sequence owns its pages from the start. docs/cache.md shows how a graph follows a `PagedCache`.
+"""
 
 import torch
 
@@ -12,7 +15,8 @@ pages = torch.zeros(batch * pages_each, page_size, kv_heads, dim, dtype=torch.bf
 cache = keysift.KVCache(pages, pages.clone())
 table = torch.randperm(len(pages), dtype=torch.int32, device=device).view(batch, pages_each)
 
-# A graph reads fixed tensors. Rows aliases `lengths`, so adding to it in place moves the rows on.
+# A graph reads fixed tensors. Rows aliases `lengths`, so adding to it in place moves the rows on. With no
+# `max_length`, they may grow to the table's capacity.
 lengths = torch.zeros(batch, dtype=torch.int32, device=device)
 rows = keysift.Rows(lengths, page_table=table)
 projections = torch.zeros(batch, heads + 2 * kv_heads, dim, dtype=torch.bfloat16, device=device)
@@ -40,6 +44,7 @@ for _ in range(steps):
     lengths += 1
     run()
 
+# The last step again, without the graph. It writes the same token to the same slot.
 replayed = out.clone()
 step()
 assert torch.equal(out, replayed)
