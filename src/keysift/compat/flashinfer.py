@@ -62,7 +62,7 @@ def top_k_page_table_transform(
     expect_int("page_size", page_size, 1, MAX_LENGTH)
     if page_size > 1 and row_starts is not None and page_table_row_starts is None:
         raise ValueError("page_table_row_starts is None; it must be given with row_starts when page_size is above 1")
-    expect_optional("out", out, (torch.int32,), (len(input), k), input.device)
+    expect_optional("out", out, INTEGERS, (len(input), k), input.device)
     expect_optional("row_to_batch", row_to_batch, INTEGERS, (len(input),), input.device)
     expect_optional("page_table_row_starts", page_table_row_starts, INTEGERS, (len(input),), input.device)
     first_pages = row_starts if page_table_row_starts is None else page_table_row_starts
