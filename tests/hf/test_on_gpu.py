@@ -25,6 +25,15 @@ CASES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _only_keysifts_kernels_round():
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = False
+    yield
+    matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
 def prefill_and_decode(model, ids, mask):
     ids, mask = ids.to(model.device), mask.to(model.device)
     outputs = [model(ids[:, :60], attention_mask=mask[:, :60])]
