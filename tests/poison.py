@@ -4,6 +4,8 @@ import math
 
 import torch
 
+from keysift.runtime import prepared
+
 
 def poison(tensor):
     """Fills with NaN or, for integers, the largest value."""
@@ -16,6 +18,8 @@ def poison_allocations(monkeypatch):
     for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (torch.Tensor, "new_empty")):
         allocate = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, _new=allocate, **kwargs: poison(_new(*args, **kwargs)))
+    empty_strided = prepared.empty_strided
+    monkeypatch.setattr(prepared, "empty_strided", lambda device: lambda *form: poison(empty_strided(device)(*form)))
 
 
 def placed(into_line, shape, dtype, device):

@@ -1,7 +1,7 @@
 """A call that uses what an earlier one prepared gives what preparing it afresh gives."""
 
-import functools
 import gc
+import itertools
 import weakref
 from unittest import mock
 
@@ -11,7 +11,7 @@ import torch
 import keysift
 import oracles
 from core.cases import ATTENDERS, INDEXERS, choose
-from keysift.runtime import operation
+from keysift.runtime import operation, prepared
 from keysift.selection import sifting
 from poison import assert_same_bits, placed, poison_allocations
 from scenes import Scene, causal, decode, normal
@@ -23,8 +23,8 @@ pytest_plugins = ["tuned"]
 def planned(monkeypatch):
     """Counts the programs that are prepared."""
     poison_allocations(monkeypatch)
-    with mock.patch.object(operation, "Prepared", side_effect=operation.Prepared) as prepared:
-        yield prepared
+    with mock.patch.object(operation, "Prepared", side_effect=operation.Prepared) as counted:
+        yield counted
 
 
 def cumsum(device):
@@ -122,15 +122,29 @@ def test_pieces_of_the_rows_are_prepared_once(tuned_device, planned, spans):
 
 
 @pytest.mark.ragged
-def test_a_call_discards_whole_lines_wherever_its_scratch_was_allocated(tuned_device, planned):
+def test_a_call_discards_whole_lines_wherever_its_scratch_was_allocated(tuned_device, planned, monkeypatch):
     scene = Scene(tuned_device, decode(*[512] * 8), 64, capacity=512)
     q, store, keys, options = INDEXERS["v32"].inputs(scene)
     expected, _ = oracles.select(scene, q, keys, 50, **options)
-    for into_line in (0, 64):
-        with mock.patch.object(torch, "empty", functools.partial(placed, into_line)):
-            actual = keysift.select(q, store, scene.rows, 50, **options)
-        oracles.assert_equal(actual, expected)
+    lines = itertools.cycle((0, 0, 64, 64))
+    monkeypatch.setattr(
+        prepared, "empty_strided", lambda device: lambda shape, _, dtype: placed(next(lines), shape, dtype, device)
+    )
+    for _ in range(2):
+        oracles.assert_equal(keysift.select(q, store, scene.rows, 50, **options), expected)
     assert planned.call_count == 1
+
+
+def test_a_store_follows_a_tensor_whose_memory_is_replaced(device):
+    keys = torch.arange(4.0, device=device).view(4, 1, 1)
+    store, q, rows = (
+        keysift.Store(keys),
+        torch.ones(1, 1, 1, device=device),
+        keysift.Rows(torch.tensor([9], device=device)),
+    )
+    assert keysift.select(q, store, rows, 1).item() == 3
+    keys.data = torch.arange(12.0, device=device).view(12, 1, 1)[::2]
+    assert keysift.select(q, store, rows, 1).item() == 5
 
 
 def test_out_is_written_and_returned_even_when_it_is_the_input(tuned_device, planned):

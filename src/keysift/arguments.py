@@ -32,8 +32,7 @@ def expect_tensor(
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a torch.Tensor")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {listed([value.dtype])}; it must be one of {listed(dtypes)}")
-    if shape is not None:
-        actual = value.shape
+    if shape is not None and (actual := value.shape) != shape:
         fits = len(actual) == len(shape)
         for size, wanted in zip(actual, shape, strict=False):
             if not isinstance(wanted, str) and size != wanted:

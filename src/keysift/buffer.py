@@ -26,7 +26,11 @@ def late(function: Callable[..., Any], *operands: Any) -> Any:
     """`function(*operands)`: now if that is possible, and otherwise as a `Late`."""
     if not any(isinstance(x, Late) for x in operands):
         return function(*operands)
-    return Late(lambda values: function(*[x.of(values) if isinstance(x, Late) else x for x in operands]))
+    first, *others = [x.of if isinstance(x, Late) else lambda values, x=x: x for x in operands]  # type: ignore[misc]
+    if len(others) == 1:  # the usual case, without the cost of a list
+        (second,) = others
+        return Late(lambda values: function(first(values), second(values)))
+    return Late(lambda values: function(first(values), *[other(values) for other in others]))
 
 
 @dataclass(slots=True, eq=False)
@@ -38,7 +42,7 @@ class Buffer:
     shape: tuple[Any, ...]
     strides: tuple[Any, ...]
     alignment: int  # in bytes, of the base's address and of every late stride
-    base: "int | Buffer | None" = None  # the number of an argument, a new buffer, or None if this is one
+    base: "int | Buffer | None" = None  # an argument's place among the call's values, or a new buffer; None in that
     offset: Any = 0  # in bytes
     requires_grad: bool = False
 
@@ -80,13 +84,8 @@ class Buffer:
         return Buffer(self.dtype, self.device, tuple(shape), tuple(strides), self.alignment, self.root, offset)
 
     def view(self, dtype: torch.dtype) -> "Buffer":
-        """From bytes to any dtype, or between two of one size."""
-        viewed, size = self.as_strided(self.shape, self.strides), dtype.itemsize // self.dtype.itemsize
-        if size > 1:
-            viewed.shape = (*self.shape[:-1], self.shape[-1] // size)
-            viewed.strides = (*[stride // size for stride in self.strides[:-1]], 1)
-        viewed.dtype, viewed.requires_grad = dtype, self.requires_grad
-        return viewed
+        """As a dtype of the same size."""
+        return Buffer(dtype, self.device, self.shape, self.strides, self.alignment, self.root, self.offset)
 
     def can_flatten(self, axes: int) -> bool:
         steps = [step for step in zip(self.shape[:axes], self.strides, strict=False) if step[0] != 1]

@@ -1,5 +1,6 @@
 """Rows: what each query token sees, and where those tokens lie."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple
 
@@ -122,16 +123,17 @@ class Rows:
         return f"Rows({self.ends.shape[0]} rows, {count} {layout} sequences, max_length={self.max_length})"
 
 
-def rows_leaves(name: str, rows: Rows, traced: bool = False) -> tuple[Any, ...]:
+def rows_fields(name: str, rows: Rows) -> tuple[Any, ...]:
     if not isinstance(rows, Rows):
         raise TypeError(f"{name} is a {type(rows).__name__}; it must be a keysift.Rows")
     return rows.ends, rows.starts, rows.sequences, rows.page_table, rows.offsets, rows.max_length, rows.max_query_length
 
 
-def rows_of_leaves(*leaves: Any) -> Rows:
+def rows_of_fields(*fields: Any) -> Rows:
+    """Undoes `rows_fields`, with no check."""
     rows = object.__new__(Rows)
     rows.ends, rows.starts, rows.sequences, rows.page_table, rows.offsets, rows.max_length, rows.max_query_length = (
-        leaves
+        fields
     )
     return rows
 
@@ -172,10 +174,10 @@ class BoundRows(NamedTuple, Generic[Array]):
         return BoundRows(*map(function, self[:5]), *self[5:])  # type: ignore[call-arg]
 
 
-def _limit(name: str, capacity: int, unit: int, max_length: int | None) -> int:
+def _limit(name: str, unit: int, capacity: int, max_length: int | None) -> int:
     limit = capacity * unit
     if max_length is not None:
-        return min(limit, max_length)
+        return limit if limit < max_length else max_length if max_length > 0 else 0
     if limit > MAX_LENGTH:
         raise ValueError(f"rows can reach {limit} positions of {name}; pass a max_length of at most {MAX_LENGTH}")
     return limit
@@ -183,7 +185,7 @@ def _limit(name: str, capacity: int, unit: int, max_length: int | None) -> int:
 
 def bind(rows: Rows, name: str, store: Tokens[Array], *, tokens_per_entry: int = 1) -> BoundRows[Array]:
     """Checks that `rows` can address `store`, whose entries may each stand for several tokens."""
-    ends, starts, sequences, table, offsets, max_length, query_length = rows_leaves("rows", rows)
+    ends, starts, sequences, table, offsets, max_length, query_length = rows_fields("rows", rows)
     if ends.device != store.data.device:
         raise ValueError(f"rows is on {ends.device}; it must be on {store.data.device}, with {name}")
     if store.paged != (table is not None):
@@ -191,10 +193,10 @@ def bind(rows: Rows, name: str, store: Tokens[Array], *, tokens_per_entry: int =
         raise ValueError(f"{name} has shape {list(store.data.shape)}; it must be {wanted} a page_table in rows")
     page_size = store.page_size * tokens_per_entry
     # In a packed store, a last, incomplete block has tokens but no entry.
-    capacity = (table.shape[1], page_size) if store.paged else ((store.data.shape[0] + 1) * tokens_per_entry - 1, 1)
+    capacity = table.shape[1] if store.paged else (store.data.shape[0] + 1) * tokens_per_entry - 1
     if query_length is None:
         query_length = -(-ends.shape[0] // max(_sequence_count(table, offsets), 1))
-    limit = late(_limit, name, *capacity, max_length)
+    limit = late(functools.partial(_limit, name, page_size or 1), capacity, max_length)
     return BoundRows(ends, starts, sequences, table, offsets, page_size, limit, max(query_length, 1))
 
 

@@ -9,21 +9,12 @@ from keysift.arguments import expect_dense_last_axis, expect_tensor
 from keysift.buffer import Array, Buffer
 from keysift.formats import DATA_DTYPES, SCALE_DTYPES, Format
 
-_NO_STORE = (None,) * 5
-
 
 class Tokens(NamedTuple, Generic[Array]):
     """A store, as operations see it."""
 
     data: Array
     scale: Array | None = None
-
-    @classmethod
-    def of_leaves(cls, data: Any, scale: Any, fixed_scale: Any, dtype: Any, scale_dtype: Any) -> Any:
-        """Undoes `store_leaves`."""
-        if dtype is not None:
-            data, scale = data.view(dtype), scale and scale.view(scale_dtype)
-        return data and cls(data, scale or fixed_scale)
 
     @property
     def format(self) -> Format:
@@ -88,7 +79,9 @@ def dequantize(data: Tensor, scale: Tensor | None) -> Tensor:
 
 
 class Store:
-    """A tensor of tokens with optional scales. It aliases both; build it outside compiled code.
+    """A tensor of tokens with optional scales. It aliases both, whose shapes must not change.
+
+    Build it outside compiled code.
 
     Args:
         data: `[pages, page_size, heads, dim]` or, packed, `[tokens, heads, dim]`; float32, float16, bfloat16,
@@ -106,12 +99,11 @@ class Store:
             if not _is_expanded(scale):
                 expect_dense_last_axis("scale", scale)
         self._tokens = Tokens(data, scale)
-        written, fixed = (None, scale) if self._tokens.has_fixed_scale else (scale, None)
-        self._leaves = self._byte_leaves = (data, written, fixed, None, None)
+        self._described: tuple[list[Any], object] = ([None], None)  # for runtime/signature.py
+        self._bytes = None
         if not torch.compiler.is_compiling():
             # torch.compile loses writes to differently typed views of one buffer, so it is given uint8 views.
-            as_bytes = (None, None) if written is None else (_as_bytes(written), written.dtype)
-            self._byte_leaves = (_as_bytes(data), as_bytes[0], fixed, data.dtype, as_bytes[1])  # type: ignore[assignment]
+            self._bytes = Tokens(_as_bytes(data), None if scale is None or _is_expanded(scale) else _as_bytes(scale))
 
     @property
     def data(self) -> Tensor:
@@ -131,15 +123,6 @@ class Store:
 
     def __repr__(self) -> str:
         return f"Store({list(self.data.shape)}, {self.data.dtype}, scales_per_vector={self.format.groups})"
-
-
-def store_leaves(name: str, store: Store | Tensor | None, traced: bool) -> tuple[Any, ...]:
-    """Data, a scale that writers write, one that they only read, and the dtypes of the first two if they are bytes."""
-    if isinstance(store, Store):
-        return store._byte_leaves if traced else store._leaves
-    if store is None:
-        return _NO_STORE
-    return store if isinstance(store, Tensor) else tokens_of(name, store).data, None, None, None, None
 
 
 def tokens_of(name: str, store: Any, device: torch.device | None = None) -> Tokens[Any]:
@@ -178,18 +161,6 @@ class KVCache:
         return f"KVCache(k={self.k}, v={self.v}, rope={self.rope})"
 
 
-def kv_leaves(name: str, kv: KVCache | Store | Tensor, traced: bool) -> tuple[Any, ...]:
-    if isinstance(kv, KVCache):
-        return (
-            store_leaves("kv.k", kv.k, traced)
-            + store_leaves("kv.v", kv.v, traced)
-            + store_leaves("kv.rope", kv.rope, traced)
-        )
-    if not isinstance(kv, Store | Tensor):
-        raise TypeError(f"{name} is a {type(kv).__name__}; it must be a keysift.KVCache")
-    return store_leaves(name, kv, traced) + _NO_STORE * 2
-
-
 class KVTokens(NamedTuple):
     """A `KVCache`, as operations see it."""
 
@@ -197,6 +168,11 @@ class KVTokens(NamedTuple):
     v: Tokens | None
     rope: Tokens | None
 
-    @classmethod
-    def of_leaves(cls, *leaves: Any) -> "KVTokens":
-        return cls(*[Tokens.of_leaves(*leaves[first : first + 5]) for first in (0, 5, 10)])
+
+def kv_stores(name: str, kv: Any) -> tuple[Any, Any, Any]:
+    """`k`, `v` and `rope` of an argument that may also be `k` alone."""
+    if isinstance(kv, KVCache | KVTokens):
+        return kv.k, kv.v, kv.rope
+    if not isinstance(kv, Store | Tensor):
+        raise TypeError(f"{name} is a {type(kv).__name__}; it must be a keysift.KVCache")
+    return kv, None, None

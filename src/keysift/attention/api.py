@@ -21,7 +21,7 @@ from keysift.buffer import Buffer, late
 from keysift.rows import Rows, bind, max_length_of
 from keysift.runtime.operation import Checked, Operation
 from keysift.runtime.program import Program
-from keysift.store import KVCache, KVTokens, tokens_of
+from keysift.store import KVCache, KVTokens
 
 MAX_HEAD_DIM = 512
 MAX_ROPE_DIM = 128
@@ -118,7 +118,7 @@ def _check(
     k, v, rope = kv
     for name, store, limit in (("k", k, MAX_HEAD_DIM), ("v", v, MAX_HEAD_DIM), ("rope", rope, MAX_ROPE_DIM)):
         if store is not None:
-            expect_int(f"the dim of kv.{name}", tokens_of(f"kv.{name}", store).dim, 1, limit)
+            expect_int(f"the dim of kv.{name}", store.dim, 1, limit)
     bound, device = bind(rows, "kv", k), k.data.device
     expect_tensor("q", q, FLOATS, (bound.size, "heads", k.dim + (0 if rope is None else rope.dim)), device)
     heads = q.shape[1]

@@ -61,7 +61,7 @@ def append(store: Store | Tensor, x: Tensor, rows: Rows, *, pow2_scale: bool = F
 
 
 def _check_append(store: Tokens, x: Buffer, rows: Rows, pow2_scale: bool) -> Checked[Appending]:
-    expect_writable("store", tokens_of("store", store).data)
+    expect_writable("store", store.data)
     expect_int("the dim of store", store.dim, 1, MAX_DIM)
     bound = bind(rows, "store", store)
     expect_tensor("x", x, FLOATS, (bound.size, store.heads, store.dim), store.data.device)
@@ -103,7 +103,7 @@ def pool_keys(
 def _check_pool_keys(
     keys: Tokens, rows: Rows, block_size: int, pow2_scale: bool, out: Tokens | None
 ) -> Checked[Pooling]:
-    expect_int("the dim of keys", tokens_of("keys", keys).dim, 1, MAX_DIM)
+    expect_int("the dim of keys", keys.dim, 1, MAX_DIM)
     bound = bind(rows, "keys", keys)
     if out is not None:
         expect_pooled("out", out, keys, block_size)

@@ -6,7 +6,7 @@ from keysift.formats import DATA_DTYPES
 from keysift.quant.job import Pooling
 from keysift.quant.kernels import POOL
 from keysift.runtime.program import Program
-from keysift.store import Tokens, tokens_of
+from keysift.store import Tokens
 
 MAX_BLOCK_SIZE = 4096
 
@@ -24,7 +24,7 @@ def pooled_shape(keys: Tokens, block_size: int) -> tuple[int, ...]:
 
 def expect_pooled(name: str, pooled: Tokens, keys: Tokens, block_size: int) -> None:
     """Checks an argument that holds the pooled keys of `keys`."""
-    expect_tensor(name, tokens_of(name, pooled, keys.data.device).data, DATA_DTYPES, pooled_shape(keys, block_size))
+    expect_tensor(name, pooled.data, DATA_DTYPES, pooled_shape(keys, block_size), keys.data.device)
 
 
 def shares_scale(keys: Tokens) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple
 
 import torch
+from torch.compiler import is_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from keysift.buffer import Buffer, Late
@@ -14,12 +15,11 @@ from keysift.runtime.explain import EXPLAINING, Record
 from keysift.runtime.loader import loader
 from keysift.runtime.prepared import LaunchFailed, Prepared, allocator
 from keysift.runtime.program import Job, Program
-from keysift.runtime.signature import Signature
+from keysift.runtime.registration import register
+from keysift.runtime.signature import Signature, Values
 from keysift.runtime.warm_up import LONGEST, WARMING, Request
 
 _MOST_STEPS = 16384  # in all the programs that are kept
-
-_library = torch.library.Library("keysift", "DEF")
 
 
 class Checked(NamedTuple, Generic[Job]):
@@ -68,7 +68,7 @@ class Operation(Generic[Job]):
     """A public operation, which is also the operator `keysift::<name>`. Calling it gives a list of its results.
 
     Args:
-        check: takes the arguments, with buffers for tensors. Its annotations say how each is flattened.
+        check: takes the arguments, with buffers for tensors. Its annotations say of what kind each is.
         prepare: adds the job's steps to a program.
         results: how many there are. One that is not asked for, or that the caller gave, comes back unspecified.
         writes: the parameter that it writes, if that is given. The operator is then `keysift::<name>_out`.
@@ -84,34 +84,35 @@ class Operation(Generic[Job]):
     ) -> None:
         self.name, self._check, self._prepare = name, check, prepare
         self._signature = Signature(check)
-        self._first = next(iter(self._signature.kinds))
-        self._written = list(self._signature.kinds).index(writes) if writes else None
-        self._functional = self._register(name, None, results) if results else None
-        self._mutating = self._register(f"{name}_out", writes, results) if writes else None
+        names, registration = list(self._signature.types), (results, self._run, self._fake)
+        self._first, self._written = names[0], names.index(writes) if writes else None
+        self._functional = register(name, self._signature.types, None, *registration) if results else None
+        self._mutating = register(f"{name}_out", self._signature.types, writes, *registration) if writes else None
 
     def __call__(self, *arguments: Any) -> Any:
         # Unless someone is tracing, skip the operator: boxing thirty arguments costs more than a launch.
-        if not (torch.compiler.is_compiling() or is_in_torch_dispatch_mode()):
-            return self._run(self._signature.flatten(arguments, False))
+        if not (is_compiling() or is_in_torch_dispatch_mode()):
+            return self._run(arguments)
         writes = self._written is not None and arguments[self._written] is not None
-        results = (self._mutating if writes else self._functional)(*self._signature.flatten(arguments, True))  # type: ignore[misc]
-        return (results,) if isinstance(results, torch.Tensor) else results
+        return (self._mutating if writes else self._functional)(arguments)  # type: ignore[misc]
 
-    def _run(self, leaves: Sequence[Any]) -> list[Any]:
+    def _run(self, arguments: Sequence[Any]) -> list[Any]:
         # 1. Check, and make the job.
-        facts, values = self._signature.describe(leaves)
-        key = (self, backend.raw_setting(), torch.is_grad_enabled(), *facts)
+        values: Values = []
         try:
+            key = (self, backend.raw_setting(), torch.is_grad_enabled(), *self._signature.describe(arguments, values))
             call = CALLS.get(key)
-        except TypeError:  # an argument has no hash, and the check will name it
-            call = None
+        except (AttributeError, TypeError):  # the check will name the argument
+            key, call = None, None
         if call is None:
-            checked = self._check(*self._signature.outline(leaves, facts))
+            checked = self._check(*self._signature.outline(arguments))
+            if key is None:
+                raise TypeError(f"an argument of {self.name} has a type that it cannot take")
             CALLS.make_room(1)
-            call = CALLS[key] = _Call(checked, leaves[0].device)
+            call = CALLS[key] = _Call(checked, values[1].device)
         if call.gpu_index is not None and call.gpu_index != torch._C._cuda_getDevice():
             with torch.cuda.device(call.device):
-                return self._run(leaves)
+                return self._run(arguments)
         values.append(length := call.length(values))
         if call.condition:
             call.condition(values)
@@ -120,18 +121,22 @@ class Operation(Generic[Job]):
 
         # 2. Prepare.
         prepared = call.latest
-        if prepared is None or length not in prepared.lengths:
+        if prepared is None or not prepared.shortest <= length <= prepared.longest:
             prepared = call.latest = self._find(call, length) or self._load(call, length, len(values))
 
         # 3 and 4. Bind and launch.
         try:
-            results = prepared(leaves, values)
+            results = prepared.run(values)
         except LaunchFailed:
             CALLS.clear()
-            return self._run(leaves)
+            return self._run(arguments)
         for records in EXPLAINING.get():
             records.append(Record(self.name, prepared.backend, [*prepared.kernels], prepared.reason))
         return results
+
+    def _fake(self, arguments: Sequence[Any]) -> list[Any]:
+        results = _new_results(self._check(*self._signature.outline(arguments, traced=True)))
+        return [x and torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=x.device) for x in results]
 
     def _program(self, call: _Call, length: int) -> Program:
         kernels = loader(call.device)
@@ -148,18 +153,18 @@ class Operation(Generic[Job]):
         return program
 
     def _find(self, call: _Call, length: int) -> Prepared | None:
-        at = bisect.bisect_right(call.prepared, length, key=lambda each: each.lengths.start)
-        return call.prepared[at - 1] if at and length in call.prepared[at - 1].lengths else None
+        at = bisect.bisect_right(call.prepared, length, key=lambda each: each.shortest)
+        return call.prepared[at - 1] if at and length <= call.prepared[at - 1].longest else None
 
     def _load(self, call: _Call, length: int, value_count: int) -> Prepared:
         while not loader(call.device).load((program := self._expect_tuned(self._program(call, length))).launches):
             pass
         prepared = Prepared(program, call.results, call.checked.length, value_count)
         CALLS.make_room(prepared.size)
-        bisect.insort(call.prepared, prepared, key=lambda each: each.lengths.start)
+        bisect.insort(call.prepared, prepared, key=lambda each: each.shortest)
         return prepared
 
-    def _warm(self, call: _Call, values: list[Any], requests: dict[object, Request]) -> list[Any]:
+    def _warm(self, call: _Call, values: Values, requests: dict[object, Request]) -> list[Any]:
         program = self._expect_tuned(self._program(call, values[-1]))
         if "triton" not in program.barred or "cuda" not in program.barred:
             longest = max(values[-1], requests[call].longest if call in requests else LONGEST)
@@ -169,18 +174,3 @@ class Operation(Generic[Job]):
             records.append(Record(self.name, program.backend, kernels, program.reason))
         # Zeros, as the caller's own code may index with them.
         return [x and allocator(x)(values).zero_() for x in call.results]
-
-    def _register(self, name: str, written: str | None, results: int) -> Any:
-        def packed(found: Sequence[Any], first: torch.Tensor) -> Any:
-            tensors = tuple(first.new_empty(0) if x is None else x for x in found)  # an operator cannot return None
-            return tensors[0] if results == 1 else tensors or None
-
-        def fake(*leaves: Any) -> Any:
-            found = _new_results(self._check(*self._signature.outline(leaves, None)))
-            return packed([x and allocator(x)([]) for x in found], leaves[0])
-
-        schema = f"{name}({self._signature.schema(written)}) -> ({', '.join(['Tensor'] * results)})"
-        _library.define(schema, tags=(torch.Tag.needs_exact_strides,))
-        _library.impl(name, lambda *leaves: packed(self._run(leaves), leaves[0]), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"keysift::{name}", fake, lib=_library)
-        return getattr(torch.ops.keysift, name).default

@@ -16,10 +16,9 @@ from keysift.runtime.driver import TensorMap
 from keysift.runtime.loader import Function, loader
 from keysift.runtime.nvrtc import CudaBuild
 from keysift.runtime.program import Launch, Program, TorchStep
+from keysift.runtime.signature import Values
 from keysift.runtime.triton_build import Varying
 from keysift.sizes import ceil_div
-
-Values = list[Any]
 
 
 class LaunchFailed(Exception):
@@ -50,24 +49,29 @@ def place_scratch(program: Program, results: Sequence[Buffer | None]) -> tuple[d
     return offsets, max(tops, default=0)
 
 
-def _resolve(sizes: Sequence[Any], values: Values) -> list[Any]:
-    return [size.of(values) if isinstance(size, Late) else size for size in sizes]
+def _resolve(sizes: Sequence[Any], values: Values) -> tuple[Any, ...]:
+    return tuple(size.of(values) if isinstance(size, Late) else size for size in sizes)
+
+
+def empty_strided(device: torch.device) -> Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]:
+    if device.type == "cuda":  # Inductor's way takes half the time
+        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def allocator(result: Buffer) -> Callable[[Values], Tensor]:
-    shape, strides, dtype, device = result.shape, result.strides, result.dtype, result.device
+    shape, strides, dtype, empty = result.shape, result.strides, result.dtype, empty_strided(result.device)
     if any(isinstance(size, Late) for size in shape):
-        return lambda values: torch.empty_strided(
-            _resolve(shape, values), _resolve(strides, values), dtype=dtype, device=device
-        )
-    return lambda values: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        return lambda values: empty(_resolve(shape, values), _resolve(strides, values), dtype)
+    return lambda values: empty(shape, strides, dtype)
 
 
 class Prepared:
     """It holds no tensor. A call's values are its arguments', then its length, and then those that `_slot` adds."""
 
     def __init__(self, program: Program, results: Sequence[Buffer | None], length: Any, value_count: int) -> None:
-        self.lengths, self.size = program.length.range, max(len(program.steps), 1)
+        self.shortest, self.longest = program.length.range[0], program.length.range[-1]
+        self.size = max(len(program.steps), 1)
         self.backend, self.reason = program.backend, program.reason
         self.kernels = [launch.build.name for launch in program.launches]
         self._device, self._first = program.device, value_count
@@ -76,40 +80,42 @@ class Prepared:
         self._offsets: list[tuple[int, int, int]] = []  # a slot, and the slot and offset that it is the sum of
         self._late: list[tuple[int, Callable[[Values], Any]]] = []
 
-        self._results = [(self._slot(key=x), x and allocator(x)) for x in results]
         self._places, size = place_scratch(program, results)
-        self._scratch_words = size and (size + SCRATCH_ALIGNMENT) // 4
-        self._scratch, self._stream = self._slot(), self._slot()
+        scratch = Buffer.new(((size + SCRATCH_ALIGNMENT) // 4,), torch.int32, self._device) if size else None
+        # As for an argument, an address has its tensor in the next slot.
+        slots = [(self._slot(key=x), self._slot())[0] for x in (*results, scratch)]
+        self._allocations = [(slot, allocator(x)) for slot, x in zip(slots, (*results, scratch), strict=True) if x]
+        self._results = slice(slots[0] + 1, slots[-1], 2)
+        self._allocated = slots[-1]
+        self._scratch = self._slot()  # the first aligned address in it
+        self._room, self._stream = self._slot(), self._slot()
         self._current_stream = driver.current_stream(self._device) if self.kernels else None
         self._steps = [
             self._launch(step) if isinstance(step, Launch) else self._torch_step(step) for step in program.steps
         ]
 
-    def __call__(self, arguments: Sequence[Any], values: Values) -> list[Any]:
+    def run(self, values: Values) -> list[Any]:
         """Gives each new result, or None."""
         # Bind.
-        values = values + self._template
-        results: list[Any] = []
-        for slot, allocate in self._results:
-            results.append(allocate(values) if allocate else None)
-            if allocate:
-                values[slot] = results[-1].data_ptr()
-        scratch = launcher = None
-        if self._scratch_words:
-            scratch = torch.empty(self._scratch_words, dtype=torch.int32, device=self._device)
-            values[self._scratch] = -(-scratch.data_ptr() // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+        values += self._template
+        for slot, allocate in self._allocations:
+            values[slot + 1] = tensor = allocate(values)
+            values[slot] = tensor.data_ptr()
+        if self._places:
+            values[self._scratch] = values[self._allocated] + SCRATCH_ALIGNMENT - 1 & -SCRATCH_ALIGNMENT
+        launcher = None
         if self._current_stream:
-            launcher, values[self._stream] = driver.launcher(), self._current_stream()
+            launcher = driver.launcher()
+            values[self._room], values[self._stream] = launcher.room, self._current_stream()
         for slot, base, offset in self._offsets:
             values[slot] = values[base] + offset
         for slot, compute in self._late:
             values[slot] = compute(values)
 
         # Launch.
-        tensors = (arguments, results, scratch)
         for step in self._steps:
-            step(values, launcher, tensors)
-        return results
+            step(values, launcher)
+        return values[self._results]
 
     def _slot(self, value: Any = None, key: object = None) -> int:
         self._template.append(value)
@@ -156,10 +162,14 @@ class Prepared:
                 )
                 parts.append((f"{len(packed)}s", self._slot(packed)))
         formats, slots = zip(*parts, strict=True)
-        pack, gather, handle = struct.Struct("".join(formats)).pack_into, itemgetter(*slots), function.handle
+        pack, gather, handle = (
+            struct.Struct("".join(formats)).pack_into,
+            itemgetter(self._room, self._slot(0), *slots),
+            function.handle,
+        )
 
-        def step(values: Values, launcher: driver.Launcher, tensors: object) -> None:
-            pack(launcher.room, 0, *gather(values))
+        def step(values: Values, launcher: driver.Launcher) -> None:
+            pack(*gather(values))
             if status := launcher.launch(launcher.room, handle, launcher.parameters, None):
                 try:
                     driver.raise_status(status)
@@ -170,23 +180,24 @@ class Prepared:
         return step
 
     def _torch_step(self, step: TorchStep) -> Callable[..., None]:
-        def run(values: Values, launcher: object, tensors: Any) -> None:
+        def run(values: Values, launcher: object) -> None:
             with torch.autocast(self._device.type, enabled=False):
-                step.function(*[self._real(x, values, *tensors) for x in step.arguments])
+                step.function(*[self._real(x, values) for x in step.arguments])
 
         return run
 
-    def _real(self, x: Any, values: Values, arguments: Sequence[Any], results: list[Any], scratch: Any) -> Any:
+    def _real(self, x: Any, values: Values) -> Any:
         """`x` with a tensor for each buffer, and a number for each `Late`."""
         if isinstance(x, tuple) and hasattr(x, "_fields"):
-            return type(x)(*[self._real(part, values, arguments, results, scratch) for part in x])
+            return type(x)(*[self._real(part, values) for part in x])
         if not isinstance(x, Buffer):
             return x.of(values) if isinstance(x, Late) else int(x) if isinstance(x, Varying) else x
         (offset,), root = _resolve([x.offset], values), x.root
         if root in self._places:
-            base, offset = scratch, offset + self._places[root] + values[self._scratch] - scratch.data_ptr()
+            slot = self._allocated
+            offset += self._places[root] + values[self._scratch] - values[slot]
         else:
-            base = arguments[root] if isinstance(root, int) else results[self._slots[root] - self._first]
-        base = base.view(x.dtype)
+            slot = root if isinstance(root, int) else self._slots[root]
+        base = values[slot + 1].view(x.dtype)
         first = base.storage_offset() + offset // x.dtype.itemsize
         return base.as_strided(_resolve(x.shape, values), _resolve(x.strides, values), first)

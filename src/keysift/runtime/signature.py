@@ -1,7 +1,13 @@
-"""An operation's arguments as a flat list of tensors and scalars: the leaves, which `torch.library` takes too."""
+"""The kinds of argument that operations take: the static facts of each, and its outline for the check.
 
+Describing is on the path of every call. It also lists the call's values: an address and then the tensor itself for
+each tensor, and each length. Outlining numbers the same values in the same order.
+"""
+
+import functools
 import inspect
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 from typing import Annotated, Any, NamedTuple
 
@@ -10,113 +16,168 @@ from torch import Tensor
 
 from keysift.arguments import MAX_LENGTH
 from keysift.buffer import VECTOR_BYTES, Buffer, Late
-from keysift.rows import Rows, rows_leaves, rows_of_leaves
-from keysift.store import KVTokens, Tokens, kv_leaves, store_leaves
+from keysift.rows import Rows, rows_fields, rows_of_fields
+from keysift.store import KVCache, KVTokens, Store, Tokens, kv_stores, tokens_of
+
+Values = list[Any]
+Slots = Iterator[int] | None  # None while tracing, when sizes are symbolic and nothing is late
 
 # A matrix whose width and row stride may change from call to call, with no new check.
 Table = Annotated[Buffer, "table"]
 
 
+def _describe_tensor(x: Tensor, values: Values) -> object:
+    values += (address := x.data_ptr(), x)
+    return x.shape, x.stride(), x.dtype, x.device, address % VECTOR_BYTES, x.requires_grad
+
+
+def _outline_tensor(name: str, x: Any, slots: Slots) -> Any:
+    if not isinstance(x, Tensor):
+        return x
+    slot, address = (0, 0) if slots is None else (next(slots), x.data_ptr())
+    if slots is not None:
+        next(slots)
+    return Buffer(x.dtype, x.device, tuple(x.shape), x.stride(), _alignment(address), slot, 0, x.requires_grad)
+
+
+def _alignment(bits: int) -> int:
+    return (bits := bits | VECTOR_BYTES) & -bits
+
+
+def _is_table(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return len(shape) == 2 and strides[1] == 1 and 0 < shape[1] <= MAX_LENGTH and strides[0] <= MAX_LENGTH
+
+
+def _describe_table(x: Tensor, values: Values) -> object:
+    if not _is_table(shape := x.shape, strides := x.stride()):
+        return _describe_tensor(x, values)
+    values += (address := x.data_ptr(), x, shape[1], strides[0])
+    return (
+        shape[0],
+        (dtype := x.dtype),
+        x.device,
+        (address | strides[0] * dtype.itemsize) % VECTOR_BYTES,
+        x.requires_grad,
+    )
+
+
+def _outline_table(name: str, x: Any, slots: Slots) -> Any:
+    table = _outline_tensor(name, x, slots)
+    if slots is not None and isinstance(table, Buffer) and _is_table(table.shape, table.strides):
+        table.alignment = _alignment(table.alignment | table.strides[0] * table.dtype.itemsize)
+        table.shape, table.strides = (table.shape[0], Late(itemgetter(next(slots)))), (Late(itemgetter(next(slots))), 1)
+    return table
+
+
+def _describe_rows(rows: Rows, values: Values) -> object:
+    """`Rows` has checked that its tensors agree with `ends`, and no kernel depends on their alignment."""
+    ends, table, length = rows.ends, rows.page_table, rows.max_length
+    facts: list[object] = [ends.shape, ends.device, length is None, rows.max_query_length]
+    for x in (ends, rows.starts, rows.sequences):
+        if x is None:
+            facts.append(None)
+        else:
+            values += (x.data_ptr(), x)
+            facts += (x.stride(), x.dtype)
+    if table is not None and rows.offsets is None and _is_table(shape := table.shape, strides := table.stride()):
+        values += (table.data_ptr(), table, shape[1], strides[0], length)
+        return (*facts, shape[0], table.dtype)
+    facts += [None if x is None else _describe_table(x, values) for x in (table, rows.offsets)]
+    values.append(length)
+    return tuple(facts)
+
+
+def _outline_rows(name: str, rows: Rows, slots: Slots) -> Rows:
+    *tensors, length, query_length = rows_fields(name, rows)
+    outlined = [(_outline_table if at == 3 else _outline_tensor)(name, x, slots) for at, x in enumerate(tensors)]
+    for x in filter(None, outlined):
+        x.alignment = x.dtype.itemsize
+    if slots is not None:
+        late_length = Late(itemgetter(next(slots)))
+        length = None if length is None else late_length
+    return rows_of_fields(*outlined, length, query_length)
+
+
+@functools.lru_cache(4096)
+def _token(facts: object) -> object:
+    """Stands for equal facts, and is quicker to hash and to compare."""
+    return object()
+
+
+def _describe_store(store: Any, values: Values) -> object:
+    """A `Store` outlives many calls, so it remembers its facts for as long as its tensors keep their addresses."""
+    if isinstance(store, Store):
+        (data, scale), (own, token) = store._tokens, store._described
+        if own[0] != data.data_ptr() or (scale is not None and own[2] != scale.data_ptr()):
+            own = []
+            store._described = own, token = own, _token(_describe_store(store._tokens, own))
+        values += own
+        return token
+    data, scale = store if type(store) is Tokens else (store, None)
+    return _describe_tensor(data, values), None if scale is None else _describe_tensor(scale, values)
+
+
+def _outline_store(name: str, store: Any, slots: Slots) -> Tokens:
+    return Tokens(*[_outline_tensor(name, x, slots) for x in tokens_of(name, store)])
+
+
+def _describe_kv(kv: Any, values: Values) -> object:
+    k, v, rope = (kv.k, kv.v, kv.rope) if isinstance(kv, (KVCache, KVTokens)) else (kv, None, None)
+    return (
+        _describe_store(k, values),
+        None if v is None else _describe_store(v, values),
+        None if rope is None else _describe_store(rope, values),
+    )
+
+
+def _outline_kv(name: str, kv: Any, slots: Slots) -> KVTokens:
+    stores = zip(KVTokens._fields, kv_stores(name, kv), strict=True)
+    return KVTokens(*[None if x is None else _outline_store(f"{name}.{part}", x, slots) for part, x in stores])  # type: ignore[arg-type]
+
+
 class Kind(NamedTuple):
-    leaves: dict[str, str]  # the suffix of each one's name, and its type
-    flatten: Callable[[str, Any, bool], tuple[Any, ...]] | None = None  # takes its name, and whether it is traced
-    unflatten: Callable[..., Any] = lambda leaf: leaf
+    describe: Callable[[Any, Values], object] | None = None  # without it, an argument is its own fact
+    outline: Callable[[str, Any, Slots], Any] = lambda name, x, slots: x
 
 
-_STORE = {
-    "_data": "Tensor",
-    "_scale": "Tensor",
-    "_fixed": "Fixed",
-    "_dtype": "ScalarType",
-    "_scale_dtype": "ScalarType",
-}
-_ROWS = {"_ends": "Tensor", "_starts": "Tensor", "_sequences": "Tensor", "_page_table": "Table", "_offsets": "Tensor"}
+_NUMBER = Kind(lambda x, values: (type(x), x))  # since True == 1 == 1.0
 _KINDS: dict[object, Kind] = {
-    Buffer: Kind({"": "Tensor"}),
-    Table: Kind({"": "Table"}),
-    int: Kind({"": "SymInt"}),
-    float: Kind({"": "float"}),
-    bool: Kind({"": "bool"}),
-    torch.dtype: Kind({"": "ScalarType"}),
-    Rows: Kind(_ROWS | {"_max_length": "Length", "_max_query_length": "SymInt"}, rows_leaves, rows_of_leaves),
-    Tokens: Kind(_STORE, store_leaves, Tokens.of_leaves),
-    KVTokens: Kind(
-        {f"_{part}{leaf}": _STORE[leaf] for part in KVTokens._fields for leaf in _STORE}, kv_leaves, KVTokens.of_leaves
-    ),
+    Buffer: Kind(_describe_tensor, _outline_tensor),
+    Table: Kind(_describe_table, _outline_table),
+    Rows: Kind(_describe_rows, _outline_rows),
+    Tokens: Kind(_describe_store, _outline_store),
+    KVTokens: Kind(_describe_kv, _outline_kv),
+    int: _NUMBER,
+    float: _NUMBER,
+    bool: Kind(),
+    torch.dtype: Kind(),
 }
-_KINDS |= {kind | None: _KINDS[kind] for kind in (Buffer, Table, Tokens, int, float)}
-_SCHEMA_TYPES = {"Fixed": "Tensor", "Table": "Tensor", "Length": "SymInt"}
+_OPTIONAL = {kind | None: kind for kind in (Buffer, Table, Tokens, int, float)}
 
 
 class Signature:
     """Read from the annotations of an operation's check."""
 
     def __init__(self, check: Callable[..., Any]) -> None:
-        self.kinds = {name: _KINDS[each.annotation] for name, each in inspect.signature(check).parameters.items()}
-        self.leaves = [(name, *leaf) for name, kind in self.kinds.items() for leaf in kind.leaves.items()]
-        nested = [(at, name, kind.flatten) for at, (name, kind) in enumerate(self.kinds.items()) if kind.flatten]
-        self._nested = nested[::-1]
-        self._tensors, self._tables = self._slots("Tensor", "Fixed"), self._slots("Table")
-        self._lengths = self._slots("Length")
-        self._numbers = [(slot, int) for slot in self._slots("SymInt")] + [
-            (slot, float) for slot in self._slots("float")
+        annotations = {name: each.annotation for name, each in inspect.signature(check).parameters.items()}
+        self.types = {name: _OPTIONAL.get(each, each) for name, each in annotations.items()}
+        self._optional = {name for name, each in annotations.items() if each in _OPTIONAL}
+        self._describers = [
+            (at, kind.describe) for at, kind in enumerate(map(_KINDS.__getitem__, self.types.values())) if kind.describe
         ]
 
-    def _slots(self, *types: str) -> list[int]:
-        return [slot for slot, (_, _, kind) in enumerate(self.leaves) if kind in types]
+    def describe(self, arguments: Sequence[Any], values: Values) -> list[object]:
+        """It raises `AttributeError` for some arguments of the wrong type."""
+        facts = [*arguments]
+        for at, describe in self._describers:
+            if (x := arguments[at]) is not None:
+                facts[at] = describe(x, values)
+        return facts
 
-    def schema(self, written: str | None) -> str:
-        """The parameters of a `torch.library` operator. It takes None for any, so that the check can name it."""
-        fields = []
-        for slot, (name, suffix, kind) in enumerate(self.leaves):
-            alias = f"(a{slot}!)" if name == written and kind == "Tensor" else ""
-            fields.append(f"{_SCHEMA_TYPES.get(kind, kind)}{alias}? {name}{suffix}")
-        return ", ".join(fields)
-
-    def flatten(self, arguments: Sequence[Any], traced: bool) -> list[Any]:
-        leaves = list(arguments)
-        for at, name, flatten in self._nested:
-            leaves[at : at + 1] = flatten(name, leaves[at], traced)
-        return leaves
-
-    def describe(self, leaves: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """The static facts of each leaf, and the values: addresses and lengths, then each table's width and stride."""
-        facts, values = list(leaves), list(leaves)
-        for slot in self._tensors:
-            if (x := leaves[slot]) is not None and isinstance(x, Tensor):
-                values[slot] = address = x.data_ptr()
-                facts[slot] = (x.shape, x.stride(), x.dtype, x.device, address % VECTOR_BYTES, x.requires_grad)
-        for slot in self._tables:
-            if (x := leaves[slot]) is not None and isinstance(x, Tensor):
-                values[slot] = address = x.data_ptr()
-                shape, strides, dtype = x.shape, x.stride(), x.dtype
-                if len(shape) == 2 and strides[1] == 1 and 0 < shape[1] <= MAX_LENGTH and strides[0] <= MAX_LENGTH:
-                    values += (shape[1], strides[0])
-                    shape, strides, address = shape[0], None, address | strides[0] * dtype.itemsize  # type: ignore[assignment]
-                facts[slot] = (shape, strides, dtype, x.device, address % VECTOR_BYTES, x.requires_grad)
-        for slot in self._lengths:
-            if type(x := leaves[slot]) is int and 0 <= x <= MAX_LENGTH:
-                facts[slot] = Late
-            elif x is not None:
-                facts[slot] = (type(x), x)
-        for slot, kind in self._numbers:
-            if type(x := leaves[slot]) is not kind:
-                facts[slot] = (type(x), x)  # since True == 1 == 1.0
-        return facts, values
-
-    def outline(self, leaves: Sequence[Any], facts: Sequence[Any] | None) -> list[Any]:
-        """The check's arguments, with buffers for tensors. With no `facts` they are traced, and nothing is late."""
-        outlined, extra = list(leaves), len(leaves)
-        for slot in self._tensors + self._tables:
-            if isinstance(x := leaves[slot], Tensor):
-                shape, strides, low_bits = tuple(x.shape), x.stride(), facts[slot][4] if facts else 0
-                if facts and facts[slot][1] is None:
-                    shape, strides = (shape[0], Late(itemgetter(extra))), (Late(itemgetter(extra + 1)), 1)  # type: ignore[assignment]
-                    extra += 2
-                alignment = low_bits & -low_bits or VECTOR_BYTES
-                outlined[slot] = Buffer(x.dtype, x.device, shape, strides, alignment, slot, 0, x.requires_grad)
-        for slot in self._lengths:
-            if facts and facts[slot] is Late:
-                outlined[slot] = Late(itemgetter(slot))
-        remaining = iter(outlined)
-        return [kind.unflatten(*[next(remaining) for _ in kind.leaves]) for kind in self.kinds.values()]
+    def outline(self, arguments: Sequence[Any], *, traced: bool = False) -> list[Any]:
+        """The arguments of the check, with buffers for tensors and late values for lengths."""
+        slots = None if traced else itertools.count()
+        return [
+            None if x is None and name in self._optional else _KINDS[kind].outline(name, x, slots)
+            for (name, kind), x in zip(self.types.items(), arguments, strict=True)
+        ]

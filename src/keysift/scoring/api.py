@@ -13,7 +13,7 @@ from keysift.runtime.program import Program
 from keysift.scoring.job import Query, Scoring
 from keysift.scoring.kernels import FILL_OUTSIDE, SCORE
 from keysift.sizes import ceil_div, round_length
-from keysift.store import Store, Tokens, tokens_of
+from keysift.store import Store, Tokens
 
 MAX_INDEX_DIM = 512
 MAX_HEADS_PER_KEY = 128
@@ -50,7 +50,7 @@ def check_query(
     q: Buffer, weights: Buffer | None, name: str, keys: Tokens, rows: Rows, block_size: int = 1
 ) -> BoundRows:
     """For any operation that scores `q` against the argument `name`, which has an entry for each block."""
-    bound = bind(rows, name, tokens_of(name, keys), tokens_per_entry=block_size)
+    bound = bind(rows, name, keys, tokens_per_entry=block_size)
     expect_tensor("q", q, (*FLOATS, FP8), (bound.size, "heads", keys.dim), keys.data.device)
     expect_int("the dim of q", keys.dim, 1, MAX_INDEX_DIM)
     if q.shape[1] % keys.heads:
