@@ -163,10 +163,11 @@ class Memory(TorchDispatchMode):
         result = function(*args, **kwargs or {})
         # Tensors from numpy stand for the copies that a GPU would get.
         if function is torch.ops.aten.lift_fresh.default or not (function.is_view or function._schema.is_mutable):
-            self.allocations += 1
-            if self.allocations > self.fails_at or self.used + result.nbytes > self.room:
-                raise torch.OutOfMemoryError
-            self.live.add(result.untyped_storage())
+            for tensor in result if isinstance(result, tuple) else [result]:
+                self.allocations += 1
+                if self.allocations > self.fails_at or self.used + tensor.nbytes > self.room:
+                    raise torch.OutOfMemoryError
+                self.live.add(tensor.untyped_storage())
         return result
 
 

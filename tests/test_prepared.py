@@ -183,6 +183,7 @@ def test_widths_and_strides_are_bound_by_each_call(device, planned):
     assert planned.call_count == 1
 
 
+@pytest.mark.large
 @pytest.mark.ragged
 def test_max_length_and_the_page_table_are_bound_by_each_call(device, planned):
     scene = Scene(device, decode(512, 512), 64, capacity=1024)

@@ -69,7 +69,7 @@ def test_decode_and_speculative_rows(tuned_device, retried, name, rows):
 def test_l2_holds_only_the_scores_that_top_k_discards(tuned_device, monkeypatch, k, return_scores, held):
     monkeypatch.setattr(scoring, "L2_BYTES", 0)
     builds, config = [], scoring.ScoresConfig
-    monkeypatch.setattr(scoring, "ScoresConfig", lambda rows, **fields: builds.append(fields) or config(rows, **fields))
+    monkeypatch.setattr(scoring, "ScoresConfig", lambda x, **fields: builds.append(fields) or config(x, **fields))
     scene = Scene(tuned_device, decode(CAPACITY + 500, 70), 64, absent=0.1, capacity=5 * CAPACITY)
     q, store, keys, options = INDEXERS["v32"].inputs(scene)
     actual = keysift.select(q, store, scene.rows, k, return_scores=return_scores, **options)

@@ -16,7 +16,7 @@ MAX_PAGES = 1 << 26
 MAX_PAGE_SIZE = 1 << 16
 MAX_VECTOR = 1 << 14
 
-# Triton compiles a kernel anew for each alignment of a stride, so tables keep to one.
+# Tables widen in steps of this many pages, so that compiled code seldom meets a new shape.
 _TABLE_ALIGNMENT = 16
 
 

@@ -40,7 +40,8 @@ def test_bad_usage_is_one_line(arguments, status, cause):
 
 def test_info_names_a_kernel_for_every_operation(device, backend):
     kernels = report("info", "--device", device)["kernels"]
-    assert {name for name in keysift.__all__ if inspect.isfunction(vars(keysift).get(name))} - {"check"} == set(kernels)
+    functions = {name for name in keysift.__all__ if inspect.isfunction(vars(keysift).get(name))}
+    assert functions - {"check", "explain", "warm_up"} == set(kernels)
     used = {kernel for steps in kernels.values() for kernel in steps.values()}
     general = "PyTorch" if backend in ("torch", "emulator") else "Triton"
     tuned = backend == "emulator" or (backend == "auto" and torch.cuda.get_device_capability() == (9, 0))

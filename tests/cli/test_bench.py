@@ -9,19 +9,19 @@ import torch
 from commands import printed, refusal, run
 
 from absent_gpu import GPUS, absent_gpu
-from keysift.cli.bench.measure import measure
-from keysift.cli.bench.suites import SUITES, workloads
-from keysift.cli.bench.workload import Case, Ours, Peer, Work
 from keysift.cli.timing import CpuTimer, Trial
 from keysift.runtime.nvrtc import CudaBuild
+from keysift_bench.measure import measure
+from keysift_bench.suites import SUITES, workloads
+from keysift_bench.workload import Case, Ours, Peer, Work
 
 CPU = torch.device("cpu")
 
 
-def spoiled(result):
+def corrupted(result):
     """Wrong in one value of the last row."""
     if isinstance(result, tuple):
-        return (spoiled(result[0]), *result[1:])
+        return (corrupted(result[0]), *result[1:])
     wrong = result.clone()
     where = (-1, *[0] * (wrong.ndim - 1))
     wrong[where] = 1e4 if wrong.is_floating_point() else -1
@@ -37,7 +37,7 @@ def test_small_workloads_pass_their_checks(suite):
             ours.check(result)
             if result is not None:
                 with pytest.raises(ValueError, match="wrong result"):
-                    ours.check(spoiled(result))
+                    ours.check(corrupted(result))
 
 
 @pytest.mark.parametrize(

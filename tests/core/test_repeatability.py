@@ -175,7 +175,13 @@ def spread_out(x):
     return bits(x).repeat_interleave(2, -1).view(x.dtype)[..., ::2]
 
 
-@pytest.mark.parametrize("layout", [unaligned, spread_out, lambda x: x.transpose(0, 1).contiguous().transpose(0, 1)])
+def head_major(x):
+    return x.transpose(0, 1).contiguous().transpose(0, 1)
+
+
+@pytest.mark.large
+@pytest.mark.ragged
+@pytest.mark.parametrize("layout", [unaligned, spread_out, head_major])
 def test_batch_invariant_bits_ignore_the_layout_of_the_queries(device, layout):
     scene = Scene(device, decode(150, 70), 64)
     q, store, _, options = INDEXERS["glm-bf16"].inputs(scene, exact=False)

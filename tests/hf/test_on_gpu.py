@@ -13,6 +13,7 @@ from tiny_models import prompts, tiny_model
 
 import keysift
 from keysift.hf import gqa, patch
+from keysift.selection.mass import Blocks
 
 pytestmark = pytest.mark.unpoisoned
 
@@ -52,6 +53,8 @@ def with_operands(change, value):
     """The arguments of a call, with `change` applied to each store and each tensor of floats."""
     if isinstance(value, dict):
         return {name: with_operands(change, part) for name, part in value.items()}
+    if isinstance(value, Blocks):
+        return value._replace(pooled=with_operands(change, value.pooled))
     if isinstance(value, keysift.Store):
         return keysift.Store(change(value.data))
     return change(value) if isinstance(value, torch.Tensor) and value.is_floating_point() else value

@@ -8,7 +8,8 @@ from tiny_models import INDEXED, LLAMA_LIKE, K, assert_close, assert_same_genera
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface, DynamicCache
 
-from keysift.hf import cache_bytes, decoder, mass, patch
+from keysift.hf import cache_bytes, decoder, patch
+from keysift.selection import mass
 
 HISA = {"selector": "hisa", "block_size": 4, "block_topk": 7}
 

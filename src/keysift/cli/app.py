@@ -7,7 +7,7 @@ import typer
 
 from keysift.cli.activations.capture import capture
 from keysift.cli.activations.evaluate import evaluate
-from keysift.cli.bench.command import bench
+from keysift.cli.bench import bench
 from keysift.cli.demo.command import demo
 from keysift.cli.generate import generate
 from keysift.cli.info import info

@@ -7,8 +7,8 @@ from torch import Tensor
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from keysift import KVCache, Rows, Store
-from keysift.hf.mass import heaviest
 from keysift.hf.step import Step
+from keysift.selection.mass import Blocks, heaviest
 
 # On a CPU, PyTorch's fused attention prefills in half of `paged_attention`'s time. It gets this many rows at a time.
 FUSED_ROWS = 256
@@ -55,8 +55,10 @@ def attend(module: Any, step: Step, x: Tensor, cos: Tensor, sin: Tensor, shared:
     rows = step.rows(q.device, window)
     indices = None
     if step.selects(window):
-        pooled = None if step.options.block_topk is None else step.pages[layer, "pooled"]
-        indices = heaviest(q, kv.k, pooled, rows, step.options, module.scaling)
+        options, blocks = step.options, None
+        if options.block_topk is not None:
+            blocks = Blocks(step.pages[layer, "pooled"], options.block_size, options.block_topk)
+        indices = heaviest(q, kv.k, rows, options.k, module.scaling, (options.keep_first, options.keep_last), blocks)
     if indices is None and q.is_cpu and step.columns >= FUSED_ROWS:
         out = _fused_prefill(q, kv, rows, module.scaling)
     else:

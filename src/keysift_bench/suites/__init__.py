@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from keysift.cli.bench.suites import adapters, attention, costs, layers, ranking, selection
-from keysift.cli.bench.workload import Sizes, Workload
 from keysift.cli.terminal import CommandError
+from keysift_bench.suites import adapters, attention, costs, host, layers, ranking, selection
+from keysift_bench.workload import Sizes, Workload
 
 SUITES = {
     "scan": ranking.scan,
@@ -20,6 +20,7 @@ SUITES = {
     "llama": layers.llama,
     "layer": layers.layer,
     "compat": adapters.adapters,
+    "host": host.host,
     "compile": costs.first_calls,
 }
 

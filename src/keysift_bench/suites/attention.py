@@ -8,11 +8,11 @@ from torch import Tensor
 
 import keysift
 from keysift import KVCache, Rows
-from keysift.cli.bench import checks, inputs, peers
-from keysift.cli.bench.inputs import LATENT_DIM, MLA_TOKEN_BYTES, PAGE, ROPE_DIM, Batch
-from keysift.cli.bench.suites.selection import QSA_BLOCK, decode, label, prefill
-from keysift.cli.bench.workload import Call, Case, Ours, Peer, Sizes, Work, Workload, short
 from keysift.cli.generator import drifting_selection
+from keysift_bench import checks, inputs, peers
+from keysift_bench.inputs import LATENT_DIM, MLA_TOKEN_BYTES, PAGE, ROPE_DIM, Batch
+from keysift_bench.suites.selection import QSA_BLOCK, decode, label, prefill
+from keysift_bench.workload import Call, Case, Ours, Peer, Sizes, Work, Workload, short
 
 LLAMA_PAGE = 128
 
@@ -66,7 +66,9 @@ def gqa_case(
         return peers.flashinfer_qsa(q, *((kv, rows) if same else cache(PAGE, peer_kind)), indices, gate, is_prefill)
 
     token_bytes = 4 * {"bf16": 512, "fp8": 256, "fp8/token": 260, "int8": 264}[kind]
-    work = Work(min(count * k, sequences * context) * token_bytes, bf16_flops=4 * q.numel() * k)
+    assert rows.sequences is not None
+    distinct = len((rows.sequences[:, None, None] * context + indices)[indices >= 0].unique())
+    work = Work(distinct * token_bytes, bf16_flops=4 * q.numel() * k)
     ours = attend(q.to(q_dtype), kv, rows, indices, gate.to(q_dtype))
     return Case(ours, [Peer(f"FlashInfer {peer_kind}", flashinfer)], work)
 

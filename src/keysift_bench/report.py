@@ -4,8 +4,8 @@ import re
 import statistics
 from collections import defaultdict
 
-from keysift.cli.bench.launch import Record
 from keysift.cli.terminal import print_line
+from keysift_bench.launch import Record
 
 # Each column's title and width. The first and the last are text.
 _TIMES = {"workload": 44, "us": 9, "peer us": 9, "ratio": 6, "floor": 5, "scratch MiB": 11, "host us": 7, "beside": 0}
@@ -55,7 +55,7 @@ def _setting(record: Record) -> str:
     text = f"{record['device']}, keysift {record['keysift']}, torch {record['torch']}."
     if rates := record["ceilings"]:
         text += (
-            f" Ceilings: read {rates['read_bytes'] / 1e3:,.0f} GB/s, copy {rates['copied_bytes'] / 1e3:,.0f} GB/s,"
+            f" Ceilings: memory {rates['read_bytes'] / 1e3:,.0f} GB/s,"
             f" bf16 {rates['bf16_flops'] / 1e6:,.0f} TFLOPS, fp8 {rates['fp8_flops'] / 1e6:,.0f} TFLOPS."
         )
     return text

@@ -12,11 +12,11 @@ from collections.abc import Callable
 import torch
 
 import keysift
-from keysift.cli.bench.launch import Record, Request
-from keysift.cli.bench.measure import ceilings, measure
-from keysift.cli.bench.suites import workloads
 from keysift.cli.terminal import describe
 from keysift.cli.timing import CpuTimer, GpuTimer
+from keysift_bench.launch import Record, Request
+from keysift_bench.measure import ceilings, measure
+from keysift_bench.suites import workloads
 
 
 def run(request: Request, send: Callable[[Record], None]) -> None:

@@ -2,20 +2,18 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 import keysift
 from keysift import KVCache, Rows
-from keysift.cli.bench import checks, inputs, peers
-from keysift.cli.bench.inputs import LATENT_DIM, PAGE, ROPE_DIM, Batch, Indexer
-from keysift.cli.bench.suites import selection
-from keysift.cli.bench.suites.attention import attend, dense_peer, llama_inputs
-from keysift.cli.bench.workload import Call, Case, Ours, Peer, Sizes, Workload, short
-from keysift.hf.mass import heaviest
-from keysift.hf.options import Options
+from keysift.selection.mass import Blocks, heaviest
+from keysift_bench import checks, inputs, peers
+from keysift_bench.inputs import LATENT_DIM, PAGE, ROPE_DIM, Batch, Indexer
+from keysift_bench.suites import selection
+from keysift_bench.suites.attention import attend, dense_peer, llama_inputs
+from keysift_bench.workload import Call, Case, Ours, Peer, Sizes, Workload, short
 
 _LONGEST_DENSE_PREFILL = 131072  # at 1M it takes seconds a call
 
@@ -96,11 +94,10 @@ def _llama_case(batch: Batch, k: int, block_size: int, block_topk: int, *, patch
         keysift.append(kv.k, new_keys, rows)
         keysift.append(kv.v, new_values, rows)
         keysift.pool_keys(kv.k, rows, block_size=block_size, out=pooled)
+        blocks = Blocks(pooled, block_size, block_topk)
         if patched:
-            options = Options(k, None, block_size, block_topk, first, last, False)
-            return heaviest(q, kv.k, pooled, rows, options, q.shape[2] ** -0.5)
-        blocks: dict[str, Any] = {"block_size": block_size, "block_topk": block_topk, "pooled": pooled}
-        return keysift.hisa_select(q, kv.k, rows, k, relu=False, keep_first=first, keep_last=last, **blocks)
+            return heaviest(q, kv.k, rows, k, q.shape[2] ** -0.5, (first, last), blocks)
+        return keysift.hisa_select(q, kv.k, rows, k, relu=False, keep_first=first, keep_last=last, **blocks._asdict())
 
     def check(indices: Tensor) -> None:
         if not patched:

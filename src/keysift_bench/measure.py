@@ -2,33 +2,32 @@
 
 import time
 import warnings
+from typing import Any
 
 import torch
 
-from keysift.cli.bench.launch import Record
-from keysift.cli.bench.workload import Call, Case, Ours, Peer, Work
 from keysift.cli.terminal import describe
 from keysift.cli.timing import CpuTimer
 from keysift.runtime.loader import FALLBACK_WARNING
+from keysift_bench.launch import Record
+from keysift_bench.workload import Call, Case, Ours, Peer, Work
 
 
 def ceilings(timer: CpuTimer) -> dict[str, float]:
-    """What this GPU does in a us, by the fields of `Work`."""
-    x = torch.randn(1 << 28, device="cuda")
-    y = torch.empty_like(x)
+    """What this GPU does in a us, by the fields of `Work`. Bytes move at the memory's peak, which no kernel passes."""
+    gpu: Any = torch.cuda.get_device_properties()
+    peak = 2 * gpu.memory_clock_rate / 1e3 * gpu.memory_bus_width / 8
     a, b = torch.randn(2, 8192, 8192, dtype=torch.bfloat16, device="cuda")
     tasks: dict[str, tuple[int, Call]] = {
-        "read_bytes": (x.nbytes, x.sum),
-        "copied_bytes": (2 * x.nbytes, lambda: torch.neg(x, out=y)),
         "bf16_flops": (2 * 8192**3, lambda: a @ b.T),
     }
     if torch.cuda.get_device_capability() >= (8, 9):
-        a8, b8, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), x.new_ones(())
+        a8, b8, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), torch.ones((), device="cuda")
         tasks["fp8_flops"] = (
             2 * 8192**3,
             lambda: torch._scaled_mm(a8, b8.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True),
         )
-    rates = {}
+    rates = {"read_bytes": peak, "copied_bytes": peak}
     for name, (amount, call) in tasks.items():
         call()
         rates[name] = amount / timer.alternate([call], [timer.trial(call)])[0]

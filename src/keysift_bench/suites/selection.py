@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 import keysift
-from keysift.cli.bench import checks, inputs, peers
-from keysift.cli.bench.inputs import INDEX_DIM, Batch, Indexer
-from keysift.cli.bench.workload import Case, Ours, Peer, Sizes, Work, Workload, short
+from keysift_bench import checks, inputs, peers
+from keysift_bench.inputs import INDEX_DIM, Batch, Indexer
+from keysift_bench.workload import Case, Ours, Peer, Sizes, Work, Workload, short
 
 HISA_BLOCK, QSA_BLOCK = 128, 4
 _KEY_BYTES = INDEX_DIM + 4

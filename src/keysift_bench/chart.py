@@ -7,10 +7,10 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator
 
-from keysift.cli.bench.launch import Record
-from keysift.cli.bench.workload import short
 from keysift.cli.drawing import drawing
 from keysift.cli.terminal import CommandError, plain
+from keysift_bench.launch import Record
+from keysift_bench.workload import short
 
 _STYLES: dict[str, dict[str, Any]] = {
     "keysift": {"color": "#0b62a4", "marker": "o", "linewidth": 2.2, "zorder": 3},

@@ -7,11 +7,11 @@ import torch
 
 import keysift
 from keysift import compat
-from keysift.cli.bench import checks, inputs, peers
-from keysift.cli.bench.inputs import LATENT_DIM, PAGE, Batch
-from keysift.cli.bench.suites import attention, ranking, selection
-from keysift.cli.bench.suites.selection import HISA_BLOCK, decode, label, prefill
-from keysift.cli.bench.workload import Call, Case, Ours, Peer, Sizes, Workload, short
+from keysift_bench import checks, inputs, peers
+from keysift_bench.inputs import LATENT_DIM, PAGE, Batch
+from keysift_bench.suites import attention, ranking, selection
+from keysift_bench.suites.selection import HISA_BLOCK, decode, label, prefill
+from keysift_bench.workload import Call, Case, Ours, Peer, Sizes, Workload, short
 
 
 def _case(adapter: Call, direct: Ours, convert: Call = lambda result: result) -> Case:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import keysift
-from keysift.cli.bench import checks, peers
-from keysift.cli.bench.workload import Case, Ours, Peer, Sizes, Work, Workload, short
+from keysift_bench import checks, peers
+from keysift_bench.workload import Case, Ours, Peer, Sizes, Work, Workload, short
 
 _SHAPES = ((1, 131072), (32, 65536), (128, 131072), (4096, 8192), (4096, 32768), (4096, 131072))
 

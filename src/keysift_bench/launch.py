@@ -38,7 +38,7 @@ def _cause(status: int, log: str, timeout: int) -> str:
 def records(request: Request, environment: dict[str, str] | None = None) -> Iterator[Record]:
     """One record for each workload, after one that describes the device for each worker that it takes."""
     while request.first < request.stop:
-        command = [sys.executable, "-P", "-m", "keysift.cli.bench.worker", json.dumps(request._asdict())]
+        command = [sys.executable, "-P", "-m", "keysift_bench.worker", json.dumps(request._asdict())]
         running, finished = None, 0
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=environment) as worker:

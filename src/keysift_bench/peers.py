@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from keysift import KVCache, Rows
-from keysift.cli.bench.inputs import LATENT_DIM, PAGE, Indexer
-from keysift.cli.bench.workload import Call
+from keysift_bench.inputs import LATENT_DIM, PAGE, Indexer
+from keysift_bench.workload import Call
 
 
 def flashinfer_topk(scores: Tensor, lengths: Tensor, k: int, library: ModuleType | None = None, **mode: Any) -> Call:

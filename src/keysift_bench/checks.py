@@ -7,7 +7,7 @@ from torch import Tensor
 
 from keysift import KVCache, Rows
 from keysift.cli import reference
-from keysift.cli.bench.inputs import FP8, Indexer
+from keysift_bench.inputs import FP8, Indexer
 
 # As shares of a row's largest value. Tensor cores add fp8 products with about 13 bits; attention rounds to bf16.
 _SCORE_TOLERANCE = 2e-3
