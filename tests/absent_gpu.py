@@ -20,9 +20,13 @@ def _forget_the_device():
 
 
 @contextlib.contextmanager
-def absent_gpu(gpu, barred=(), launch=lambda *arguments: 0, **driver_functions):
-    """`launch` stands for `cuLaunchKernelEx`, and `driver_functions` for others of `keysift.runtime.driver`."""
-    launcher = driver.Launcher(launch)
+def absent_gpu(gpu, barred=(), launch=lambda *arguments: None, **driver_functions):
+    """`launch(kernel, config, parameters)` stands for the driver's, as do `driver_functions`."""
+
+    def launch_kernel(config, kernel, *parameters):
+        return (launch(kernel, driver.CONFIG.unpack_from(launcher.room), launcher.room[driver.CONFIG.size :]),)
+
+    launcher = driver.Launcher(launch_kernel)
     functions = {
         "load": lambda binary, name, *needs: name,
         "launcher": lambda: launcher,

@@ -14,7 +14,7 @@ import torch
 
 import keysift as ks
 from absent_gpu import GPUS, absent_gpu
-from keysift.runtime import driver, loader
+from keysift.runtime import loader
 
 FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
 
@@ -115,8 +115,8 @@ CALLS = [
 def main(target, *names):
     """`target` is a compute capability, or `hopper` for the tuned kernels."""
 
-    def report(config, kernel, *parameters):
-        print(json.dumps({"call": call.__name__, "kernel": kernel, "shared": driver.CONFIG.unpack_from(config)[6]}))
+    def report(kernel, config, parameters):
+        print(json.dumps({"call": call.__name__, "kernel": kernel, "shared": config[6]}))
 
     warnings.filterwarnings("error", loader.FALLBACK_WARNING)
     with absent_gpu(*((GPUS[90], []) if target == "hopper" else (GPUS[int(target)], ["cuda"])), report):

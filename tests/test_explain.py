@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from cuda.bindings.driver import CUresult
 
 import emulator
 import keysift
@@ -134,7 +135,7 @@ def test_one_kernel_that_fails_falls_back_alone_with_one_warning(tuned_device, m
         monkeypatch.setattr(CudaBuild, "compile", lambda self: text(None) if self.name == "topk_short" else build(self))
     else:
         launcher, launches = driver.launcher(), iter(range(99))
-        launch, out_of_resources = launcher.launch, 701
+        launch, out_of_resources = launcher.launch, (CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES,)
         monkeypatch.setattr(
             launcher, "launch", lambda *call: out_of_resources if next(launches) == 1 else launch(*call)
         )
@@ -149,10 +150,9 @@ def test_one_kernel_that_fails_falls_back_alone_with_one_warning(tuned_device, m
 
 
 def test_an_error_that_is_not_one_kernels_own_is_raised():
-    illegal_address = 700
     with (
         mock.patch.object(CudaBuild, "compile", return_value=driver.Binary(b"")),
-        absent_gpu(GPUS[90], ["triton"], lambda *call: illegal_address),
+        absent_gpu(GPUS[90], ["triton"], lambda *call: CUresult.CUDA_ERROR_ILLEGAL_ADDRESS),
         pytest.raises(RuntimeError, match="ILLEGAL_ADDRESS"),
     ):
         keysift.cumsum(torch.ones(3))

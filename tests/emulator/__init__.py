@@ -100,11 +100,8 @@ def emulated(multiprocessors=4, seed=0, largest_cluster=16):
     """Yields a list that gains a `Launch` for each kernel run. Calls that no tuned kernel takes run in PyTorch."""
     launches = []
 
-    def launch(config, function, parameters, extra):
-        (build, library), (*grid, threads, _, _, shared_bytes, _, address, count) = (
-            function,
-            driver.CONFIG.unpack_from(config),
-        )
+    def launch(function, config, parameters):
+        (build, library), (*grid, threads, _, _, shared_bytes, _, address, count) = function, config
         attributes = {each[0]: each[2] for each in (ctypes.c_uint * 18 * count).from_address(address)}
         cluster, dependent = attributes.get(4, 1), attributes.get(6, 0)
         shape = (*grid, threads, shared_bytes, cluster, dependent)
@@ -112,10 +109,8 @@ def emulated(multiprocessors=4, seed=0, largest_cluster=16):
         if not (possible and threads in range(32, 1025, 32) and shared_bytes <= _SHARED_BYTES):
             raise EmulationError(f"{build.name} cannot be launched as {shape}")
         launches.append(Launch(build.config, tuple(grid), threads, cluster))
-        args = ctypes.c_void_p(parameters[0])
-        if error := library.run_grid(library.entry, args, (ctypes.c_uint * 7)(*shape), seed + len(launches)):
+        if error := library.run_grid(library.entry, parameters, (ctypes.c_uint * 7)(*shape), seed + len(launches)):
             raise EmulationError(f"{build.name}: {error.decode()}")
-        return 0
 
     with (
         mock.patch.object(nvrtc.CudaBuild, "compile", _compile),

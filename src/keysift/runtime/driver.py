@@ -42,19 +42,16 @@ def checked(result: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def raise_status(status: int) -> None:
-    from cuda.bindings import driver
-
-    checked((driver.CUresult(status),))
-
-
 class Launcher:
     """One thread's room for a launch: its config, and then each parameter's 8-byte words."""
 
-    def __init__(self, launch: Callable[..., int]) -> None:
+    def __init__(self, launch: Callable[..., tuple[Any]]) -> None:
+        from cuda.bindings import driver
+
         self.room = ctypes.create_string_buffer(CONFIG.size + 8 * _MOST_WORDS)
         first = ctypes.addressof(self.room) + CONFIG.size
-        self.parameters = (ctypes.c_void_p * _MOST_WORDS)(*range(first, first + 8 * _MOST_WORDS, 8))
+        self._pointers = (ctypes.c_void_p * _MOST_WORDS)(*range(first, first + 8 * _MOST_WORDS, 8))
+        self.config, self.parameters = driver.CUlaunchConfig(_ptr=first - CONFIG.size), ctypes.addressof(self._pointers)
         self.launch = launch
 
 
@@ -71,8 +68,7 @@ def launcher() -> Launcher:
         if not int(checked(driver.cuCtxGetCurrent())):
             device = checked(driver.cuDeviceGet(torch.cuda.current_device()))
             checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(device))))
-        # Called directly, as cuda-bindings would add a third to the time of a launch.
-        _thread.launcher = Launcher(ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx)
+        _thread.launcher = Launcher(driver.cuLaunchKernelEx)
         return _thread.launcher
 
 
@@ -80,7 +76,7 @@ def current_stream(device: torch.device) -> Callable[[], int]:
     return functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
 
 
-def load(binary: Binary, name: str, most_shared_bytes: int, clustered: bool) -> ctypes.c_void_p:
+def load(binary: Binary, name: str, most_shared_bytes: int, clustered: bool) -> Any:
     """The kernel `name` on the current device, where it stays for good."""
     from cuda.bindings import driver
 
@@ -93,7 +89,7 @@ def load(binary: Binary, name: str, most_shared_bytes: int, clustered: bool) -> 
     checked(driver.cuFuncSetAttribute(function, named.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most))
     if clustered:
         checked(driver.cuFuncSetAttribute(function, named.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1))
-    return ctypes.c_void_p(int(function))
+    return function
 
 
 @functools.cache
@@ -106,14 +102,12 @@ def attributes(cluster: int, dependent: bool) -> ctypes.Array[Any]:
     return (ctypes.c_uint * 18 * len(chosen))(*chosen)
 
 
-def holds_cluster(function: ctypes.c_void_p, threads: int, shared_bytes: int, cluster: int, stream: int) -> bool:
+def holds_cluster(function: Any, threads: int, shared_bytes: int, cluster: int, stream: int) -> bool:
     from cuda.bindings import driver
 
     shape = (cluster, 1, 1, threads, 1, 1, shared_bytes, stream, ctypes.addressof(attributes(cluster, False)), 1)
     config = ctypes.create_string_buffer(CONFIG.pack(*shape))
-    status, count = driver.cuOccupancyMaxActiveClusters(
-        function.value, driver.CUlaunchConfig(_ptr=ctypes.addressof(config))
-    )
+    status, count = driver.cuOccupancyMaxActiveClusters(function, driver.CUlaunchConfig(_ptr=ctypes.addressof(config)))
     return not status and count > 0
 
 

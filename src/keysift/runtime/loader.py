@@ -1,14 +1,13 @@
 """The kernels that a device has loaded, and those that have failed on it."""
 
 import contextlib
-import ctypes
 import functools
 import os
 import threading
 import warnings
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,7 +20,7 @@ FALLBACK_WARNING = "keysift is falling back"
 
 
 class Function(NamedTuple):
-    handle: ctypes.c_void_p
+    handle: Any
     shared_bytes: int
 
 

@@ -71,20 +71,27 @@ def _outline_table(name: str, x: Any, slots: Slots) -> Any:
 
 def _describe_rows(rows: Rows, values: Values) -> object:
     """`Rows` has checked that its tensors agree with `ends`, and no kernel depends on their alignment."""
-    ends, table, length = rows.ends, rows.page_table, rows.max_length
-    facts: list[object] = [ends.shape, ends.device, length is None, rows.max_query_length]
-    for x in (ends, rows.starts, rows.sequences):
-        if x is None:
-            facts.append(None)
+    ends, starts, sequences, table, offsets = rows.ends, rows.starts, rows.sequences, rows.page_table, rows.offsets
+    values += (ends.data_ptr(), ends)
+    start_facts = sequence_facts = table_facts = None
+    if starts is not None:
+        values += (starts.data_ptr(), starts)
+        start_facts = starts.stride(), starts.dtype
+    if sequences is not None:
+        values += (sequences.data_ptr(), sequences)
+        sequence_facts = sequences.stride(), sequences.dtype
+    if table is not None:
+        if _is_table(shape := table.shape, strides := table.stride()):
+            values += (table.data_ptr(), table, shape[1], strides[0])
+            table_facts = shape[0], table.dtype
         else:
-            values += (x.data_ptr(), x)
-            facts += (x.stride(), x.dtype)
-    if table is not None and rows.offsets is None and _is_table(shape := table.shape, strides := table.stride()):
-        values += (table.data_ptr(), table, shape[1], strides[0], length)
-        return (*facts, shape[0], table.dtype)
-    facts += [None if x is None else _describe_table(x, values) for x in (table, rows.offsets)]
-    values.append(length)
-    return tuple(facts)
+            table_facts = _describe_tensor(table, values)  # type: ignore[assignment]
+    offset_facts = None if offsets is None else _describe_tensor(offsets, values)
+    values.append(length := rows.max_length)
+    return (
+        ends.shape, ends.stride(), ends.dtype, ends.device,
+        start_facts, sequence_facts, table_facts, offset_facts, length is None, rows.max_query_length,
+    )  # fmt: skip
 
 
 def _outline_rows(name: str, rows: Rows, slots: Slots) -> Rows:
