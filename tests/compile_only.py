@@ -86,6 +86,19 @@ def sparse_mla():
     ks.sparse_attention(queries(1, 64, 576), kv, paged_rows(1, 1), indices(1))
 
 
+def mla_prefill():
+    kv = ks.KVCache(store(1, 512, FP8, 4), rope=store(1, 64, BF16))
+    for precision in (None, "fp8"):
+        ks.sparse_attention(queries(512, 64, 576), kv, paged_rows(512, 1), indices(512), precision=precision)
+
+
+def ragged_decode():
+    kv = ks.KVCache(store(8, 128, BF16), store(8, 128, BF16))
+    ks.paged_attention(queries(16, 32, 128), kv, paged_rows(16, 4))
+    latents = ks.KVCache(store(1, 512, BF16), rope=store(1, 64, BF16))
+    ks.paged_attention(queries(16, 16, 576), latents, paged_rows(16, 4))
+
+
 def dense_prefill():
     kv = ks.KVCache(store(2, 128, BF16), store(2, 128, BF16))
     ks.paged_attention(queries(8192, 8, 128), kv, paged_rows(8192, 1))
@@ -107,6 +120,8 @@ CALLS = [
     sparse_gqa,
     narrow_gqa_in_clusters,
     sparse_mla,
+    mla_prefill,
+    ragged_decode,
     dense_prefill,
     masked_decode,
 ]

@@ -7,9 +7,10 @@ import keysift
 import oracles
 from core.cases import ATTENDERS, Attender, choose
 from keysift.attention.gqa import plan
+from keysift.device.shares import Balance
 from oracles import assert_attention_close
 from poison import Guarded, assert_same_bits, poison_allocations
-from scenes import BF16, Scene, normal
+from scenes import BF16, F16, Scene, causal, normal
 from tuned import running
 
 pytest_plugins = ["tuned"]
@@ -37,6 +38,51 @@ def test_warps_splits_and_clusters(tuned_device, monkeypatch, name, warps, split
     actual = keysift.sparse_attention(q, kv, scene.rows, indices, return_lse=True, out=out.tensor, **options)
     assert_attention_close(actual, oracles.attention(scene, q, keys, values, indices, **options), q.dtype)
     out.assert_intact()
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("shares", [2, 9, 70])
+@pytest.mark.parametrize("name", ["qwen-int8", "smollm"])
+def test_shares_of_ragged_rows(tuned_device, monkeypatch, name, shares):
+    poison_allocations(monkeypatch)
+    monkeypatch.setattr(plan, "_balance", lambda *shape: Balance(shares, 1))
+    case, spans = ATTENDERS[name], [(1, 3, 90), (0, 0, 4500), (0, 0, 0), (1000, 0, 9), (2, 650, 651), (1, 0, 130)]
+    scene = Scene(tuned_device, spans, case.page_size, absent=0.1, wild=True, max_query_length=1)
+    q, kv, keys, values = case.inputs(scene)
+    options = {"gate": normal(*q.shape, dtype=q.dtype, device=tuned_device)}
+    options["sink"] = torch.randn(case.heads, device=tuned_device)
+    out = Guarded(q.shape, q.dtype, tuned_device, gap=8)
+    with keysift.explain() as calls:
+        actual = keysift.paged_attention(q, kv, scene.rows, return_lse=True, out=out.tensor, **options)
+    assert list(calls[0].kernels) == ["decode", "merge_shares"]
+    assert_attention_close(actual, oracles.attention(scene, q, keys, values, **options), q.dtype)
+    out.assert_intact()
+
+
+DRAFTS = {"one tile": (4, Attender(8, 2, 128, F16, "f16", 16)), "two tiles": (3, Attender(7, 1, 64, BF16, "bf16", 5))}
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(("drafts", "case"), DRAFTS.values(), ids=DRAFTS)
+def test_draft_rows_read_their_keys_together(tuned_device, monkeypatch, drafts, case):
+    poison_allocations(monkeypatch)
+    spans = [*causal((drafts, 385), (2, 2), (drafts, 130)), (0, 100, 300), (0, 0, 0), (0, 7, 64), (1000, 0, 9)]
+    scene = Scene(tuned_device, spans, case.page_size, absent=0.1, wild=True, max_query_length=drafts)
+    q, kv, keys, values = case.inputs(scene)
+    actual = keysift.paged_attention(q, kv, scene.rows, return_lse=True)
+    assert_attention_close(actual, oracles.attention(scene, q, keys, values), q.dtype)
+
+
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+@pytest.mark.parametrize(("drafts", "case"), DRAFTS.values(), ids=DRAFTS)
+def test_a_draft_token_that_is_not_finite_reaches_only_rows_that_see_it(tuned_device, drafts, case, fault):
+    scene = Scene(tuned_device, causal((drafts, 200), (drafts, 9)), case.page_size)
+    q, kv, _, _ = case.inputs(scene)
+    before = keysift.paged_attention(q, kv, scene.rows)
+    kv.v.data[scene.address(scene.slots[0, 199:])] = fault
+    after, sees_it = keysift.paged_attention(q, kv, scene.rows), torch.arange(2 * drafts) == drafts - 1
+    assert_same_bits(after[~sees_it], before[~sees_it])
+    assert after[sees_it].isnan().all()
 
 
 @pytest.mark.parametrize("shared_by", ["a page", "a head"])

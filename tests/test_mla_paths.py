@@ -9,12 +9,14 @@ import torch
 import keysift
 import oracles
 from core.cases import Attender, choose
+from keysift.attention.mla import staging
 from keysift.attention.mla import tuned as mla
-from keysift.attention.mla.tuned import Plan
+from keysift.attention.mla.plan import Plan
+from keysift.device.shares import Balance
 from keysift.runtime.operation import CALLS
 from oracles import assert_attention_close
 from poison import Guarded, assert_same_bits, poison_allocations
-from scenes import BF16, F16, PACKED, Scene, decode, normal
+from scenes import BF16, F16, PACKED, Scene, causal, decode, normal
 from tuned import running
 
 pytest_plugins = ["tuned"]
@@ -47,7 +49,7 @@ def force(tuned_device, monkeypatch):
     poison_allocations(monkeypatch)
 
     def use(*forced):
-        monkeypatch.setattr(mla, "plan", lambda *shape: Plan(*forced))
+        monkeypatch.setattr(mla, "plan_mla", lambda *shape: Plan(*forced))
         CALLS.clear()
 
     with running("mla", "sparse_attention", "paged_attention"):
@@ -84,6 +86,40 @@ def test_dense_rows_are_split_by_their_own_lengths(tuned_device, force, path):
     assert_right(scene, path.case.inputs(scene))
 
 
+@pytest.mark.ragged
+@pytest.mark.parametrize("balance", [Balance(2, 3, 2), Balance(7, 0)], ids=["few", "many"])
+@every_path
+def test_shares_of_ragged_rows(tuned_device, force, path, balance):
+    force(path.block, 1, 1, balance)
+    spans = [(1, 3, 90), (0, 0, 700), (0, 0, 0), (1000, 0, 9), (0, 650, 651), (1, 0, 130)]
+    scene = Scene(tuned_device, spans, path.case.page_size, absent=0.15, wild=True)
+    indices, named_tokens = choose(scene, 1, 461)
+    gate = normal(len(spans), path.case.heads, 512, dtype=path.case.dtype, device=tuned_device)
+    assert_right(scene, path.case.inputs(scene, named_tokens), indices)
+    assert_right(scene, path.case.inputs(scene), gate=gate, sink=torch.randn(path.case.heads, device=tuned_device))
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("path", [path(64, 24, "bf16", 64), path(64, 8, "fp8/128", 16)], ids=["bf16", "fp8"])
+def test_draft_rows_read_their_latents_together(tuned_device, force, path):
+    force(64, 1, 1, Balance(3, 1), 3)
+    spans = [*causal((3, 385), (2, 2), (4, 130)), (0, 100, 300), (0, 0, 0), (0, 7, 64), (1000, 0, 9)]
+    scene = Scene(tuned_device, spans, path.case.page_size, absent=0.1, wild=True)
+    assert_right(scene, path.case.inputs(scene), softcap=20.0)
+
+
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_a_draft_token_that_is_not_finite_reaches_only_rows_that_see_it(tuned_device, force, fault):
+    force(64, 1, 1, Balance(2, 1), 3)
+    scene = Scene(tuned_device, causal((3, 200)), 64)
+    q, kv, _, _ = path(64, 24, "bf16", 64).case.inputs(scene)
+    before = keysift.paged_attention(q, kv, scene.rows)
+    kv.k.data[scene.address(scene.slots[0, 199:])] = fault
+    after = keysift.paged_attention(q, kv, scene.rows)
+    assert_same_bits(after[:2], before[:2])
+    assert after[2].isnan().all()
+
+
 @every_path
 def test_peaks_that_rise_late_and_in_some_heads_only(tuned_device, force, path):
     force(path.block, 1)
@@ -109,6 +145,50 @@ def test_softcap_sink_and_gate(tuned_device, force, path):
         out = torch.empty(gate.shape, dtype=dtype, device=tuned_device)
         actual = keysift.sparse_attention(q, kv, scene.rows, indices, gate=gate, out=out, return_lse=True, **options)
         assert_attention_close(actual, expected, q.dtype)
+
+
+def prefill_scene(device, page_size):
+    count = 140 if device.type == "cuda" else 12
+    spans = [*causal((count, 300)), (1, 3, 90), (0, 0, 0), (1000, 0, 9), (0, 250, 251)]
+    return Scene(device, spans, page_size, absent=0.15, wild=True)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("path", [WIDE_FP8, path(32, 20, "fp8/128", PACKED, "nhd", F16)], ids=["paged", "packed"])
+def test_a_prefill_widens_each_latent_once(tuned_device, monkeypatch, path):
+    poison_allocations(monkeypatch)
+    monkeypatch.setattr(staging, "_LEAST_READS", 1)
+    scene = prefill_scene(tuned_device, path.case.page_size)
+    indices, named_tokens = choose(scene, 1, 150)
+    with running("stage_latents", "sparse_attention", "paged_attention"):
+        assert_right(scene, path.case.inputs(scene, named_tokens), indices)
+        assert_right(scene, path.case.inputs(scene))
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("path", [WIDE, path(64, 40, "fp8/128", PACKED, "nhd", F16)], ids=["bf16", "fp8"])
+def test_products_in_fp8(tuned_device, monkeypatch, path):
+    poison_allocations(monkeypatch)
+    monkeypatch.setattr(staging, "_LEAST_READS", 1)
+    scene = prefill_scene(tuned_device, path.case.page_size)
+    indices, named_tokens = choose(scene, 1, 461)
+    q, kv, keys, values = path.case.inputs(scene, named_tokens)
+    q[0, 0], q[0, 1], q[0, 2] = 0, keys[0, 200, 0].nan_to_num() / 2, q[0, 2] / 1000
+    sink, out = (
+        torch.randn(path.case.heads, device=tuned_device),
+        Guarded((*q.shape[:2], 512), q.dtype, tuned_device, 8),
+    )
+    with keysift.explain() as calls:
+        options = {"sink": sink, "return_lse": True, "out": out.tensor}
+        actual, lse = keysift.sparse_attention(q, kv, scene.rows, indices, precision="fp8", **options)
+    assert calls[0].kernels == ["stage_latents", "mla_fp8"]
+    expected, expected_lse = oracles.attention(scene, q, keys, values, indices, sink=sink)
+    # Each of four roundings to e4m3 adds 2.7%. No head of any row may be far from that.
+    errors, norms = (actual - expected).norm(dim=-1), expected.norm(dim=-1)
+    assert errors.norm() < 0.055 * norms.norm()
+    assert (errors <= 0.12 * norms).all()
+    torch.testing.assert_close(lse.to(expected_lse.dtype), expected_lse, atol=0.15, rtol=0.01)
+    out.assert_intact()
 
 
 @pytest.mark.usefixtures("force")

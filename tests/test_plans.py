@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from keysift.attention.gqa.plan import plan_decode
-from keysift.attention.mla import tuned as mla
+from keysift.attention.mla.plan import plan_mla
 from keysift.attention.plan import PARTIAL_BYTES, invariant_splits, plan_splits
 from keysift.attention.prefill import tuned as prefill
 from keysift.runtime.backend import Gpu
@@ -58,25 +58,25 @@ def test_a_batch_invariant_decode_plan_adds_in_one_order():
 
 @every_gpu
 def test_mla_splits_only_to_fill_the_gpu(gpu):
-    shapes = itertools.product(ROWS, (1, 8, 16, 24, 64, 128), (1, 2048, 1 << 20), (False, True))
-    for rows, heads, width, quantised in shapes:
-        plan = mla.plan(gpu, rows, heads, Length(width), quantised, False)
+    shapes = itertools.product(ROWS, (1, 8, 16, 24, 64, 128), (1, 2048, 1 << 20), (False, True), (None, 1, 4, 99))
+    for rows, heads, width, quantised, drafts in shapes:
+        plan = plan_mla(gpu, rows, heads, Length(width), quantised, False, drafts)
         assert plan.heads in ((8, 16, 64) if quantised else (8, 16, 32, 64))
-        assert heads > 16 or plan.heads < 2 * max(heads, 8)
+        assert heads > 16 or plan.run_rows > 1 or plan.heads < 2 * max(heads, 8)
         assert 1 <= plan.parts <= -(-width // 64)
         assert plan.parts % plan.cluster == 0
         assert plan.parts == 1 or rows * plan.parts <= 4 * gpu.multiprocessors
-        assert mla.plan(gpu, rows, heads, Length(width), quantised, True) == mla.plan(
-            gpu, 1, heads, Length(64), quantised, True
-        )
-    assert mla.plan(gpu, 1, 64, Length(2048), True, False).parts > 8
+        assert plan.balance or plan.run_rows == 1
+        invariant = plan_mla(gpu, rows, heads, Length(width), quantised, True, drafts)
+        assert invariant == plan_mla(gpu, 1, heads, Length(64), quantised, True, drafts)
+    assert plan_mla(gpu, 1, 64, Length(2048), True, False, None).parts > 8
 
 
 @every_gpu
 def test_scoring_tiles_cover_the_rows_and_fit(gpu):
     shapes = itertools.product(ROWS, (1, 8), (1, 6, 64, 128), (1, 1024), (128, 256), (1, 2, 5, 4096))
     for count, groups, heads, length, key_bytes, query_length in shapes:
-        plan = tuned_plan(gpu, count, groups, heads, length, key_bytes, query_length)
+        plan = tuned_plan(gpu, count, groups, heads, length, key_bytes, query_length, ragged=False)
         assert plan.shared_bytes <= gpu.shared_bytes
         assert plan.rows * plan.heads in (8, 16, 32, 64, 128)
         assert (plan.tiles - 1) * plan.tile_rows < count <= plan.tiles * plan.tile_rows
@@ -106,7 +106,7 @@ def test_prefill_plans_cover_every_row_and_split_only_to_fill_the_gpu():
 @pytest.mark.parametrize("rows", [1, 5, 40])
 def test_a_plan_holds_for_every_length_in_its_range(rows):
     plans = [
-        lambda length: mla.plan(H100, rows, 128, length, True, False),
+        lambda length: plan_mla(H100, rows, 128, length, True, False, 1),
         lambda length: plan_decode(H100, rows, 2, 4, 128, 2, length, 0),
         lambda length: prefill.plan(H100, 16 * rows, 2, 4, 1, length),
         lambda length: plan_scan(H100, rows, length, 4),
@@ -120,7 +120,8 @@ def test_a_plan_holds_for_every_length_in_its_range(rows):
 def test_mla_takes_no_more_parts_than_its_longest_needs():
     for rows, tiles in itertools.product((1, 3, 20), range(200, 2000, 7)):
         most = 132 // rows
-        assert mla.plan(H100, rows, 64, Length(64 * tiles), False, False).parts == -(-tiles // -(-tiles // most))
+        plan = plan_mla(H100, rows, 64, Length(64 * tiles), False, False, 99)
+        assert plan.parts == -(-tiles // -(-tiles // most))
 
 
 def test_scratch_is_shared_only_between_buffers_that_no_step_needs_together():

@@ -6,8 +6,10 @@ import torch
 import keysift
 import oracles
 from core.cases import INDEXERS
+from keysift.device.shares import Balance
 from keysift.ranking import tuned as ranking
 from keysift.ranking.plan import CAPACITY
+from keysift.scoring import plan
 from keysift.scoring import tuned as scoring
 from keysift.selection import matrix, sifting
 from oracles import assert_equal
@@ -54,18 +56,29 @@ def test_windows_absent_pages_and_kept_positions(tuned_device, retried, name):
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("rows", [1, 2, 4])
+@pytest.mark.parametrize("rows", [1, 4])
 @pytest.mark.parametrize("name", ["v32", "glm"])
-def test_decode_and_speculative_rows(tuned_device, retried, name, rows):
+def test_decode_and_draft_rows_are_not_sifted(tuned_device, retried, name, rows):
     spans = decode(4000, 1, 0, 700) if rows == 1 else causal((rows, 4000), (rows, rows), (rows, 700))
     scene = Scene(tuned_device, spans, INDEXERS[name].page_size, absent=0.1, capacity=4 * CAPACITY)
     assert_exact(scene, INDEXERS[name].inputs(scene), 50, keep_last=2)
-    assert len(retried) == len(spans)
-    assert not retried[0]
+    assert not retried
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize(("k", "return_scores", "held"), [(50, False, True), (50, True, True), (4097, False, False)])
+@pytest.mark.parametrize("balance", [Balance(2, 3), Balance(11, 0)], ids=["few", "many"])
+@pytest.mark.parametrize(("name", "rows"), [("v32", 1), ("v32", 3), ("v32", 20), ("llama", 1)])
+def test_shares_of_ragged_rows(tuned_device, monkeypatch, name, rows, balance):
+    poison_allocations(monkeypatch)
+    monkeypatch.setattr(plan, "_balance", lambda *shape: balance)
+    spans = [*causal((rows, 130), (rows, 1500), (1, 1), (1, 300)), (0, 0, 0), (1, 700, 900), (1000, 0, 9), (2, 0, 1)]
+    scene = Scene(tuned_device, spans, INDEXERS[name].page_size, absent=0.1, wild=True, max_query_length=rows)
+    with running("scores", "select"):
+        assert_exact(scene, INDEXERS[name].inputs(scene), 50, keep_last=2)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(("k", "return_scores", "held"), [(50, False, True), (50, True, True), (8193, False, False)])
 def test_l2_holds_only_the_scores_that_top_k_discards(tuned_device, monkeypatch, k, return_scores, held):
     monkeypatch.setattr(scoring, "L2_BYTES", 0)
     builds, config = [], scoring.ScoresConfig
@@ -86,7 +99,7 @@ def test_the_actual_lengths_decide_between_lists_and_l2(
 ):
     monkeypatch.setattr(sifting, "_L2_SCORES", room)
     spans = [(0, 0, 2000), (1, 0, 0), (2, 4000, 5200), (3, 0, 1)]
-    scene = Scene(tuned_device, spans, 64, capacity=4 * CAPACITY)
+    scene = Scene(tuned_device, spans, 64, **LONG)
     q, store, keys, options = INDEXERS["v32"].inputs(scene)
     actual = keysift.select(q, store, scene.rows, 50, return_scores=return_scores, **options)
     expected = oracles.select(scene, q, keys, 50, **options)
@@ -99,7 +112,7 @@ def test_short_rows_go_in_pieces_that_l2_can_hold(tuned_device, retried, monkeyp
     monkeypatch.setattr(sifting, "L2_BYTES", 1 << 19)
     sizes, rank = [], matrix.rank
     monkeypatch.setattr(matrix, "rank", lambda program, job: sizes.append(job.scores.nbytes) or rank(program, job))
-    scene = Scene(tuned_device, causal((13, 300), (4, 70)), 64, absent=0.1, capacity=2 * CAPACITY)
+    scene = Scene(tuned_device, causal((13, 300), (4, 70)), 64, absent=0.1, capacity=2 * CAPACITY, max_query_length=16)
     assert_exact(scene, INDEXERS["glm"].inputs(scene), 50)
     assert len(sizes) == 3
     assert max(sizes) <= 1 << 19
@@ -107,7 +120,7 @@ def test_short_rows_go_in_pieces_that_l2_can_hold(tuned_device, retried, monkeyp
 
 
 def test_a_row_that_could_not_be_scored_again_in_the_scratch_is_not_sifted(tuned_device, retried):
-    scene = Scene(tuned_device, decode(300), 64, capacity=1 << 18)
+    scene = Scene(tuned_device, decode(300), 64, capacity=1 << 18, max_query_length=128)
     assert_exact(scene, INDEXERS["v32"].inputs(scene), 50, max_scratch_bytes=1 << 20)
     assert not retried
 

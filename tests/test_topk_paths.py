@@ -25,7 +25,7 @@ pytest_plugins = ["tuned"]
 SHORT = Plan(long=False, threads=512, items=32, resident=2)
 ALONE = Plan(long=True, threads=512, items=32, resident=2)
 CLUSTER = Plan(long=True, threads=1024, items=8, resident=1, cluster=2)
-GUESSES = {"planned": sample_depth, "too high": lambda k: 1, "too low": lambda k: 31}
+GUESSES = {"planned": sample_depth, "too high": lambda *sizes: 1, "too low": lambda *sizes: 31}
 
 
 def _check(
@@ -71,7 +71,7 @@ def test_a_long_row_is_exact_whatever_the_guess(tuned_device, monkeypatch, plan,
 @pytest.mark.parametrize("with_values", [False, True])
 @pytest.mark.parametrize("plan", [SHORT, ALONE, CLUSTER], ids=["short", "alone", "cluster"])
 def test_scores_are_discarded_only_once_they_are_read(tuned_device, monkeypatch, plan, with_values):
-    monkeypatch.setattr(tuned, "sample_depth", lambda k: 4)  # so that some rows are read twice
+    monkeypatch.setattr(tuned, "sample_depth", lambda *sizes: 4)  # so that some rows are read twice
     monkeypatch.setattr(tuned, "_may_discard", lambda job: job.discardable)  # an argument is not known to fill lines
     width, k = 12_288, 1800
     scores = placed(0, (5, width), torch.float32, tuned_device).normal_()
@@ -90,6 +90,14 @@ def test_scores_are_discarded_only_once_they_are_read(tuned_device, monkeypatch,
 @pytest.mark.parametrize("k", [1, CAPACITY // 2])
 def test_the_smallest_and_largest_k_of_a_long_row(tuned_device, k):
     assert_plan_is_exact(ALONE, hostile_rows(20_001, torch.bfloat16, tuned_device), k)
+
+
+@pytest.mark.parametrize("guess", GUESSES)
+def test_a_longer_list_for_the_largest_k(tuned_device, monkeypatch, guess):
+    monkeypatch.setattr(tuned, "sample_depth", GUESSES[guess])
+    assert_plan_is_exact(
+        CLUSTER._replace(capacity=2 * CAPACITY), hostile_rows(40_001, torch.float32, tuned_device), 8192
+    )
 
 
 @pytest.mark.ragged
@@ -124,17 +132,19 @@ def test_absent_columns_lose_even_to_nan_and_padding(device, width):
 
 def test_a_row_that_several_programs_share_with_a_large_k(device):
     scores = (torch.randn(1, 66_000, device=device) * 8).round()
-    assert_equal(keysift.topk(scores, 5000), expected_topk(scores, 5000)[0])
+    assert_equal(keysift.topk(scores, 9000), expected_topk(scores, 9000)[0])
 
 
 def test_every_plan_fits_its_rows_and_the_gpu():
     widths = [0, 1, 256, 257, 1024, 4097, 8192, 8193, 16_385, 32_768, 32_769, 131_072, 1 << 30]
-    for rows, width, k in itertools.product([1, 9, 32, 33, 132, 133, 1 << 20], widths, [1, 2048, 4096, 4097]):
+    for rows, width, k in itertools.product(
+        [1, 9, 32, 33, 132, 133, 1 << 20], widths, [1, 2048, 4096, 4097, 8192, 8193]
+    ):
         plan = plan_ranking(GPUS[90], rows, width, k)
-        assert (plan is None) == (k > 4096 and width > 32_768)
+        assert (plan is None) == (k > 8192 and width > 32_768)
         if plan is None:
             continue
-        assert k <= CAPACITY // 2 if plan.long else plan.threads * plan.items >= width
+        assert k <= plan.capacity // 2 if plan.long else plan.threads * plan.items >= width
         assert plan.items in (4, 8, 16, 32)
         assert plan.threads * plan.resident <= 2048
         assert (plan.shared_bytes + 1024) * plan.resident <= 228 << 10

@@ -40,6 +40,7 @@ def sparse_attention(
     return_lse: bool = False,
     batch_invariant: bool = False,
     out: Tensor | None = None,
+    precision: str | None = None,
 ) -> Any:
     """Attention over chosen positions, as `[T, H, dim of v]` in `q`'s dtype. A row with none valid gives zeros.
 
@@ -55,11 +56,12 @@ def sparse_attention(
             the sink, and `-inf` for an empty row.
         batch_invariant: make a row's bits independent of the other rows, of `max_length` and of where pages lie.
         out: where to write, in `q`'s dtype or float32.
+        precision: `"fp8"` allows products in fp8, which speeds up an MLA prefill on Hopper and costs accuracy.
     """
     if indices is None:
         raise TypeError("indices is a NoneType; it must be a torch.Tensor")
     result, lse = _SPARSE_ATTENTION(
-        q, kv, rows, indices, None, scale, sink, softcap, gate, bool(return_lse), bool(batch_invariant), out
+        q, kv, rows, indices, None, scale, sink, softcap, gate, bool(return_lse), bool(batch_invariant), precision, out
     )
     result = result if out is None else out
     return (result, lse) if return_lse else result
@@ -87,7 +89,7 @@ def paged_attention(
     The other arguments and the result are as in `sparse_attention`.
     """
     result, lse = _PAGED_ATTENTION(
-        q, kv, rows, None, mask, scale, sink, softcap, gate, bool(return_lse), bool(batch_invariant), out
+        q, kv, rows, None, mask, scale, sink, softcap, gate, bool(return_lse), bool(batch_invariant), None, out
     )
     result = result if out is None else out
     return (result, lse) if return_lse else result
@@ -113,6 +115,7 @@ def _check(
     gate: Buffer | None,
     return_lse: bool,
     batch_invariant: bool,
+    precision: str | None,
     out: Buffer | None,
 ) -> Checked[Attention]:
     k, v, rope = kv
@@ -142,12 +145,15 @@ def _check(
     if softcap is not None:
         expect_number("softcap", softcap, positive=True)
         softcap = float(softcap)
+    if precision not in (None, "fp8"):
+        raise ValueError(f'precision is {precision!r}; it must be None or "fp8"')
     shape = (bound.size, heads, (k if v is None else v).dim)
     expect_optional("sink", sink, FLOATS, (heads,), device)
     expect_optional("gate", gate, FLOATS, shape, device)
     out = output(out, (q.dtype, torch.float32), shape, device)
     lse = Buffer.new(shape[:2], torch.float32, device) if return_lse else None
-    job = Attention(q, k, v, rope, bound, indices, mask, scale, softcap, batch_invariant, Result(out, lse, sink, gate))
+    result, allows_fp8 = Result(out, lse, sink, gate), precision is not None
+    job = Attention(q, k, v, rope, bound, indices, mask, scale, softcap, batch_invariant, result, allows_fp8)
     return Checked(job, (out, lse), bound.limit, fits)
 
 

@@ -34,6 +34,7 @@ class Attention(NamedTuple, Generic[Array]):
     softcap: float | None
     batch_invariant: bool
     result: Result[Array]
+    allows_fp8: bool = False  # in its products
 
     @property
     def values(self) -> Tokens[Array]:

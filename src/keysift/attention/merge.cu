@@ -1,7 +1,7 @@
 // Combines the parts of split rows. A thread sums one chunk of parts for four dimensions, with all its loads in flight
 // at once, and then the chunks are summed in order. An empty part or chunk changes no bits, so the result does not
 // depend on how many of them trail a row.
-#include "attention/result.cuh"
+#include "attention/merge.cuh"
 #include "device/warp.cuh"
 
 constexpr int THREADS = 128;
@@ -13,29 +13,6 @@ struct Args {
   i64 parts, softmaxes;
   Result result;
 };
-
-struct Sum {
-  float4 values;
-  float peak, total;
-};
-
-template <int COUNT>
-DEVICE void absorb(Sum& sum, const Sum (&terms)[COUNT]) {
-  float peak = sum.peak;
-#pragma unroll
-  for (const Sum& term : terms) peak = fmaxf(peak, term.peak);
-  Sum next{{0, 0, 0, 0}, peak, 0};
-  const auto add = [&](const Sum& term) {
-    const float weight = fast_exp2(term.peak - peak);
-    const float4 x = term.values, y = next.values;
-    next.values = {fmaf(weight, x.x, y.x), fmaf(weight, x.y, y.y), fmaf(weight, x.z, y.z), fmaf(weight, x.w, y.w)};
-    next.total = fmaf(weight, term.total, next.total);
-  };
-  add(sum);
-#pragma unroll
-  for (const Sum& term : terms) add(term);
-  sum = next;
-}
 
 extern "C" __global__ __launch_bounds__(THREADS) void merge(const Args args) {
   auto& chunks = shared_memory<Sum[VECTORS][CHUNKS]>();
@@ -59,8 +36,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void merge(const Args args) {
         terms[i] = {args.outs[part * vectors + vector], args.lses[part * u32(args.softmaxes) + softmax], 1};
     }
 #pragma unroll
-    for (Sum& term : terms)
-      term = fabsf(term.peak) == -minus_infinity() ? NOTHING : Sum{term.values, __fmul_rn(term.peak, LOG2_E), 1};
+    for (Sum& term : terms) term = as_term(term);
     Sum mine = NOTHING;
     absorb(mine, terms);
 

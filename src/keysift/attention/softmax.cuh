@@ -8,16 +8,19 @@
 constexpr Operand TYPE = Operand::OPERAND;
 
 DEVICE u32 pack_operand(float x, float y) { return TYPE == Operand::f16 ? pack_f16(x, y) : pack_bf16(x, y); }
+DEVICE float2 unpack_operand(u32 pair) { return TYPE == Operand::f16 ? unpack_f16(pair) : unpack_bf16(pair); }
 
 // In units of log2, a logit is `outer * capped(q . k)`. `outer` is positive.
 struct alignas(8) Scaling {
   float inner, outer;
 };
 
+DEVICE float capped(float dot, float inner) { return SOFTCAP ? tanhf(dot * inner) : dot; }
+
 template <int COUNT>
 DEVICE void apply_softcap(float (&dots)[COUNT], float inner) {
 #pragma unroll
-  for (float& dot : dots) dot = SOFTCAP ? tanhf(dot * inner) : dot;
+  for (float& dot : dots) dot = capped(dot, inner);
 }
 
 // Which of its two rows a thread's accumulator belongs to, and its column less 2 * (lane % 4).

@@ -48,7 +48,7 @@ def floats_struct(x: Buffer | None) -> Struct:
     return x, FORMATS[x.dtype], *(x.strides[:2] if x.ndim == 3 else (0, 0))
 
 
-def _result_struct(result: Result) -> Struct:
+def result_struct(result: Result) -> Struct:
     out, lse, sink, gate = result
     return *floats_struct(out), *floats_struct(gate), *floats_struct(sink), lse, out.shape[1]
 
@@ -60,12 +60,12 @@ def destination(program: Program, result: Result, parts: int) -> Iterator[Struct
     The kernel writes every part's lse. The values of a part whose lse is infinite are ignored.
     """
     if parts == 1:
-        yield _result_struct(result)
+        yield result_struct(result)
         return
     count, heads, dim = result.out.shape
     outs = program.scratch((parts * count, heads, dim), torch.float32)
     lses = program.scratch((parts * count, heads), torch.float32)
-    yield _result_struct(Result(outs, lses))
+    yield result_struct(Result(outs, lses))
     chunks = min(ceil_pow2(ceil_div(parts, _CHUNK)), _MOST_CHUNKS)
     program.launch(
         MergeConfig(chunks, min(ceil_pow2(parts), _CHUNK), dim // 4),
@@ -76,5 +76,5 @@ def destination(program: Program, result: Result, parts: int) -> Iterator[Struct
         lses=lses,
         parts=parts,
         softmaxes=count * heads,
-        result=_result_struct(result),
+        result=result_struct(result),
     )

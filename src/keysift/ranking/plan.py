@@ -11,6 +11,7 @@ from keysift.sizes import ceil_div, ceil_pow2, round_length
 
 # A long row's list of candidates has room for this many, and a full one must shrink to at most half.
 CAPACITY = 8192
+MOST_K = CAPACITY  # with a list twice as long
 _LONGEST_SHORT_ROW = 32768
 
 
@@ -20,6 +21,7 @@ class Plan(NamedTuple):
     items: int  # scores that a thread holds
     resident: int  # blocks that must fit on one multiprocessor
     cluster: int = 1
+    capacity: int = CAPACITY
 
     @property
     def digit_bits(self) -> int:
@@ -28,15 +30,15 @@ class Plan(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         selector = (4 << self.digit_bits) + 288
-        return selector + (9 * CAPACITY + 96 if self.long else 2 * self.threads * self.items)
+        return selector + (9 * self.capacity + 96 if self.long else 2 * self.threads * self.items)
 
 
-def sample_depth(k: int) -> int:
+def sample_depth(k: int, capacity: int) -> int:
     """The threshold's rank in a group of 32 sampling threads, each of which gives its best sample.
 
     It aims at a list of about twice `k`, or at the middle between `k` and the capacity if that is less.
     """
-    listed = min(1.9 * k, math.sqrt(k * CAPACITY))
+    listed = min(1.9 * k, math.sqrt(k * capacity))
     # The chance that one of the 512 threads, which together read one score in 32, has a sample above the threshold.
     chance = -math.expm1(-listed / (512 * 32))
     return max(round(1 / 3 + chance * (32 + 1 / 3)), 4)
@@ -54,7 +56,7 @@ def _cluster_size(gpu: Gpu, rows: int, width: int) -> int:
         return 1
     # A cluster lies within one group of multiprocessors, so large ones leave some of each group unused.
     sizes = range(min(width // CAPACITY, gpu.largest_cluster), 0, -1)
-    return next(size for size in sizes if rows * size <= gpu.multiprocessors - (6 * size if size > 2 else 0))
+    return next((size for size in sizes if rows * size <= gpu.multiprocessors - (6 * size if size > 2 else 0)), 1)
 
 
 def planned_width(program: Program, job: Ranking, extra: int = 0) -> int:
@@ -65,10 +67,12 @@ def planned_width(program: Program, job: Ranking, extra: int = 0) -> int:
 
 def plan_ranking(gpu: Gpu, rows: int, width: int, k: int) -> Plan | None:
     """`width` counts from the aligned address before a row's start. None leaves the call to the portable kernel."""
-    few_rows = rows <= gpu.multiprocessors
-    if width <= 2 * CAPACITY or k > CAPACITY // 2:
-        return _plan_short(width, few_rows) if width <= _LONGEST_SHORT_ROW else None
-    if not few_rows:
+    few_rows, capacity = rows <= gpu.multiprocessors, CAPACITY if k <= CAPACITY // 2 else 2 * CAPACITY
+    if width <= 2 * capacity:
+        return _plan_short(width, few_rows)
+    if k > MOST_K:
+        return None
+    if not few_rows and capacity == CAPACITY:
         return Plan(True, 512, 32, 2)
     cluster = _cluster_size(gpu, rows, width)
-    return Plan(True, 1024, min(max(ceil_pow2(ceil_div(width, cluster)) // 1024, 8), 32), 1, cluster)
+    return Plan(True, 1024, min(max(ceil_pow2(ceil_div(width, cluster)) // 1024, 8), 32), 1, cluster, capacity)

@@ -7,7 +7,7 @@ import torch
 from keysift.buffer import Buffer, late
 from keysift.device.struct_args import matrix_struct
 from keysift.ranking.job import ABSENT_BITS, Ranking
-from keysift.ranking.plan import CAPACITY, Plan, plan_ranking, planned_width, sample_depth
+from keysift.ranking.plan import CAPACITY, MOST_K, Plan, plan_ranking, planned_width, sample_depth
 from keysift.runtime.nvrtc import Config
 from keysift.runtime.program import Declined, Program, Struct
 from keysift.sizes import ceil_div
@@ -32,7 +32,7 @@ class ShortConfig(Config):
 class LongConfig(ShortConfig):
     source = "ranking/topk_long.cu"
     clustered: bool
-    capacity: int = CAPACITY
+    capacity: int
 
 
 class ListConfig(ShortConfig):
@@ -89,12 +89,13 @@ def rank(program: Program, job: Ranking, wanted: Buffer | None = None) -> None:
     """With a long plan, rows that have 0 in `wanted` are left as they are."""
     plan, rows, k = _plan(program, job), job.scores.shape[0], job.indices.shape[1]
     if plan is None:
-        raise Declined(f"k is {k}, and the tuned top-k takes more than {CAPACITY // 2} only from up to 32768 scores")
+        raise Declined(f"k is {k}, and the tuned top-k takes more than {MOST_K} only from up to 32768 scores")
     shape, discard = _shape(job.scores.dtype, plan), _may_discard(job)
     geometry = ((plan.cluster, rows) if plan.cluster > 1 else (rows,), plan.threads, plan.shared_bytes, plan.cluster)
     if plan.long:
-        config, share = LongConfig(*shape, discard, clustered=plan.cluster > 1), ceil_div(1 << 32, plan.cluster)
-        program.launch(config, *geometry, job=_job_struct(job), depth=sample_depth(k), share=share, wanted=wanted)
+        config = LongConfig(*shape, discard, clustered=plan.cluster > 1, capacity=plan.capacity)
+        depth, share = sample_depth(k, plan.capacity), ceil_div(1 << 32, plan.cluster)
+        program.launch(config, *geometry, job=_job_struct(job), depth=depth, share=share, wanted=wanted)
     else:
         program.launch(ShortConfig(*shape, discard), *geometry, job=_job_struct(job))
 

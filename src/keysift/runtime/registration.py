@@ -61,6 +61,7 @@ _FLAT: dict[object, _Flat] = {
     ),
     int: _Flat(["SymInt? {}"]),
     float: _Flat(["float? {}"]),
+    str: _Flat(["str? {}"]),
     bool: _Flat(["bool {}"]),
     torch.dtype: _Flat(["ScalarType {}"]),
 }

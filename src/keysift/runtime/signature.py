@@ -157,9 +157,10 @@ _KINDS: dict[object, Kind] = {
     int: _NUMBER,
     float: _NUMBER,
     bool: Kind(),
+    str: Kind(),
     torch.dtype: Kind(),
 }
-_OPTIONAL = {kind | None: kind for kind in (Buffer, Table, Tokens, int, float)}
+_OPTIONAL = {kind | None: kind for kind in (Buffer, Table, Tokens, int, float, str)}
 
 
 class Signature:

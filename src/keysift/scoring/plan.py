@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+from keysift.device.shares import MOST_STEPS, Balance
 from keysift.runtime.backend import Gpu
 from keysift.sizes import ceil_div, ceil_pow2, floor_pow2
 
@@ -40,6 +41,7 @@ def plan(
 STAGE_KEYS = 128
 
 _SET_QUERIES = 128
+_MOST_DRAFT_ROWS = 8
 
 # Starting on a tile of rows costs about as much as this many stages.
 _ITEM_STAGES = 3
@@ -60,6 +62,7 @@ class TunedPlan(NamedTuple):
     splits: int
     blocks: int
     latency_bound: bool  # one item to a block, and bound by latency
+    balance: Balance | None  # with it, the GPU shares the stages out, and `whole` and `splits` go unused
 
 
 @functools.lru_cache(4096)
@@ -71,10 +74,18 @@ def _even_splits(multiprocessors: int, tiles: int, stages: int) -> int:
     )
 
 
+def _balance(gpu: Gpu, tiles: int, groups: int, length: int, sets: int) -> Balance | None:
+    """With few stages for each block, no division of them is slow, and a fixed one starts sooner."""
+    shares = gpu.multiprocessors // groups
+    if tiles == 1 or tiles * groups * length <= 8 * gpu.multiprocessors or shares * groups < 0.9 * gpu.multiprocessors:
+        return None
+    return Balance(shares, _ITEM_STAGES if sets > 1 else 1)
+
+
 def tuned_plan(
-    gpu: Gpu, count: int, groups: int, heads: int, length: int, key_bytes: int, query_length: int
+    gpu: Gpu, count: int, groups: int, heads: int, length: int, key_bytes: int, query_length: int, ragged: bool
 ) -> TunedPlan:
-    """`length` is the most stages that a row has."""
+    """`length` is the most stages that a row has. Rows are `ragged` if they may belong to different sequences."""
     heads = max(ceil_pow2(heads), 4)
     tile_rows = min(ceil_pow2(query_length), _SET_QUERIES // heads)
     rows = max(tile_rows, 8 // heads)
@@ -86,13 +97,17 @@ def tuned_plan(
     stages = 4 if streams or key_bytes > 128 else 8
     set_bytes = ceil_div((rows * heads + 8) * (key_bytes + 4), 1024) * 1024
     shared_bytes = sets * set_bytes + stages * STAGE_KEYS * (key_bytes + 8) + 4096
-    tiles = ceil_div(count, sets * tile_rows)
+    # A tile of exactly one sequence's draft rows never has to read a second sequence.
+    tile_rows = min(sets * tile_rows, query_length) if query_length <= _MOST_DRAFT_ROWS else sets * tile_rows
+    tiles = ceil_div(count, tile_rows)
     # The tiles of a prefill are alike, and only those of the last round need splitting. Decode rows may differ widely.
-    rest = tiles * groups % gpu.multiprocessors if query_length > sets * tile_rows else tiles * groups
+    rest = tiles * groups % gpu.multiprocessors if query_length > tile_rows else tiles * groups
     whole, splits = tiles * groups - rest, _even_splits(gpu.multiprocessors, rest, length) if rest else 1
     blocks = min(whole + rest * splits, gpu.multiprocessors)
     latency_bound = sets == 1 and not streams and blocks == rest * splits
-    tile_rows *= sets
+    balance = _balance(gpu, tiles, groups, length, sets) if ragged and count * length < MOST_STEPS else None
+    if balance:
+        blocks, latency_bound = balance.shares * groups, False
     return TunedPlan(
-        sets, teams, rows, tile_rows, heads, stages, shared_bytes, tiles, whole, splits, blocks, latency_bound
+        sets, teams, rows, tile_rows, heads, stages, shared_bytes, tiles, whole, splits, blocks, latency_bound, balance
     )

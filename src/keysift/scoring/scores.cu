@@ -21,7 +21,8 @@ struct Shared {
   alignas(1024) Ring ring;
   Span spans[ROWS_PER_LANE * 32];
   Threshold thresholds[CONSUMERS / 32];
-  u32 stages_by_warp[THREADS / 32];
+  int stages_by_warp[2][THREADS / 32];
+  Share share;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -65,6 +66,7 @@ DEVICE Pass next_pass(const Shared& shared, int below, const Item& item) {
 // half's products run, so that only the sums over heads lie between one product and the next.
 constexpr bool OVERLAPS = SETS > 1;
 constexpr int HALVES = TEAMS == 1 ? 2 : 1, STAGE_STEP = ceil_div(TEAMS, 2);
+static_assert(OVERLAPS || !LIST_CAPACITY, "a list's writer needs two halves in hand to hide its atomics");
 
 // Stages count on from pass to pass, and this one's first is `first_stage`.
 template <class Writer>
@@ -72,18 +74,19 @@ DEVICE void score_pass(Ring& ring, Products& products, Writer writer, Pass pass,
   const u32 begin = first_stage + (team / 2 - first_stage) % STAGE_STEP, stop = first_stage + pass.stages();
   const auto first_key = [=](int half) { return 64 * (half + team % 2); };
   Sums sums;
-  const auto write = [&](u32 stage, int half, int parity = 0) {
+  const auto write = [&](u32 stage, int half) {
     const int slot = stage % STAGES, key = first_key(half) + own_key();
     const int column = pass.column(stage - first_stage) + key;
     const bool plain = ring.plain[slot];
     Scores scores;
     finish(scores, sums, &ring.scales[slot][key]);
-    writer.write(scores, column, plain, &ring.entries[slot][key], half + parity);
+    writer.write(scores, column, plain, &ring.entries[slot][key], half);
     if (half == HALVES - 1) ring.empty[slot].arrive_as_warp();
   };
 
   const auto wait = [&](u32 stage) { ring.ready[stage % STAGES].wait(stage / STAGES % 2); };
-  const auto score_stage = [&](u32 stage, int parity) {
+  if (OVERLAPS && begin < stop) wait(begin);
+  for (u32 stage = begin; stage < stop; stage += STAGE_STEP) {
     if (!OVERLAPS) wait(stage);
     if constexpr (BOX == 0) fence_async_proxy();
 #pragma unroll
@@ -92,20 +95,23 @@ DEVICE void score_pass(Ring& ring, Products& products, Writer writer, Pass pass,
       if (OVERLAPS && half && stage + 1 < stop) wait(stage + 1);
       if (OVERLAPS && (half || stage > begin)) write(stage - 1 + half, 1 - half);
       products.add_heads(sums);
-      if (!OVERLAPS) write(stage, half, parity);
-    }
-  };
-  if (OVERLAPS && begin < stop) wait(begin);
-  for (u32 stage = begin; stage < stop; stage += STAGE_STEP) {
-    score_stage(stage, 0);
-    // A list's writer needs two halves in hand to hide its atomics. A team gets them from two stages.
-    if constexpr (LIST_CAPACITY && HALVES == 1) {
-      if ((stage += STAGE_STEP) >= stop) break;
-      score_stage(stage, 1);
+      if (!OVERLAPS) write(stage, half);
     }
   }
   if (OVERLAPS && begin < stop) write(stop - 1, 1);
   writer.flush(0), writer.flush(1);
+}
+
+// For a set that has no row in the pass, as when decode rows share a tile. The pass is then bound by memory.
+DEVICE void sit_out(Ring& ring, u32 first_stage, u32 stages) {
+  for (u32 stage = first_stage; stage < first_stage + stages; stage++) {
+    ring.ready[stage % STAGES].wait(stage / STAGES % 2);
+    ring.empty[stage % STAGES].arrive_as_warp();
+  }
+}
+
+DEVICE bool has_row_in(const Shared& shared, int set, const Pass& pass) {
+  return __any_sync(ALL_LANES, shared.spans[set * ROWS + lane_id() % ROWS].sequence == pass.sequence);
 }
 
 // `row` is the thread's first in the tile.
@@ -133,12 +139,13 @@ DEVICE void consume(const Args& args, Shared& shared, int warpgroup) {
   Products products{describe(shared.ring.keys), describe(shared.tiles[set].q)};
   u32 stage = 0;
 
-  for (int round = 0; args.schedule.number(round) < args.schedule.items(); round++) {
-    const Item item = args.schedule.item(args.schedule.number(round));
+  for (int round = 0; args.schedule.has_item(shared.share, round); round++) {
+    const Item item = args.schedule.item(shared.share, round);
     begin_item(args, shared, item, set);
     products.take_weights(shared.tiles[set]);
     for (Pass pass{FAR}; (pass = next_pass(shared, pass.sequence, item)).sequence >= 0; stage += pass.stages()) {
-      score_pass(shared.ring, products, writer_for(args, shared, item, row, pass.sequence), pass, stage, team);
+      if (BALANCED && SETS > 1 && !has_row_in(shared, set, pass)) sit_out(shared.ring, stage, pass.stages());
+      else score_pass(shared.ring, products, writer_for(args, shared, item, row, pass.sequence), pass, stage, team);
       __syncwarp();  // shows the compiler that the loops are uniform
     }
   }
@@ -155,6 +162,18 @@ DEVICE void prefetch_lookups(const Rows& rows, const Item& item) {
   }
 }
 
+// The same for BALANCED blocks, which between them fetch the first lines of every sequence's pages.
+DEVICE void prefetch_all_lookups(const Rows& rows) {
+  constexpr u32 LINE_PAGES = 128 / sizeof(*rows.locator.data), LINES = 32;
+  const u32 thread = threadIdx.x % WARPGROUP, line = thread * gridDim.x + blockIdx.x;
+  if (line * 32 < rows.count) prefetch_line(rows.ends.data + line * 32);
+  if (SEQUENCES_BYTES && line * 32 < rows.count) prefetch_line(rows.sequences.data + line * 32);
+  if constexpr (PAGE_SIZE > 0) {
+    const u32 sequences = rows.sequence_count, page = line / sequences * LINE_PAGES;
+    if (thread < LINES && page < u32(rows.limit) / PAGE_DIVISOR) prefetch_line(rows.table_row(line % sequences) + page);
+  }
+}
+
 // The stages of tokens that all rows see, or at least 2^20 if there are more.
 DEVICE u32 count_stages(const Rows& rows, Shared& shared) {
   u32 stages = 0;
@@ -164,9 +183,9 @@ DEVICE u32 count_stages(const Rows& rows, Shared& shared) {
     stages = min(stages + ceil_div(range.end - range.start, STAGE_KEYS), 1u << 20);
   }
   stages = __reduce_add_sync(ALL_LANES, stages);
-  if (lane_id() == 0) shared.stages_by_warp[warp_id()] = stages;
+  if (lane_id() == 0) shared.stages_by_warp[0][warp_id()] = stages;
   __syncthreads();
-  return __reduce_add_sync(ALL_LANES, lane_id() < THREADS / 32 ? shared.stages_by_warp[lane_id()] : 0);
+  return __reduce_add_sync(ALL_LANES, lane_id() < THREADS / 32 ? shared.stages_by_warp[0][lane_id()] : 0);
 }
 
 // Rows that are skipped have no samples, and empty lists.
@@ -185,21 +204,28 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_con
   Shared& shared = shared_memory<Shared>();
   const int warpgroup = __shfl_sync(ALL_LANES, int(threadIdx.x) / WARPGROUP, 0);
   const Producer producer{shared.ring, args.rows, args.window, args.keys, args.map};
-  if (!ROUND_ROBIN && warpgroup == SETS * TEAMS) prefetch_lookups(args.rows, args.schedule.item(blockIdx.x));
+  if (!ROUND_ROBIN && warpgroup == SETS * TEAMS)
+    BALANCED ? prefetch_all_lookups(args.rows) : prefetch_lookups(args.rows, args.schedule.item(shared.share, 0));
   if (BOX > 0 && threadIdx.x == 0) prefetch_map(args.map);
   wait_for_earlier_kernel();
   if (ROUND_ROBIN && threadIdx.x - 32 < EARLY_BOXES)
-    producer.prefetch(args.schedule.item(blockIdx.x), threadIdx.x - 32);
+    producer.prefetch(args.schedule.item(shared.share, 0), threadIdx.x - 32);
   let_next_kernel_start();
   if (MAY_SKIP && count_stages(args.rows, shared) < args.least_stages) return skip(args);
   if (warpgroup < SETS * TEAMS) {
     if (lane_id() == 0 && warp_id() < STAGES) shared.ring.init(warp_id());
     fence_async_proxy();
-    arrive_named(RING_BARRIER, THREADS);
+    if (!BALANCED) arrive_named(RING_BARRIER, THREADS);
+  }
+  if constexpr (BALANCED) {
+    const auto stages = [&](u32 tile) { return stages_of_tile(args.rows, args.window, tile); };
+    args.schedule.balance.find(shared.share, shared.stages_by_warp[1], blockIdx.x / GROUPS, args.schedule.tiles, stages);
+  }
+  if (warpgroup < SETS * TEAMS) {
     if constexpr (SETS == 3) grow_registers<152>();
     consume(args, shared, warpgroup);
   } else {
     if constexpr (SETS == 3) shrink_registers<56>();
-    producer.run(args.schedule);
+    producer.run(args.schedule, shared.share);
   }
 }

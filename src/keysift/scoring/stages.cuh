@@ -161,17 +161,17 @@ struct Producer {
   }
 
   // The warps take stages round-robin, so that several page lookups are in flight.
-  DEVICE void run(const Schedule& schedule) const {
+  DEVICE void run(const Schedule& schedule, const Share& share) const {
     const int warp = threadIdx.x / 32 % PRODUCER_WARPS;
     u32 stage = 0;
-    for (int round = 0; schedule.number(round) < schedule.items(); round++) {
-      const Item item = schedule.item(schedule.number(round));
+    for (int round = 0; schedule.has_item(share, round); round++) {
+      const Item item = schedule.item(share, round);
       const int* list = window.blocks + (i64(item.first_row) * GROUPS + item.group) * window.block_count;
       Span spans[ROWS_PER_LANE];
 #pragma unroll
       for (int i = 0; i < ROWS_PER_LANE; i++)
         spans[i] = span_of(rows, window, item.first_row, row_of_lane(i));
-      if (round == 0) sync_named(RING_BARRIER, THREADS);  // the consumers have set the ring up
+      if (!BALANCED && round == 0) sync_named(RING_BARRIER, THREADS);  // the consumers have set the ring up
       for (Pass pass{FAR}; (pass = next_pass(spans, pass.sequence, item)).sequence >= 0; stage += pass.stages()) {
         const Reach reach(spans, pass.sequence);
         for (u32 at = (warp - stage) % PRODUCER_WARPS; pass.column(at) < u32(pass.stop); at += PRODUCER_WARPS)

@@ -8,6 +8,7 @@ import torch
 
 from keysift.arguments import FP8, listed
 from keysift.buffer import Buffer
+from keysift.device.shares import balance_struct
 from keysift.device.struct_args import (
     RowsConfig,
     matrix_struct,
@@ -53,6 +54,7 @@ class ScoresConfig(Config):
     sets: int
     teams: int
     round_robin: bool
+    balanced: bool
     folds: bool
     groups: int
     read_once: bool
@@ -62,8 +64,8 @@ class ScoresConfig(Config):
 
 
 class Sifting(NamedTuple):
-    """Lists only the scores that rank with or above the worst of a row's best samples. It needs one key head, and at
-    least 32 query heads. The buffers are contiguous."""
+    """Lists only the scores that rank with or above the worst of a row's best samples. It needs one key head, at
+    least 32 query heads and at least 8 rows to a sequence. The buffers are contiguous."""
 
     best_blocks: Buffer  # int32 [T, 1, depth]
     best_scores: Buffer  # float32 [T, 1, depth]
@@ -134,7 +136,8 @@ def score(program: Program, job: Scoring, sifting: Sifting | None = None, *, lea
     q, size, key_bytes = query.q, query.q.dtype.itemsize, keys.format.vector_bytes
     query_length = query.rows.query_length if job.blocks is None else 1
     heads, length = q.shape[1] // groups, ceil_div(job.planned_width, STAGE_KEYS)
-    tiles, box = tuned_plan(program.gpu, count, groups, heads, length, key_bytes, query_length), _box_keys(job)
+    ragged, box = query.rows.sequence_count > 1 and job.blocks is None, _box_keys(job)
+    tiles = tuned_plan(program.gpu, count, groups, heads, length, key_bytes, query_length, ragged)
     read_once = query.rows.query_length <= tiles.tile_rows and count * groups * job.planned_width * key_bytes > L2_BYTES
     config = ScoresConfig(
         RowsConfig.of(query.rows),
@@ -155,6 +158,7 @@ def score(program: Program, job: Scoring, sifting: Sifting | None = None, *, lea
         sets=tiles.sets,
         teams=tiles.teams,
         round_robin=_is_round_robin(job, tiles, box),
+        balanced=tiles.balance is not None,
         folds=_folds(program, query, tiles),
         groups=groups,
         read_once=read_once,
@@ -177,7 +181,13 @@ def score(program: Program, job: Scoring, sifting: Sifting | None = None, *, lea
             job.blocks,
             job.blocks and job.blocks.shape[2],
         ),
-        schedule=(tiles.tiles, tiles.whole, tiles.splits, ceil_div(1 << 32, tiles.splits)),
+        schedule=(
+            tiles.tiles,
+            tiles.whole,
+            tiles.splits,
+            ceil_div(1 << 32, tiles.splits),
+            *balance_struct(tiles.balance),
+        ),
         keys=(*strided_struct(keys.data), *strided_struct(keys.scale), keys.data.stride(-2)),
         queries=(q, q.stride(0) * size, q.stride(1) * size, *matrix_struct(query.weights), heads),
         out=job.out,

@@ -1,7 +1,7 @@
 // How the Hopper scoring kernel's work is dealt out. The producer and the consumers each derive the same schedule.
 #pragma once
 #include "device/rows.cuh"
-#include "device/warp.cuh"
+#include "device/shares.cuh"
 
 // As `Columns` in job.py.
 enum Columns { TOKENS, TOUCHED_BLOCKS, WHOLE_BLOCKS, LISTED_TOKENS, SAMPLED_TOKENS };
@@ -49,31 +49,60 @@ struct Item {
   u32 split, splits;
 };
 
-// Of the tiles, counted once for each key head, the first `whole` are one item each, and the others are split.
+// The stages of all passes over a tile of rows, if the rows of a sequence are adjacent.
+DEVICE int stages_of_tile(const Rows& rows, const Window& window, u32 tile) {
+  int stages = 0, most = 0, sequence = -1;
+#pragma unroll 8
+  for (int row = 0; row < TILE_ROWS; row++) {
+    const Span span = span_of(rows, window, tile * TILE_ROWS, row);
+    if (span.sequence >= 0 && span.sequence != sequence) stages += most, most = 0, sequence = span.sequence;
+    most = max(most, ceil_div(span.high, STAGE_KEYS) - span.low / STAGE_KEYS);
+  }
+  return stages + most;
+}
+
+constexpr u64 ALL_COLUMNS = u64(1) << 32;
+
+// It aims at the middle of the cut's step, so that rounding cannot move it to another.
+DEVICE u64 fraction_at(const Cut& cut) {
+  return cut.step ? u32(fminf(__fdividef(cut.step + .5f, cut.steps) * 0x1p32f, 0x1.fffffep31f)) : 0;
+}
+
+// A BALANCED block takes one key head of a share of the stages. Otherwise, of the tiles, counted once for each key
+// head, the first `whole` are one item each, and the others are split.
 struct Schedule {
   i64 tiles, whole, splits;
   i64 split_share;  // 2^32 / splits, rounded up
+  Balance balance;
 
   DEVICE u32 split_tiles() const { return u32(tiles) * GROUPS - u32(whole); }
-  DEVICE int items() const { return u32(whole) + split_tiles() * u32(splits); }
 
   // Blocks take items back and forth, which evens out causal rows. Neighbours differ in their rows, and so share keys.
-  DEVICE int number(int round) const {
+  DEVICE u32 number(int round) const {
     return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
   }
 
-  DEVICE Item item(u32 number) const {
-    constexpr u64 ALL = u64(1) << 32;
-    u64 begin = 0, end = ALL;
-    u32 split = 0;
-    const bool is_split = number >= u32(whole);
-    if (is_split) {
-      split = (number - u32(whole)) / split_tiles();
-      number -= split * split_tiles();
-      begin = min(split * u64(split_share), ALL), end = min(begin + split_share, ALL);
+  DEVICE bool has_item(const Share& share, int round) const {
+    if constexpr (BALANCED) return share.reaches(share.begin.unit + round);
+    return number(round) < u32(whole) + split_tiles() * u32(splits);
+  }
+
+  DEVICE Item item(const Share& share, int round) const {
+    if constexpr (BALANCED) {
+      const u32 tile = share.begin.unit + round;
+      const u64 end = tile == share.end.unit ? fraction_at(share.end) : ALL_COLUMNS;
+      return {int(tile) * TILE_ROWS, int(blockIdx.x % GROUPS), round ? 0 : fraction_at(share.begin), end};
     }
-    const u32 group = GROUPS > 1 ? number / u32(tiles) : 0;
-    return {int(number - group * u32(tiles)) * TILE_ROWS, int(group), begin, end, split, is_split ? u32(splits) : 1};
+    u64 begin = 0, end = ALL_COLUMNS;
+    u32 at = number(round), split = 0;
+    const bool is_split = at >= u32(whole);
+    if (is_split) {
+      split = (at - u32(whole)) / split_tiles();
+      at -= split * split_tiles();
+      begin = min(split * u64(split_share), ALL_COLUMNS), end = min(begin + split_share, ALL_COLUMNS);
+    }
+    const u32 group = GROUPS > 1 ? at / u32(tiles) : 0;
+    return {int(at - group * u32(tiles)) * TILE_ROWS, int(group), begin, end, split, is_split ? u32(splits) : 1};
   }
 };
 

@@ -19,6 +19,7 @@ from keysift.sizes import ceil_div, pieces, round_length
 _L2_SCORES = L2_BYTES // 4
 _STRIDE = 64  # tokens to a sample
 _LEAST_LENGTH = 3 * CAPACITY  # below this, lists are hardly shorter than rows
+_LEAST_QUERY_LENGTH = 16  # with fewer rows to read each key, the scores are a small part of the traffic
 _MOST_LIST_BYTES = 1 << 34  # the kernel numbers entries in 32 bits
 _LEAST_PIECE = 512  # cutting rows any finer does not repay the extra launches
 
@@ -61,6 +62,7 @@ def _retry(program: Program, job: Selection, piece: Pieces) -> None:
 def flat(program: Program, job: Selection) -> None:
     count, groups, k = job.indices.shape
     require(groups == 1 and job.query.q.shape[1] > 16 and program.length.exceeds(_L2_SCORES // count))
+    require(job.query.rows.query_length >= _LEAST_QUERY_LENGTH)
     scoring.require_covered(job.query, job.keys)
     if not program.length.exceeds(_LEAST_LENGTH - 1):
         return best_columns(program, job._replace(scratch_bytes=min(job.scratch_bytes, L2_BYTES)))

@@ -76,6 +76,10 @@ struct alignas(8) Barrier {
   u64 parity : 1, has_transfers : 1, uninitialised : 1;
 
   void init(int arrivals) { *this = {arrivals, arrivals, 0, 0, 0, 0}; }
+  void invalidate() {
+    if (has_transfers) emu::fail("a barrier is invalidated while it waits for copies");
+    uninitialised = 1;
+  }
   void arrive() { advance(1, 0); }
   void arrive_as_warp() {
     __syncwarp();

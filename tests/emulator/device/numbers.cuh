@@ -4,13 +4,17 @@
 
 DEVICE u32 pack_bf16(float first, float second) { return emu::to_bfloat(first) | u32(emu::to_bfloat(second)) << 16; }
 DEVICE u32 pack_f16(float first, float second) { return emu::to_half(first) | u32(emu::to_half(second)) << 16; }
-// Only for values that e4m3 holds exactly. Any other becomes NaN.
+// To the nearest finite code, and of two to the even one.
 DEVICE u32 pack_e4m3(const float (&x)[4]) {
   u32 codes = 0;
   for (int i = 0; i < 4; i++) {
+    const float size = fabsf(x[i]);
     u32 code = 0;
-    while (code < 255 && emu::from_e4m3(code) != x[i]) code++;
-    codes |= code << 8 * i;
+    for (u32 step = 64; step; step /= 2)
+      if (code + step < 0x7f && emu::from_e4m3(code + step) <= size) code += step;
+    const float middle = (emu::from_e4m3(code) + emu::from_e4m3(code + 1)) / 2;  // NaN after the largest
+    code = size != size ? 0x7f : code + (size > middle || (size == middle && code % 2));
+    codes |= (code | __float_as_uint(x[i]) >> 31 << 7) << 8 * i;
   }
   return codes;
 }

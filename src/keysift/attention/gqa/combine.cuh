@@ -13,7 +13,7 @@ union alignas(128) WarpMemory {
   Partial partial;
 };
 
-constexpr int LANES_PER_HEAD = clamp(WARPS * (GROUP <= 4 ? 8 : GROUP <= 8 ? 4 : 2), 1, DIM / 4);
+constexpr int LANES_PER_HEAD = clamp(WARPS * (QUERIES <= 4 ? 8 : QUERIES <= 8 ? 4 : 2), 1, DIM / 4);
 
 // Each block of a cluster finishes one slice of the dimensions, which all blocks send it.
 constexpr int SLICE = DIM / CLUSTER / 4;
@@ -35,10 +35,14 @@ struct Inbox {
   }
 };
 
+// Where a block's `queries` lie among those of a run, whose first row of the result is `first_row`.
 struct Target {
   const Result& result;
-  i64 row;
-  int first_head, heads;
+  u32 first_row, kv_head, first_query;
+  int queries;
+
+  DEVICE u32 row_in_run(u32 query) const { return RUN_ROWS > 1 ? (first_query + query) / GROUP : 0; }
+  DEVICE u32 head(u32 query) const { return kv_head * GROUP + first_query + query - row_in_run(query) * GROUP; }
 };
 
 DEVICE void publish(Partial& partial, const Softmax& softmax) {
@@ -48,7 +52,7 @@ DEVICE void publish(Partial& partial, const Softmax& softmax) {
     const int head = lane / 4 + 8 * row;
     float total = softmax.totals[row];
     total += __shfl_xor_sync(ALL_LANES, total, 1), total += __shfl_xor_sync(ALL_LANES, total, 2);
-    if (head >= GROUP) continue;
+    if (head >= QUERIES) continue;
     if (lane % 4 == 0) partial.peaks[head] = softmax.peaks[row], partial.totals[head] = total;
 #pragma unroll
     for (int i = 0; i < DIM / 16; i++) {
@@ -97,14 +101,17 @@ struct Blend {
 template <int VECTORS, class MakeBlend, class Get>
 DEVICE void finish(const Target& target, MakeBlend make_blend, int first_vector, Get values) {
   constexpr int STEPS = ceil_div(VECTORS, LANES_PER_HEAD);
-  const int head = target.first_head + threadIdx.x / LANES_PER_HEAD, lane = threadIdx.x % LANES_PER_HEAD;
+  const int head = target.head(threadIdx.x / LANES_PER_HEAD), lane = threadIdx.x % LANES_PER_HEAD;
+  const i64 row = target.first_row + target.row_in_run(threadIdx.x / LANES_PER_HEAD);
   if (lane >= VECTORS) return;
   Result result = target.result;
-  result.out.format = OUT_FORMAT, result.gate.format = GATE_FORMAT;
-  const i64 out = result.out.offset(target.row, head) + 4 * (first_vector + lane);
-  const i64 gate = result.gate.offset(target.row, head) + 4 * (first_vector + lane);
+  if (!BALANCED) result.out.format = OUT_FORMAT;
+  result.gate.format = GATE_FORMAT;
+  const bool gated = GATE_FORMAT >= 0 && (!BALANCED || result.gate);
+  const i64 out = result.out.offset(row, head) + 4 * (first_vector + lane);
+  const i64 gate = result.gate.offset(row, head) + 4 * (first_vector + lane);
   float4 gates[STEPS];
-  if constexpr (GATE_FORMAT >= 0) {
+  if (gated) {
 #pragma unroll
     for (int i = 0; i < STEPS; i++) gates[i] = load4(result.gate, gate + 4 * LANES_PER_HEAD * i);
 #pragma unroll
@@ -116,17 +123,17 @@ DEVICE void finish(const Target& target, MakeBlend make_blend, int first_vector,
   for (int i = 0; i < STEPS; i++) {
     float4 x = blend.sum([&](int part) { return values(part, lane + LANES_PER_HEAD * i); });
     x = {x.x * factor, x.y * factor, x.z * factor, x.w * factor};
-    if (const float4 g = gates[i]; GATE_FORMAT >= 0 && factor != 0) x = {x.x * g.x, x.y * g.y, x.z * g.z, x.w * g.w};
+    if (const float4 g = gates[i]; gated && factor != 0) x = {x.x * g.x, x.y * g.y, x.z * g.z, x.w * g.w};
     result.out.store4(out + 4 * LANES_PER_HEAD * i, x);
   }
-  if (first_vector + lane == 0) result.store_lse(target.row, head, blend.peak, blend.total);
+  if (first_vector + lane == 0) result.store_lse(row, head, blend.peak, blend.total);
 }
 
 // A cluster's blocks must have opened their inboxes.
 DEVICE void combine(const WarpMemory (&warps)[WARPS], Inbox& inbox, const Target& target) {
   const int head = threadIdx.x / LANES_PER_HEAD, lane = threadIdx.x % LANES_PER_HEAD;
   if constexpr (CLUSTER > 1) cluster_wait();
-  if (head >= target.heads) return;
+  if (head >= target.queries) return;
   const auto blend_warps = [&] {
     Blend<WARPS> blend([&](int i) { return float2{warps[i].partial.peaks[head], warps[i].partial.totals[head]}; });
 #pragma unroll

@@ -1,6 +1,7 @@
-// GQA attention for rows that share no keys: sparse attention, and dense decode. A block takes one split of one row for
-// one KV head. Its warps each stream their own tiles with no barrier between them, and combine their sums at the end.
+// Sparse GQA attention, and dense decode. A block takes up to sixteen queries of one KV head, a segment at a time. Its
+// warps each stream their own tiles with no barrier between them, and combine their sums at the end.
 #include "attention/gqa/combine.cuh"
+#include "attention/segments.cuh"
 
 struct Args {
   Rows rows;
@@ -9,7 +10,7 @@ struct Args {
   Floats q;
   double scale, softcap;
   Source keys, values;
-  Result result;
+  Segments segments;
   const u8* gate_ahead;  // a gate that the merge will read
   i64 gate_row_bytes, gate_head_bytes, gate_bytes;
 };
@@ -18,34 +19,28 @@ struct Shared {
   Queries queries;
   WarpMemory warps[WARPS];
   Inbox inbox;
+  Share share;
+  int scratch[WARPS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// The grid is splits x tiles of heads x rows. Many rows of a sequence go a head at a time, which then stays in L2.
-extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __grid_constant__ Args args) {
-  constexpr u32 HEAD_TILES = ceil_div(GROUP, HEADS);
-  Shared& shared = shared_memory<Shared>();
-  const int warp = __shfl_sync(ALL_LANES, int(threadIdx.x / 32), 0), row = HEAD_MAJOR ? blockIdx.y : blockIdx.z;
-  const u32 head_tile = HEAD_MAJOR ? blockIdx.z : blockIdx.y;
-  const int kv_head = head_tile / HEAD_TILES, member = head_tile % HEAD_TILES * HEADS;
-  const int first_head = kv_head * GROUP + member, heads = min(GROUP - member, HEADS);
-  Buffers& buffers = shared.warps[warp].buffers;
-  if constexpr (CLUSTER > 1) shared.inbox.open(heads);
+// A bit for each token of the tile at `position` that a row sees.
+DEVICE u32 seen_by(Range range, u32 position) {
+  const auto below = [=](int edge) { return (1u << clamp(edge - int(position), 0, TILE)) - 1; };
+  return below(range.end) & ~below(range.start);
+}
 
-  // Tiles are dealt to the warps of all splits round-robin, which balances any length and any padding.
-  const Position* list = args.indices + row * args.index_row_stride + kv_head * args.index_head_stride;
-  const u32 first = (blockIdx.x * WARPS + warp) * TILE, step = gridDim.x * WARPS * TILE;
-  Stream stream{buffers, args.keys, args.values, list, kv_head, first, step, u32(args.width)};
-  stream.prefetch_lookups(args.rows, row);
-  wait_for_earlier_kernel();
-  let_next_kernel_start();
-
-  const Range range = args.rows.range(row);
-  if constexpr (!SPARSE) stream.first += range.start / TILE * TILE, stream.stop = range.end;
+DEVICE void attend(const Args& args, Shared& shared, Stream stream, u32 row, Range range, const Target& target) {
+  Buffers& buffers = stream.buffers;
   Position positions[BATCH / 2];
   stream.list_positions(positions, 0);
-  const int own_head = first_head + min(int(threadIdx.x / QUERY_LANES), heads - 1);
-  const RawQueries raw(args.q, row, own_head);
+  const auto existing = [&](int query) { return min(query, target.queries - 1); };
+  const int own_query = existing(threadIdx.x / QUERY_LANES), own_head = target.head(own_query);
+  const RawQueries raw(args.q, row + target.row_in_run(own_query), own_head);
+  Range ranges[2];
+#pragma unroll
+  for (int i = 0; RUN_ROWS > 1 && i < 2; i++)
+    ranges[i] = args.rows.range(row + target.row_in_run(existing(lane_id() / 4 + 8 * i)));
   stream.look_up<true>(positions, args.rows, range, 0);
   ScaleBits scales;
   stream.load_scales(0, scales);
@@ -70,6 +65,9 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
     }
     const Place place = stream.place(tile, threadIdx.x % TILE);
     const u32 present = __ballot_sync(ALL_LANES, place.present());
+    u32 seen[2] = {present, present};
+#pragma unroll
+    for (int i = 0; RUN_ROWS > 1 && i < 2; i++) seen[i] &= seen_by(ranges[i], stream.first + tile * stream.step);
     Logits dots[SCALES] = {}, logits;
     wait_copies<PACED ? 0 : 2 * STAGES - 1>();
     __syncwarp();
@@ -80,23 +78,67 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
     stream.copy(ahead, stage, false);
     // Any sooner, the keys and values would push the gate out of L2 again.
     const int in_gate = threadIdx.x % QUERY_LANES * 128;
-    if (!stream.has(tile + 1) && in_gate < args.gate_bytes && blockIdx.x == 0)
+    if (!BALANCED && !stream.has(tile + 1) && in_gate < args.gate_bytes && blockIdx.x == 0)
       prefetch_line(args.gate_ahead + row * args.gate_row_bytes + own_head * args.gate_head_bytes + in_gate);
     const float unit_change = softmax.share_scales(buffers, scales, place.present());
     // Every warp asking again for the one line of a per-tensor scale would queue up in L2.
     if (!FIXED_SCALES && stream.has(tile + 1)) stream.load_scales(tile + 1, scales);
     if (present) {
-      make_logits(logits, dots, buffers, shared.queries, present, softcap);
+      make_logits(logits, dots, buffers, shared.queries, seen, softcap);
       softmax.update(logits, unit_change);
     }
     wait_copies<2 * STAGES - 1>();
     __syncwarp();
+    if (RUN_ROWS > 1 && __any_sync(ALL_LANES, (seen[0] & seen[1]) != present))
+      softmax.clean(buffers.tiles[stage][1], seen);
     if (present) softmax.add_values(logits, buffers, buffers.tiles[stage][1]);
     __syncwarp();
     if constexpr (!PACED) stream.copy(ahead, stage, true);
   }
 
-  publish(shared.warps[warp].partial, softmax);
+  publish(shared.warps[warp_id()].partial, softmax);
   __syncthreads();
-  combine(shared.warps, shared.inbox, {args.result, blockIdx.x / CLUSTER * args.rows.count + row, first_head, heads});
+  combine(shared.warps, shared.inbox, target);
+}
+
+// A BALANCED grid is tiles of queries x shares. Any other is splits x tiles of queries x rows, but many rows of a
+// sequence go a head at a time, which then stays in L2.
+extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __grid_constant__ Args args) {
+  constexpr u32 QUERY_TILES = ceil_div(QUERIES, HEADS);
+  Shared& shared = shared_memory<Shared>();
+  const int warp = __shfl_sync(ALL_LANES, warp_id(), 0);
+  const u32 query_tile = BALANCED ? blockIdx.x : HEAD_MAJOR ? blockIdx.z : blockIdx.y;
+  const u32 kv_head = query_tile / QUERY_TILES, first_query = query_tile % QUERY_TILES * HEADS;
+  Stream stream{shared.warps[warp].buffers, args.keys, args.values, nullptr, int(kv_head)};
+
+  if constexpr (BALANCED) {
+    stream.prefetch_lookups(args.rows, min(blockIdx.y * 32, u32(args.rows.count) - 1));
+    wait_for_earlier_kernel();
+    let_next_kernel_start();
+    args.segments.find(shared.share, shared.scratch, args.rows, TO_THE_END);
+    for (u32 row = shared.share.begin.unit; shared.share.reaches(row); row++) {
+      const auto [rows, range] = Run::at(args.rows, row);
+      const int queries = min(rows * GROUP - int(first_query), HEADS);
+      if (queries <= 0) continue;
+      const Segment segment = Segments::of(shared.share, row);
+      stream.first = range.start + segment.first + warp * TILE, stream.step = WARPS * TILE;
+      stream.stop = min(range.start + segment.stop, u32(range.end));
+      attend(args, shared, stream, row, range,
+             {args.segments.result(segment), segment.target, kv_head, first_query, queries});
+      __syncthreads();
+    }
+  } else {
+    const u32 row = HEAD_MAJOR ? blockIdx.y : blockIdx.z, target = blockIdx.x / CLUSTER * u32(args.rows.count) + row;
+    const int queries = min(GROUP - int(first_query), HEADS);
+    if constexpr (CLUSTER > 1) shared.inbox.open(queries);
+    // Tiles are dealt to the warps of all splits round-robin, which balances any length and any padding.
+    stream.list = args.indices + row * args.index_row_stride + kv_head * args.index_head_stride;
+    stream.first = (blockIdx.x * WARPS + warp) * TILE, stream.step = gridDim.x * WARPS * TILE, stream.stop = args.width;
+    stream.prefetch_lookups(args.rows, row);
+    wait_for_earlier_kernel();
+    let_next_kernel_start();
+    const Range range = args.rows.range(row);
+    if constexpr (!SPARSE) stream.first += range.start / TILE * TILE, stream.stop = range.end;
+    attend(args, shared, stream, row, range, {args.segments.whole, target, kv_head, first_query, queries});
+  }
 }

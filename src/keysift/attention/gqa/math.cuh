@@ -1,12 +1,14 @@
 // One warp's online softmax for sixteen query heads. 8-bit codes go to the tensor cores as they are, in float16, and
 // their scales are applied to partial dot products and to probabilities.
 #pragma once
+#include "attention/finite.cuh"
 #include "attention/gqa/stream.cuh"
 #include "attention/result.cuh"
 #include "device/fragments.cuh"
 #include "device/mma.cuh"
 
 constexpr int HEADS = 16;
+constexpr int QUERIES = GROUP * RUN_ROWS;  // of one KV head: the heads of a run's first row, and then of the next
 
 DEVICE u32 pack(float x, float y) { return OPERAND == Operand::f16 ? pack_f16(x, y) : pack_bf16(x, y); }
 
@@ -109,8 +111,9 @@ DEVICE void multiply_keys(Logits (&dots)[SCALES], Queries& queries, Tile<VECTOR_
   }
 }
 
+// `seen` has a bit for each token, for each of the thread's two queries.
 DEVICE void make_logits(Logits& logits, const Logits (&dots)[SCALES], const Buffers& buffers, const Queries& queries,
-                        u32 present, float softcap) {
+                        const u32 (&seen)[2], float softcap) {
   const u32 lane = threadIdx.x % 32;
 #pragma unroll
   for (int i = 0; i < 8; i++) {
@@ -122,13 +125,13 @@ DEVICE void make_logits(Logits& logits, const Logits (&dots)[SCALES], const Buff
     }
     logit *= queries.factors[lane / 4 + i / 2 % 2 * 8];
     if constexpr (SOFTCAP) logit = softcap * LOG2_E * tanhf(logit);
-    logits[i / 4][i % 4] = present >> lane % 4 * 2 & 1 << (i / 4 * 8 + i % 2) ? logit : minus_infinity();
+    logits[i / 4][i % 4] = seen[i / 2 % 2] >> lane % 4 * 2 & 1 << (i / 4 * 8 + i % 2) ? logit : minus_infinity();
   }
 }
 
 // The peak moves only when a logit exceeds it by this many powers of two, which saves most rescaling of the sums.
 constexpr int PEAK_SLACK = 5;
-constexpr int HALVES = GROUP > 8 ? 2 : 1;  // of the sixteen heads
+constexpr int HALVES = QUERIES > 8 ? 2 : 1;  // of the sixteen queries
 
 struct Softmax {
   float sums[DIM / 8][4] = {};
@@ -187,6 +190,20 @@ struct Softmax {
       logit = row < HALVES ? fast_exp2(logit - peaks[row]) : 0;
       totals[row] += logit;
     }
+  }
+
+  // For a tile of which some queries see less than others. One that sees a value that is not finite still gives NaN.
+  DEVICE void clean(Tile<VECTOR_BYTES>& values, const u32 (&seen)[2]) {
+    const u32 lane = threadIdx.x % 32;
+    bool finite = true;
+#pragma unroll 4
+    for (int piece = 0; piece < PIECES; piece += 2)
+      finite &= keep_if_finite<OPERAND>(*reinterpret_cast<uint4*>(values.piece(lane % TILE, piece + lane / TILE)));
+    const u32 lanes = __ballot_sync(ALL_LANES, !finite);
+    __syncwarp();
+#pragma unroll
+    for (int row = 0; row < HALVES; row++)
+      if ((lanes | lanes >> TILE) & seen[row]) totals[row] = __uint_as_float(0x7fc00000);
   }
 
   DEVICE void add_values(const Logits& weights, Buffers& buffers, Tile<VECTOR_BYTES>& values) {

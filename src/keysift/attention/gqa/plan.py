@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 from keysift.attention.plan import fitting_rows
+from keysift.attention.segments import can_balance
+from keysift.device.shares import Balance
 from keysift.runtime.backend import Gpu
 from keysift.runtime.program import Length
 from keysift.sizes import ceil_div, floor_pow2
@@ -17,6 +19,7 @@ class DecodePlan(NamedTuple):
     cluster: int  # splits that merge inside the kernel
     rows: int  # the most in one launch
     head_major: bool  # all rows take one KV head before any takes the next, which halves what L2 must hold
+    balance: Balance | None = None  # in the place of splits
 
     @property
     def is_paced(self) -> bool:
@@ -26,6 +29,8 @@ class DecodePlan(NamedTuple):
 
 _DECODE_WARPS = 8  # on one multiprocessor
 _DECODE_TILE = 16
+_BALANCED_WARPS = 4  # in a block
+_LEAST_BALANCED_LENGTH = 512
 
 
 def _share_out(gpu: Gpu, programs: int, length: Length) -> tuple[int, int, int]:
@@ -39,6 +44,29 @@ def _share_out(gpu: Gpu, programs: int, length: Length) -> tuple[int, int, int]:
     return (8, 2, 2) if 4 <= splits < 8 and gpu.largest_cluster >= 2 else (4, splits, 1)
 
 
+def _stages_and_bytes(warps: int, dim: int, itemsize: int) -> tuple[int, int]:
+    """Each warp has a ring of tiles, which later holds its partial result. Then come the queries and the inbox."""
+    tile_bytes = 2 * _DECODE_TILE * dim * itemsize
+    stages, stage_bytes = max(8192 // tile_bytes, 1), tile_bytes + (512 if itemsize == 1 else 0)  # with the scales
+    return stages, warps * max(stages * stage_bytes + 3072, 64 * dim + 1280) + 32 * dim + 768
+
+
+def _balance(gpu: Gpu, rows: int, run_rows: int, query_tiles: int, length: Length) -> Balance | None:
+    """Half of the blocks can keep memory busy, so two rows need no balancing."""
+    shares = max(_DECODE_WARPS // _BALANCED_WARPS * gpu.multiprocessors // query_tiles, 1)
+    may_be_ragged = rows > 2 and shares > 2 and length.exceeds(_LEAST_BALANCED_LENGTH)
+    return Balance(shares, 1) if (run_rows > 1 or may_be_ragged) and can_balance(rows, length) else None
+
+
+def plan_balanced(
+    gpu: Gpu, rows: int, run_rows: int, kv_heads: int, group: int, dim: int, itemsize: int, length: Length
+) -> DecodePlan | None:
+    """For dense decode."""
+    warps, balance = _BALANCED_WARPS, _balance(gpu, rows, run_rows, kv_heads * ceil_div(run_rows * group, 16), length)
+    stages, shared_bytes = _stages_and_bytes(warps, dim, itemsize)
+    return balance and DecodePlan(warps, stages, _DECODE_WARPS // warps, shared_bytes, 1, 1, rows, False, balance)
+
+
 def plan_decode(
     gpu: Gpu, rows: int, kv_heads: int, group: int, dim: int, itemsize: int, length: Length, fixed_splits: int
 ) -> DecodePlan:
@@ -49,11 +77,7 @@ def plan_decode(
     else:
         warps, splits, cluster = _share_out(gpu, programs, length)
     most_rows = min(rows if splits == cluster else fitting_rows(rows, splits, row_bytes), 65535)
-    tile_bytes = 2 * _DECODE_TILE * dim * itemsize
-    stages = max(8192 // tile_bytes, 1)
-    # Each warp has a ring of tiles, which later holds its partial result. Then come the queries and the inbox.
-    stage_bytes = tile_bytes + (512 if itemsize == 1 else 0)  # with the scales
-    shared_bytes = warps * max(stages * stage_bytes + 3072, 64 * dim + 1280) + 32 * dim + 640
+    stages, shared_bytes = _stages_and_bytes(warps, dim, itemsize)
     shared_bytes += 64 * dim + 256 * cluster if cluster > 1 else 0
     if cluster == 2:
         shared_bytes = max(shared_bytes, 120 << 10)  # so that no two blocks share a multiprocessor

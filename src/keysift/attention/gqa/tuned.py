@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import torch
 
 from keysift.arguments import FP8
-from keysift.attention.gqa.plan import plan_decode
+from keysift.attention.gqa.plan import DecodePlan, plan_balanced, plan_decode
 from keysift.attention.job import Attention
 from keysift.attention.plan import invariant_splits
-from keysift.attention.splits import FORMATS, destination, floats_struct, require_operands
+from keysift.attention.segments import SegmentsConfig, draft_rows, segments
+from keysift.attention.splits import FORMATS, floats_struct, require_operands
 from keysift.device.struct_args import RowsConfig, element_bytes, rows_struct, strided_struct
 from keysift.runtime.nvrtc import Config
 from keysift.runtime.program import Length, Program, require
@@ -18,12 +19,14 @@ from keysift.store import Tokens
 # As in stream.cuh and math.cuh.
 _STORED = {torch.float16: 0, torch.bfloat16: 0, torch.int8: 1, FP8: 2}
 _HEADS = 16
+_MOST_RUN_QUERIES = 48  # of one KV head
 
 
 @dataclass(frozen=True)
 class DecodeConfig(Config):
     source = "attention/gqa/decode.cu"
     rows: RowsConfig
+    segments: SegmentsConfig
     head_major: bool
     dim: int
     group: int  # query heads of one KV head
@@ -59,7 +62,8 @@ def _can_copy_scales(store: Tokens) -> bool:
 
 def _require_covered(job: Attention) -> None:
     require(job.v is not None and job.rope is None)
-    require(job.indices is not None or job.rows.query_length == 1 or job.batch_invariant)
+    shares_keys = job.k.data.dtype.itemsize == 2 and draft_rows(job) * job.q.shape[1] < _MOST_RUN_QUERIES * job.k.heads
+    require(draft_rows(job) == 1 or shares_keys)
     form, size = job.k.format, job.k.data.dtype.itemsize
     require(form == job.values.format, f"kv.k holds {form} and kv.v {job.values.format}, but must agree")
     dims, groups = ((128, 256), (0, 1, 2, 4)) if size == 1 else ((64, 128, 256), (0,))
@@ -76,16 +80,26 @@ def _require_covered(job: Attention) -> None:
     require_operands(job)
 
 
+def _plan(program: Program, job: Attention) -> DecodePlan:
+    k, indices, (count, heads, dim) = job.k, job.indices, job.q.shape
+    shape = (k.heads, heads // k.heads, dim, k.data.dtype.itemsize)
+    length = program.length if indices is None else Length(indices.shape[2])
+    if job.batch_invariant:
+        return plan_decode(program.gpu, count, *shape, length, invariant_splits(indices is not None))
+    if indices is None and (plan := plan_balanced(program.gpu, count, draft_rows(job), *shape, length)):
+        return plan
+    require(draft_rows(job) == 1)
+    return plan_decode(program.gpu, count, *shape, length, 0)
+
+
 def attend(program: Program, job: Attention) -> None:
     _require_covered(job)
     k, v, indices, (count, heads, dim) = job.k, job.values, job.indices, job.q.shape
-    form, group = k.format, heads // k.heads
-    length = program.length if indices is None else Length(indices.shape[2])
-    fixed_splits = invariant_splits(indices is not None) if job.batch_invariant else 0
-    plan = plan_decode(program.gpu, count, k.heads, group, dim, form.dtype.itemsize, length, fixed_splits)
+    form, group, run_rows, plan = k.format, heads // k.heads, draft_rows(job), _plan(program, job)
     parts, out, gate = plan.splits // plan.cluster, job.result.out, job.result.gate
     config = DecodeConfig(
         RowsConfig.of(job.rows),
+        SegmentsConfig(plan.balance is not None, run_rows),
         head_major=plan.head_major,
         dim=dim,
         group=group,
@@ -107,13 +121,14 @@ def attend(program: Program, job: Attention) -> None:
         cluster=plan.cluster,
         shared_bytes=plan.shared_bytes,
     )
-    head_tiles, gate_size = k.heads * ceil_div(group, _HEADS), element_bytes(gate)
+    head_tiles, gate_size = k.heads * ceil_div(run_rows * group, _HEADS), element_bytes(gate)
     for piece in map(job.cut, pieces(count, plan.rows)):
         gate, size = piece.result.gate, piece.rows.size
-        with destination(program, piece.result, parts) as result:
+        grid = (plan.splits, *((size, head_tiles) if plan.head_major else (head_tiles, size)))
+        with segments(program, piece.result, parts, plan.balance, run_rows) as destinations:
             program.launch(
                 config,
-                (plan.splits, *((size, head_tiles) if plan.head_major else (head_tiles, size))),
+                (head_tiles, plan.balance.shares) if plan.balance else grid,
                 32 * plan.warps,
                 plan.shared_bytes,
                 plan.cluster,
@@ -127,7 +142,7 @@ def attend(program: Program, job: Attention) -> None:
                 softcap=job.softcap or 0.0,
                 keys=strided_struct(k.data) + strided_struct(k.scale),
                 values=strided_struct(v.data) + strided_struct(v.scale),
-                result=result,
+                segments=destinations,
                 gate_ahead=gate,
                 gate_row_bytes=gate and gate.stride(0) * gate_size,
                 gate_head_bytes=gate and gate.stride(1) * gate_size,

@@ -2,6 +2,7 @@
 // With the macro QUANTISED, a latent is 512 e4m3 codes and four float32 scales.
 #pragma once
 #include "attention/positions.cuh"
+#include "attention/segments.cuh"
 #include "attention/softmax.cuh"
 
 constexpr int TILE = 64;  // tokens
@@ -20,7 +21,7 @@ DEVICE constexpr u32 held_piece(u32 piece) {
 DEVICE constexpr u32 true_piece(u32 held) { return QUANTISED ? held / 16 * 16 + held % 8 * 2 + held / 8 % 2 : held; }
 
 // The columns of one row's indices that a block attends to. Without indices, columns are positions.
-struct Share {
+struct Columns {
   Range range;
   int first, count;
   i64 offset;  // of the sequence, in a packed store
@@ -30,29 +31,38 @@ struct Latents {
   Rows rows;
   const Position* indices;
   i64 index_stride, width, parts;
-  i64 part_columns;  // of the indices, in whole tiles
+  i64 part_columns;  // of the indices, in whole tiles; 1 with no indices
   Strided k, scale, rope;
+
+  DEVICE u32 most_tokens() const { return SPARSE ? u32(width) : TO_THE_END; }
+
+  // Without BALANCED. Parts that merge in a cluster have one `target`.
+  DEVICE Segment part_of(u32 row, u32 part, u32 target) const {
+    return {row, part * u32(part_columns), (part + 1) * u32(part_columns), target * u32(rows.count) + row};
+  }
 
   // Called by a whole block, and ends with its barrier. Trailing padding is left out, as short rows have much of it.
   // `meanwhile` runs once the loads are on their way.
   template <int WARPS, class Work>
-  DEVICE Share share(u32 row, u32 part, int (&scratch)[WARPS], Work meanwhile) const {
+  DEVICE Columns columns(const Segment& segment, int (&scratch)[WARPS], Work meanwhile) const {
     constexpr int THREADS = 32 * WARPS, BATCH = ceil_div(2048, THREADS);
-    const Position* list = indices + row * index_stride;
-    const u32 stop = min((part + 1) * u32(part_columns), u32(width));
-    u32 first = part * u32(part_columns), column = first + threadIdx.x;
+    const Position* list = indices + segment.row * index_stride;
+    const u32 stop = min(segment.stop, u32(width));
+    u32 first = segment.first, column = first + threadIdx.x;
     Position positions[BATCH];
     const auto load = [&] {
 #pragma unroll
       for (int i = 0; i < BATCH; i++) positions[i] = list[min(column + i * THREADS, stop - 1)];
     };
     if constexpr (SPARSE) load();
-    const Range range = rows.range(row);
+    const Range range = Run::at(rows, segment.row).range;
     const i64 offset = PAGE_SIZE ? 0 : rows.first_entry(range.sequence);
     meanwhile();
     if constexpr (!SPARSE) {
-      const u32 length = range.end - range.start, most = ceil_div(ceil_div(length, u32(TILE)), u32(parts)) * TILE;
-      first = min(part * most, length);
+      // A fixed part is one column wide, as only here is the row's length known.
+      const u32 length = range.end - range.start, each = ceil_div(ceil_div(length, u32(TILE)), u32(parts)) * TILE;
+      const u32 most = BALANCED ? segment.stop - first : each;
+      first = min(BALANCED ? first : first * each, length);
       __syncthreads();
       return {range, int(range.start + first), int(min(most, length - first)), offset};
     }
@@ -86,21 +96,21 @@ struct Gather {
   DEVICE static int first_token() { return threadIdx.x / 32 % WARPS * TOKENS; }
 
   // Call it for each tile in order, from -2. It gives the place of the lane's token, if that gets attention.
-  DEVICE Place look_up(const Latents& latents, u32 row, const Share& share, int tile) {
+  DEVICE Place look_up(const Latents& latents, u32 row, const Columns& columns, int tile) {
     const Rows& rows = latents.rows;
     const Place place{page >= 0 && page < int(rows.store_size) ? int(page) : -1, slot};
-    const bool wanted = share.range.holds(position);
+    const bool wanted = columns.range.holds(position);
     page = -1;
     if constexpr (PAGE_SIZE == 0) {
-      if (const i64 token = share.offset + int(position); wanted && u64(token) < u64(rows.store_size)) page = token;
+      if (const i64 token = columns.offset + int(position); wanted && u64(token) < u64(rows.store_size)) page = token;
     } else {
       slot = u32(position) % PAGE_DIVISOR;
-      if (wanted) page = rows.table_row(share.range.sequence)[u32(position) / PAGE_DIVISOR];
+      if (wanted) page = rows.table_row(columns.range.sequence)[u32(position) / PAGE_DIVISOR];
     }
     const u32 column = u32(tile + 2) * TILE + first_token() + threadIdx.x % TOKENS;
     position = -1;
-    if (column < share.count)
-      position = SPARSE ? (latents.indices + row * latents.index_stride)[share.first + column] : share.first + column;
+    const u32 at = columns.first + column;
+    if (column < columns.count) position = SPARSE ? (latents.indices + row * latents.index_stride)[at] : at;
     return place;
   }
 
@@ -192,16 +202,24 @@ struct Gather {
   }
 };
 
-// A warpgroup starts copying the queries of COUNT heads, with zeros for those that do not exist.
+// A run's queries are the heads of its first row, and then those of the next.
+struct Query {
+  u32 row_in_run, head;
+
+  DEVICE Query(u32 number, u32 heads) : row_in_run(RUN_ROWS > 1 ? number / heads : 0), head(number - row_in_run * heads) {}
+};
+
+// A warpgroup starts copying COUNT queries of the run at `row`, with zeros for those past its `queries`.
 template <int COUNT>
-DEVICE void copy_queries(const Floats& q, i64 row, int first_head, int heads, u8* latent_slabs, u8* rope_slab) {
+DEVICE void copy_queries(const Floats& q, i64 row, int first, int queries, int heads, u8* latent_slabs, u8* rope_slab) {
   const u32 piece = threadIdx.x % 8;
 #pragma unroll
   for (int pass = 0; pass < COUNT; pass += WARPGROUP / 8) {
     const int local = pass + threadIdx.x % WARPGROUP / 8;
     if (local >= COUNT) break;
-    const bool present = first_head + local < heads;
-    const u16* from = static_cast<u16*>(q.data) + q.offset(row, present ? first_head + local : 0) + 8 * piece;
+    const bool present = first + local < queries;
+    const Query query(present ? first + local : 0, heads);
+    const u16* from = static_cast<u16*>(q.data) + q.offset(row + query.row_in_run, query.head) + 8 * piece;
 #pragma unroll
     for (int i = 0; i < ROPE_SLAB; i++) {
       const u32 held = held_piece(8 * i + piece);

@@ -5,13 +5,14 @@
 
 constexpr int THREADS = 2 * WARPGROUP, WARPS = WARPGROUP / 32;  // of one role
 constexpr int HEAD_SLAB_BYTES = HEADS * TILE_ROW_BYTES;
+static_assert(RUN_ROWS == 1);
 constexpr int OWN = HEADS / 4;  // the heads of which a thread has a share
 
 struct Args {
   Latents latents;
   Floats q;
   Scaling scaling;
-  Result result;
+  Segments segments;
 };
 
 struct Shared {
@@ -23,6 +24,7 @@ struct Shared {
   float by_warp[HEADS][WARPS], factors[HEADS];
   u32 present[WARPS];
   int scratch[THREADS / 32];
+  Share share;
 };
 
 enum Named { ATTENDERS = 1, LOADED, RELEASED };
@@ -151,13 +153,13 @@ struct Sums {
 
 // Codes are loaded a tile ahead, into registers. Values of 16 bits would not fit there. The attenders fence, because
 // that waits for all of a thread's loads.
-DEVICE void load(const Latents& latents, Shared& shared, u32 row, const Share& share, int tiles) {
+DEVICE void load(const Latents& latents, Shared& shared, u32 row, const Columns& columns, int tiles) {
   Gather<WARPS> gather;
   Gather<WARPS>::Held held[gather.PASSES];
 #pragma unroll 1
-  for (int tile = -2; tile < 0; tile++) gather.look_up(latents, row, share, tile);
+  for (int tile = -2; tile < 0; tile++) gather.look_up(latents, row, columns, tile);
   for (int tile = 0; tile < tiles; tile++) {
-    const Place place = gather.look_up(latents, row, share, tile);
+    const Place place = gather.look_up(latents, row, columns, tile);
 #pragma unroll
     for (int pass = 0; QUANTISED && pass < gather.PASSES; pass++) held[pass].load(latents, pass, place);
     const u32 present = gather.present(place);
@@ -175,28 +177,8 @@ DEVICE void load(const Latents& latents, Shared& shared, u32 row, const Share& s
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, 2) void mla_narrow(const __grid_constant__ Args args) {
-  Shared& shared = shared_memory<Shared>();
-  const u32 head_blocks = ceil_div(u32(args.result.heads), u32(HEADS)), parts = args.latents.parts;
-  const u32 row = blockIdx.x / head_blocks / parts, part = blockIdx.x / head_blocks % parts;
-  const int first_head = blockIdx.x % head_blocks * HEADS;
-  const bool loads = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
-  wait_for_earlier_kernel();
-  let_next_kernel_start();
-  const Share share = args.latents.share(row, part, shared.scratch, [&] {
-    if (loads) return;
-    copy_queries<HEADS>(args.q, row, first_head, args.result.heads, shared.queries[0], shared.queries[ROPE_SLAB]);
-    commit_copies();
-  });
-  const int tiles = __shfl_sync(ALL_LANES, ceil_div(u32(share.count), u32(TILE)), 0);
-  if (loads) {
-    if constexpr (HEADS == 32) shrink_registers<56>();
-    if constexpr (QUANTISED) grow_registers<136>();
-    return load(args.latents, shared, row, share, tiles);
-  }
-
-  if constexpr (HEADS == 32) grow_registers<200>();
-  if constexpr (QUANTISED) shrink_registers<120>();
+DEVICE void attend(const Args& args, Shared& shared, const Segment& segment, int first_head, int tiles) {
+  if (BALANCED) tiles = __shfl_sync(ALL_LANES, tiles, 0);  // shows the compiler that the loop is uniform
   Sums sums;
 #pragma unroll
   for (float& peak : sums.peak) peak = NO_PEAK;
@@ -208,5 +190,47 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void mla_narrow(const __grid
     if (tile + 1 < tiles) arrive_named(RELEASED, THREADS);
   }
   sync_named(ATTENDERS, WARPGROUP);  // all have read the last tile
-  sums.write(shared, args.result, part * args.latents.rows.count + row, first_head);
+  sums.write(shared, args.segments.result(segment), segment.target, first_head);
+}
+
+// A BALANCED grid is blocks of heads x shares. Any other is rows x parts x blocks of heads, on one axis.
+extern "C" __global__ __launch_bounds__(THREADS, 2) void mla_narrow(const __grid_constant__ Args args) {
+  Shared& shared = shared_memory<Shared>();
+  const u32 heads = args.segments.whole.heads, head_blocks = ceil_div(heads, u32(HEADS)), parts = args.latents.parts;
+  const u32 part = blockIdx.x / head_blocks % parts;
+  const int first_head = blockIdx.x % head_blocks * HEADS;
+  const bool loads = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
+  Segment segment = args.latents.part_of(blockIdx.x / head_blocks / parts, part, part);
+  Columns columns;
+  int tiles;
+  const auto begin = [&](u32 row) {
+    if constexpr (BALANCED) {
+      if (!shared.share.reaches(row)) return false;
+      segment = Segments::of(shared.share, row);
+    }
+    columns = args.latents.columns(segment, shared.scratch, [&] {
+      if (loads) return;
+      copy_queries<HEADS>(args.q, row, first_head, heads, heads, shared.queries[0], shared.queries[ROPE_SLAB]);
+      commit_copies();
+    });
+    tiles = __shfl_sync(ALL_LANES, ceil_div(u32(columns.count), u32(TILE)), 0);
+    return true;
+  };
+  const auto goes_on = [&] { return BALANCED && (__syncthreads(), begin(segment.row + 1)); };
+
+  wait_for_earlier_kernel();
+  let_next_kernel_start();
+  if (BALANCED) args.segments.find(shared.share, shared.scratch, args.latents.rows, args.latents.most_tokens());
+  if (!begin(BALANCED ? shared.share.begin.unit : segment.row)) return;
+  if (loads) {
+    if constexpr (HEADS == 32) shrink_registers<56>();
+    if constexpr (QUANTISED) grow_registers<136>();
+    do load(args.latents, shared, segment.row, columns, tiles);
+    while (goes_on());
+  } else {
+    if constexpr (HEADS == 32) grow_registers<200>();
+    if constexpr (QUANTISED) shrink_registers<120>();
+    do attend(args, shared, segment, first_head, tiles);
+    while (goes_on());
+  }
 }

@@ -1,5 +1,6 @@
-// MLA for 64 heads of one row. One warpgroup holds the queries in registers, and turns each tile of tokens into
+// MLA for 64 queries of one run of rows. One warpgroup holds them in registers, and turns each tile of tokens into
 // weights. Two more each sum half of the dimensions, and gather the tiles. See docs/kernels/mla.md.
+#include "attention/finite.cuh"
 #include "attention/mla/latents.cuh"
 #include "device/fragments.cuh"
 #include "device/remote.cuh"
@@ -19,7 +20,7 @@ struct Args {
   Latents latents;
   Floats q;
   Scaling scaling;
-  Result result;
+  Segments segments;
 };
 
 struct Shared {
@@ -30,6 +31,7 @@ struct Shared {
   alignas(8) u8 present[STAGES][SUMMING_WARPS];
   Barrier loaded[STAGES], weighed[STAGES], released[STAGES], received;
   Share share;
+  Columns columns;  // the summing warps have no registers to keep this in
   int scratch[THREADS / 32];
 
   DEVICE Softmax* softmaxes() { return reinterpret_cast<Softmax*>(query_rope); }  // once the last tile is scored
@@ -39,19 +41,25 @@ static_assert(sizeof(Shared) <= 227 << 10);
 // The softmaxes and sums of half of the summing warps.
 using Inbox = float4[SUMMING_WARPS / 2][1 + LATENT_DIM / 16][32];
 
+// A BALANCED grid is blocks of queries x shares. Any other is rows x blocks of heads x parts, on one axis.
 struct Work {
-  u32 row, part, first_head;
+  u32 row, first_query;
   int tiles;
 
-  // The first of this thread's two heads; the other is 8 further on.
-  DEVICE int head() const { return first_head + threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 4; }
-  DEVICE i64 result_row(const Args& args) const { return (part >> PAIRED) * args.latents.rows.count + row; }
+  // Shows the compiler that a warp agrees on it, so that loop counters and descriptors stay in uniform registers.
+  DEVICE Work uniform() const {
+    return BALANCED ? Work{__shfl_sync(ALL_LANES, row, 0), first_query, __shfl_sync(ALL_LANES, tiles, 0)} : *this;
+  }
+  // The first of this thread's two queries; the other is 8 further on.
+  DEVICE u32 query() const { return first_query + threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 4; }
+  DEVICE u32 queries(const Args& args) const {
+    return (RUN_ROWS > 1 ? Run::at(args.latents.rows, row).rows : 1) * u32(args.segments.whole.heads);
+  }
+  DEVICE Segment segment(const Args& args, const Shared& shared) const {
+    const u32 part = blockIdx.x % u32(args.latents.parts);
+    return BALANCED ? Segments::of(shared.share, row) : args.latents.part_of(row, part, part >> PAIRED);
+  }
 };
-
-DEVICE Work work_of(const Args& args, u32 block) {
-  const u32 head_blocks = ceil_div(u32(args.result.heads), u32(HEADS)), parts = args.latents.parts;
-  return {block / head_blocks / parts, block % parts, block / parts % head_blocks * HEADS};
-}
 
 enum Named { SCORERS = 1, TOTALS_READY };
 
@@ -62,6 +70,26 @@ DEVICE void hide_absent(float (&dots)[TILE / 2], const u8* bytes) {
 #pragma unroll
   for (int i = 0; i < TILE / 2; i++)
     if (!(mine >> column_of(i) & 1)) dots[i] = minus_infinity();
+}
+
+// The two queries of a thread may see less than their run does. This hides the rest of the tile at `position`, and gives
+// whether any dot product there was not finite. It applies the soft cap too.
+DEVICE bool hide_unseen(float (&dots)[TILE / 2], const Range (&ranges)[2], int position, float inner) {
+  bool finite = true;
+#pragma unroll
+  for (int i = 0; i < TILE / 2; i++) {
+    const bool seen = ranges[row_of(i)].holds(position + int(threadIdx.x % 4 * 2) + column_of(i));
+    finite &= seen || fabsf(dots[i]) < -minus_infinity();
+    dots[i] = seen ? capped(dots[i], inner) : minus_infinity();
+  }
+  return !finite;
+}
+
+// A query that sees such a latent has a dot product that is not finite either, so it still shows the fault.
+DEVICE void clean(Stage& stage) {
+#pragma unroll 1
+  for (int at = lane_id() * 16; at < ROPE_SLAB * SLAB_BYTES; at += 32 * 16)
+    keep_if_finite<TYPE>(*reinterpret_cast<uint4*>(stage[at / SLAB_BYTES] + at % SLAB_BYTES));
 }
 
 DEVICE void score(const Args& args, Shared& shared, const Work& work) {
@@ -78,6 +106,17 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
   fence_async_proxy();
   sync_named(SCORERS, WARPGROUP);
   if (threadIdx.x % 16 == 0) shared.released[QUERY_STAGE].arrive();
+
+  const auto range_of = [&](int i) {
+    const Query query(min(work.query() + 8 * i, work.queries(args) - 1), args.segments.whole.heads);
+    return args.latents.rows.range(work.row + query.row_in_run);
+  };
+  int2 plain_tiles;  // which all queries of the warp see whole
+  if constexpr (RUN_ROWS > 1) {
+    const Range low = range_of(0), high = range_of(1);
+    plain_tiles.x = ceil_div(__reduce_max_sync(ALL_LANES, max(low.start, high.start)) - shared.columns.first, TILE);
+    plain_tiles.y = (__reduce_min_sync(ALL_LANES, min(low.end, high.end)) - shared.columns.first) / TILE;
+  }
 
   Softmax softmax;
   for (int tile = 0; tile < work.tiles; tile++) {
@@ -103,11 +142,15 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
     wgmma_wait<0>();
     pin(dots);
 
-    apply_softcap(dots, args.scaling.inner);
+    bool meets_fault = false;
+    if (RUN_ROWS > 1 && (tile < plain_tiles.x || tile >= plain_tiles.y))
+      meets_fault = hide_unseen(dots, {range_of(0), range_of(1)}, shared.columns.first + tile * TILE, args.scaling.inner);
+    else apply_softcap(dots, args.scaling.inner);
     hide_absent(dots, shared.present[stage]);
     const float2 decay = softmax.weigh(dots, args.scaling.outer);
     if (threadIdx.x % 4 == 0) shared.decays[stage][pair] = decay;
     sync_named(SCORERS, WARPGROUP);  // all four warps have read the rope slab
+    if (RUN_ROWS > 1 && __any_sync(ALL_LANES, meets_fault)) clean(shared.stages[stage]);
 #pragma unroll
     for (int step = 0; step < TILE / 16; step++) {
       u32 weights[4];
@@ -159,13 +202,15 @@ DEVICE bool merge_pair(Shared& shared, float (&sums)[LATENT_DIM / 4], Softmax& s
 }
 
 template <int R>
-DEVICE void write(const Args& args, const Work& work, int half, float (&sums)[LATENT_DIM / 4], const Softmax& softmax) {
-  const int head = work.head() + 8 * R;
-  const bool exists = head < args.result.heads;
-  const float factor = exists ? args.result.factor(head, softmax.peak[R], softmax.total[R]) : 0;
+DEVICE void write(const Args& args, const Work& work, const Segment& segment, int half, float (&sums)[LATENT_DIM / 4],
+                  const Softmax& softmax) {
+  const Result& result = args.segments.result(segment);
+  const bool exists = work.query() + 8 * R < work.queries(args);
+  const auto [row_in_run, head] = Query(work.query() + 8 * R, result.heads);
+  const float factor = exists ? result.factor(head, softmax.peak[R], softmax.total[R]) : 0;
   if (exists && half == 0 && threadIdx.x % 4 == 0)
-    args.result.store_lse(work.result_row(args), head, softmax.peak[R], softmax.total[R]);
-  store_sums<R>(args.result, sums, work.result_row(args), head, half * LATENT_DIM / 2, factor, exists);
+    result.store_lse(segment.target + row_in_run, head, softmax.peak[R], softmax.total[R]);
+  store_sums<R>(result, sums, segment.target + row_in_run, head, half * LATENT_DIM / 2, factor, exists);
 }
 
 DEVICE void sum(const Args& args, Shared& shared, const Work& work, int half) {
@@ -179,7 +224,7 @@ DEVICE void sum(const Args& args, Shared& shared, const Work& work, int half) {
   const auto request = [&](int tile) {
     const int stage = tile % STAGES;
     if (tile < work.tiles) {
-      const Place place = gather.look_up(args.latents, work.row, shared.share, tile);
+      const Place place = gather.look_up(args.latents, work.row, shared.columns, tile);
       if (tile < 0) return;
       if (tile >= QUERY_STAGE) shared.released[stage].wait((tile - QUERY_STAGE) / STAGES % 2);
       gather.copy(args.latents, shared.stages[stage], place);
@@ -225,19 +270,58 @@ DEVICE void sum(const Args& args, Shared& shared, const Work& work, int half) {
   float ordered[LATENT_DIM / 4];
 #pragma unroll
   for (int i = 0; i < LATENT_DIM / 4; i++) ordered[i] = sums[4 * held_piece(i / 4) + i % 4];
-  write<0>(args, work, half, ordered, softmax);
-  write<1>(args, work, half, ordered, softmax);
+  write<0>(args, work, work.segment(args, shared), half, ordered, softmax);
+  write<1>(args, work, work.segment(args, shared), half, ordered, softmax);
+}
+
+DEVICE void init_barriers(Shared& shared, bool again) {
+  if (threadIdx.x >= STAGES) return;
+  Barrier &loaded = shared.loaded[threadIdx.x], &weighed = shared.weighed[threadIdx.x];
+  if (again) loaded.invalidate(), weighed.invalidate(), shared.released[threadIdx.x].invalidate();
+  loaded.init(SUMMING_WARPS * (QUANTISED ? 1 : 33));
+  weighed.init(WARPGROUP / 32);
+  shared.released[threadIdx.x].init(SUMMING_WARPS);
+}
+
+// The whole block starts on its first segment from `work.row` on, if it has one.
+DEVICE bool begin(const Args& args, Shared& shared, Work& work, bool scores) {
+  if constexpr (BALANCED) {
+    const auto is_idle = [&] { return __any_sync(ALL_LANES, work.queries(args) <= work.first_query); };
+    while (RUN_ROWS > 1 && shared.share.reaches(work.row) && is_idle()) work.row++;
+    if (!shared.share.reaches(work.row)) return false;
+  }
+  const Columns columns = args.latents.columns(work.segment(args, shared), shared.scratch, [&] {
+    if (!scores) return;
+    copy_queries<HEADS>(args.q, work.row, work.first_query, work.queries(args), args.segments.whole.heads,
+                        shared.stages[QUERY_STAGE][0], shared.query_rope);
+    commit_copies();
+  });
+  if (threadIdx.x == 0) shared.columns = columns;
+  work.tiles = __shfl_sync(ALL_LANES, ceil_div(u32(columns.count), u32(TILE)), 0);
+  __syncthreads();
+  return true;
+}
+
+// Keeps the compiler from working out addresses ahead of the loop over segments, where they would crowd the scorer's
+// descriptors out of the uniform registers.
+DEVICE Shared& afresh(Shared& shared) {
+  if (!BALANCED) return shared;
+  return *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(ALL_LANES, shared_address(&shared), 0)));
+}
+
+DEVICE bool goes_on(const Args& args, Shared& shared, Work& work, bool scores) {
+  if (!BALANCED || !shared.share.reaches(++work.row)) return false;
+  __syncthreads();
+  init_barriers(shared, true);
+  return begin(args, shared, work, scores);
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_constant__ Args args) {
   Shared& shared = shared_memory<Shared>();
-  Work work = work_of(args, blockIdx.x);
+  const u32 head_blocks = ceil_div(u32(args.segments.whole.heads), u32(HEADS)), parts = args.latents.parts;
+  Work work{blockIdx.x / head_blocks / parts, blockIdx.x / parts % head_blocks * HEADS};
   const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
-  if (threadIdx.x < STAGES) {
-    shared.loaded[threadIdx.x].init(SUMMING_WARPS * (QUANTISED ? 1 : 33));
-    shared.weighed[threadIdx.x].init(WARPGROUP / 32);
-    shared.released[threadIdx.x].init(SUMMING_WARPS);
-  }
+  init_barriers(shared, false);
   if (PAIRED && threadIdx.x == 32) {
     shared.received.init(1);
     shared.received.arrive_expecting(sizeof(Inbox));
@@ -245,21 +329,19 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_c
   }
   wait_for_earlier_kernel();
   let_next_kernel_start();
-  const Share share = args.latents.share(work.row, work.part, shared.scratch, [&] {
-    if (role != 2) return;
-    u8* latent_slabs = shared.stages[QUERY_STAGE][0];
-    copy_queries<HEADS>(args.q, work.row, work.first_head, args.result.heads, latent_slabs, shared.query_rope);
-    commit_copies();
-  });
-  if (threadIdx.x == 0) shared.share = share;  // the summing warps have no registers to keep it in
-  work.tiles = __shfl_sync(ALL_LANES, ceil_div(u32(share.count), u32(TILE)), 0);
-  __syncthreads();
+  if constexpr (BALANCED) {
+    args.segments.find(shared.share, shared.scratch, args.latents.rows, args.latents.most_tokens());
+    work = {shared.share.begin.unit, blockIdx.x * HEADS};
+  }
+  if (!begin(args, shared, work, role == 2)) return;
 
   if (role == 2) {
     grow_registers<184>();
-    score(args, shared, work);
+    do score(args, afresh(shared), work.uniform());
+    while (goes_on(args, shared, work, true));
   } else {
     shrink_registers<160>();
-    sum(args, shared, work, role);
+    do sum(args, shared, work.uniform(), role);
+    while (goes_on(args, shared, work, false));
   }
 }

@@ -1,14 +1,16 @@
 """MLA on Hopper: latents of 512 values that are both keys and values, and 64 rope dimensions."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 
 from keysift.arguments import FP8
 from keysift.attention.job import Attention
+from keysift.attention.mla.plan import TILE, WIDE, plan_mla
+from keysift.attention.mla.staging import staged
+from keysift.attention.segments import SegmentsConfig, draft_rows, segments
 from keysift.attention.softmax import SoftmaxConfig, scaling_struct
-from keysift.attention.splits import destination, floats_struct, require_operands
+from keysift.attention.splits import floats_struct, require_operands, result_struct
 from keysift.device.struct_args import (
     RowsConfig,
     element_bytes,
@@ -18,13 +20,10 @@ from keysift.device.struct_args import (
     strided_struct,
 )
 from keysift.formats import Format
-from keysift.runtime.backend import Gpu
 from keysift.runtime.nvrtc import Config
-from keysift.runtime.program import Length, Program, require
-from keysift.sizes import ceil_div, ceil_pow2
+from keysift.runtime.program import Length, Program, Struct, require
+from keysift.sizes import ceil_div
 
-_TILE = 64
-_WIDE = 64
 _VECTOR_BYTES = 2 * (512 + 64)
 _QUANTISED = Format(FP8, 512, 4, torch.float32)
 
@@ -33,6 +32,7 @@ _QUANTISED = Format(FP8, 512, 4, torch.float32)
 class _LatentsConfig(Config):
     rows: RowsConfig
     softmax: SoftmaxConfig
+    segments: SegmentsConfig
     index_bytes: int  # 0 for dense attention
     quantised: bool
 
@@ -49,40 +49,18 @@ class NarrowConfig(_LatentsConfig):
     heads: int
 
 
-class Plan(NamedTuple):
-    heads: int  # in one block: 64 for mla_wide.cu, and 8, 16 or 32 for mla_narrow.cu
-    parts: int  # into which each row's tokens are split
-    cluster: int = 1  # 2 if pairs of parts merge inside mla_wide.cu
+class Fp8Config(_LatentsConfig):
+    source = "attention/mla/mla_fp8.cu"
 
 
-def plan(device: Gpu, rows: int, heads: int, width: Length, quantised: bool, batch_invariant: bool) -> Plan:
-    """`width` is the most tokens that a row attends to."""
-    # With 32 heads, the narrow kernel has no registers left for a tile of codes.
-    block = max(ceil_pow2(heads), 8) if heads <= (16 if quantised else 32) else _WIDE
-    if batch_invariant:
-        return Plan(block, 1)
-
-    def tiles_over(count: int, most: int) -> int:
-        return width.ask(lambda n: min(max(ceil_div(n, _TILE * count), 1), most))
-
-    narrow_tiles = device.multiprocessors // (rows * ceil_div(heads, 16))
-    if block > 16 and tiles_over(1, narrow_tiles + 1) <= narrow_tiles:
-        block = 16
-    slots = device.multiprocessors * (1 if block == _WIDE else 2)
-    parts = tiles_over(1, max(slots // (rows * ceil_div(heads, block)), 1))
-    # Fewer parts may do with as many tiles in each. From `parts` tiles in each on, they never do.
-    if (each := tiles_over(parts, parts)) < parts:
-        parts = tiles_over(each, parts)
-    return Plan(block, parts, min(2, device.largest_cluster) if block == _WIDE and parts % 2 == 0 else 1)
-
-
-def attend(program: Program, job: Attention) -> None:
-    q, k, rope, indices = job.q, job.k, job.rope, job.indices
+def _require_covered(job: Attention) -> None:
+    q, k, rope = job.q, job.k, job.rope
     require(job.v is None or rope is not None)
     require(job.v is None and rope is not None, "kv must have either v or rope for a tuned kernel, and not both")
     assert rope is not None
     require(k.heads == 1, f"kv has {k.heads} heads, and the tuned MLA takes 1")
-    softmax, plain = SoftmaxConfig.of(job), Format(q.dtype, 512)
+    SoftmaxConfig.of(job)
+    plain = Format(q.dtype, 512)
     require(k.format in (plain, _QUANTISED), f"kv.k holds {k.format}, and the tuned MLA needs {plain} or {_QUANTISED}")
     wanted = plain._replace(dim=64)
     require(rope.format == wanted, f"kv.rope holds {rope.format}, and the tuned MLA needs {wanted}")
@@ -90,27 +68,56 @@ def attend(program: Program, job: Attention) -> None:
     require_aligned("kv.k.scale", k.scale)
     require_operands(job)
 
-    count, heads, _ = q.shape
-    length = program.length if indices is None else Length(indices.shape[2])
-    block, parts, cluster = plan(program.gpu, count, heads, length, k.scale is not None, job.batch_invariant)
-    shared = (RowsConfig.of(job.rows), softmax, element_bytes(indices), k.scale is not None)
-    config: Config
-    if block == _WIDE:
-        config, threads, shared_bytes = WideConfig(*shared, paired=cluster == 2), 384, 227 << 10
-    else:
-        config, threads, shared_bytes = NarrowConfig(*shared, heads=block), 256, (_TILE + block) * _VECTOR_BYTES + 1024
-    width = 0 if indices is None else indices.shape[2]  # a dense row is shared out by its own length
+
+def _operands(job: Attention, parts: int) -> dict[str, Struct]:
+    assert job.rope is not None
+    width = 0 if job.indices is None else job.indices.shape[2]  # a dense row is shared out by its own length
     latents = (
-        *rows_struct(job.rows, k),
-        *matrix_struct(indices),
+        *rows_struct(job.rows, job.k),
+        *matrix_struct(job.indices),
         width,
         parts,
-        ceil_div(ceil_div(width, _TILE), parts) * _TILE,
-        *strided_struct(k.data),
-        *strided_struct(k.scale),
-        *strided_struct(rope.data),
+        max(ceil_div(ceil_div(width, TILE), parts) * TILE, 1),
+        *strided_struct(job.k.data),
+        *strided_struct(job.k.scale),
+        *strided_struct(job.rope.data),
     )
-    grid = (count * parts * ceil_div(heads, block),)
-    with destination(program, job.result, parts // cluster) as result:
-        fields = {"latents": latents, "q": floats_struct(q), "scaling": (scaling_struct(job),), "result": result}
-        program.launch(config, grid, threads, shared_bytes, cluster, **fields)
+    return {"latents": latents, "q": floats_struct(job.q), "scaling": (scaling_struct(job),)}
+
+
+def _attend_in_16_bits(program: Program, job: Attention) -> None:
+    (count, heads, _), indices, quantised = job.q.shape, job.indices, job.k.scale is not None
+    length, drafts = (program.length, draft_rows(job)) if indices is None else (Length(indices.shape[2]), None)
+    plan = plan_mla(program.gpu, count, heads, length, quantised, job.batch_invariant, drafts)
+    block, parts, cluster, balance, run_rows = plan
+    cutting = SegmentsConfig(balance is not None, run_rows)
+    shared = (RowsConfig.of(job.rows), SoftmaxConfig.of(job), cutting, element_bytes(indices), quantised)
+    config: Config
+    if block == WIDE:
+        config, threads, shared_bytes = WideConfig(*shared, paired=cluster == 2), 384, 227 << 10
+    else:
+        config, threads, shared_bytes = NarrowConfig(*shared, heads=block), 256, (TILE + block) * _VECTOR_BYTES + 1024
+    query_blocks = ceil_div(run_rows * heads, block)
+    grid = (query_blocks, balance.shares) if balance else (count * parts * query_blocks,)
+    with segments(program, job.result, parts // cluster, balance, run_rows) as destinations:
+        program.launch(config, grid, threads, shared_bytes, cluster, **_operands(job, parts), segments=destinations)
+
+
+def _attend_in_fp8(program: Program, job: Attention) -> None:
+    count, heads, _ = job.q.shape
+    shared = (RowsConfig.of(job.rows), SoftmaxConfig.of(job), SegmentsConfig(False, 1), element_bytes(job.indices))
+    config, grid = Fp8Config(*shared, quantised=False), (count * ceil_div(heads, WIDE),)
+    program.launch(config, grid, 384, 227 << 10, **_operands(job, 1), result=result_struct(job.result))
+
+
+def attend(program: Program, job: Attention) -> None:
+    _require_covered(job)
+    count, heads, _ = job.q.shape
+    # Up to 16 heads are bound by their reads, which codes halve.
+    is_prefill = heads > 16 and count >= program.gpu.multiprocessors
+    is_plain = job.softcap is None and job.result.gate is None and job.result.out.dtype == job.q.dtype
+    if is_prefill and is_plain and job.allows_fp8 and (coded := staged(program, job, to_codes=True)):
+        return _attend_in_fp8(program, coded)
+    if is_prefill and job.k.scale is not None:
+        job = staged(program, job, to_codes=False) or job
+    _attend_in_16_bits(program, job)

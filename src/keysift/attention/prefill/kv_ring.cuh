@@ -1,5 +1,6 @@
 // The ring of key and value tiles in prefill.cu, and the warpgroup that fills it. The macro DIM is the head size.
 #pragma once
+#include "attention/finite.cuh"
 #include "attention/prefill/runs.cuh"
 #include "attention/softmax.cuh"
 
@@ -72,24 +73,17 @@ struct Loader {
     ring.loaded[iteration % STAGES].arrive_after_copies();
   }
 
-  // A weight of 0 does not cancel a NaN, so values that are not finite would reach rows that do not see them. This
-  // zeroes them once they have landed, and gives a bit for each of the warp's tokens that had any.
+  // Zeroes the values that are not finite once they have landed, and gives a bit for each of the warp's tokens with any.
   DEVICE static u32 clean(Tile& tile) {
-    constexpr u32 EXPONENTS = TYPE == Operand::f16 ? 0x7c007c00 : 0x7f807f80, SIGNS = 0x80008000;
-    const auto carries = [](u32 pair) { return (pair & EXPONENTS) + (SIGNS - EXPONENTS); };
     commit_copies();
     wait_copies<0>();
     u32 non_finite = 0;
 #pragma unroll 2
     for (int pass = 0; pass < TOKENS; pass += 4)
 #pragma unroll
-      for (int slab = 0; slab < SLABS; slab++) {
-        uint4& piece = *reinterpret_cast<uint4*>(tile[slab] + offset(pass));
-        const uint4 x = piece;
-        if (!((carries(x.x) | carries(x.y) | carries(x.z) | carries(x.w)) & SIGNS)) continue;
-        piece = {0, 0, 0, 0};
-        non_finite |= 1u << (pass + threadIdx.x % 32 / 8);
-      }
+      for (int slab = 0; slab < SLABS; slab++)
+        if (!keep_if_finite<TYPE>(*reinterpret_cast<uint4*>(tile[slab] + offset(pass))))
+          non_finite |= 1u << (pass + threadIdx.x % 32 / 8);
     fence_async_proxy();
     return __reduce_or_sync(ALL_LANES, non_finite);
   }

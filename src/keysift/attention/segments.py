@@ -1,0 +1,66 @@
+"""The host's side of segments.cuh: the decode kernels split rows either by a fixed plan or by their real lengths."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from keysift.attention.job import Attention, Result
+from keysift.attention.splits import destination, result_struct
+from keysift.device.shares import MOST_STEPS, Balance, balance_struct
+from keysift.runtime.nvrtc import Config
+from keysift.runtime.program import Length, Program, Struct
+from keysift.sizes import ceil_div
+
+STEP = 64  # tokens
+MOST_DRAFT_ROWS = 8  # a batch with more rows to a sequence is a prefill
+_MOST_ROWS = 8192  # every block reads the ends of all
+_MERGE_THREADS = 128
+_MERGE_VECTORS = 2 * _MERGE_THREADS  # for one block, of a run in two parts
+
+
+@dataclass(frozen=True)
+class SegmentsConfig(Config):
+    balanced: bool
+    run_rows: int
+
+
+@dataclass(frozen=True)
+class MergeSharesConfig(Config):
+    source = "attention/merge_shares.cu"
+    vectors_per_head: int
+
+
+def can_balance(rows: int, length: Length) -> bool:
+    return rows <= _MOST_ROWS and not length.exceeds(MOST_STEPS // rows * STEP)
+
+
+def draft_rows(job: Attention) -> int:
+    """How many adjacent rows may read their keys together."""
+    shares_keys = job.indices is None and not job.batch_invariant and not job.rows.one_per_sequence
+    return job.rows.query_length if shares_keys else 1
+
+
+@contextlib.contextmanager
+def segments(program: Program, result: Result, parts: int, balance: Balance | None, run_rows: int) -> Iterator[Struct]:
+    """The `Segments` struct for one kernel. Leaving the block merges the rows that it has split."""
+    if balance is None:
+        with destination(program, result, parts) as whole:
+            yield *whole, *(0,) * len(whole), None, *balance_struct(None)
+        return
+    _, heads, dim = result.out.shape
+    outs = program.scratch((2 * balance.shares * run_rows, heads, dim), torch.float32)
+    lses = program.scratch(outs.shape[:2], torch.float32)
+    continued = program.scratch((balance.shares, 2), torch.int32)
+    yield *result_struct(result), *result_struct(Result(outs, lses)), continued, *balance_struct(balance)
+    program.launch(
+        MergeSharesConfig(dim // 4),
+        (ceil_div(run_rows * heads * dim // 4, _MERGE_VECTORS), balance.shares),
+        _MERGE_THREADS,
+        outs=outs,
+        lses=lses,
+        continued=continued,
+        run_rows=run_rows,
+        result=result_struct(result),
+    )

@@ -1,0 +1,55 @@
+// Divides ragged work into equal shares, by lengths that only the GPU knows. The work is a line of units, such as rows,
+// and a unit is some number of steps. Every block adds them all up for itself, so there is no planning kernel.
+#pragma once
+#include "device/lanes.cuh"
+
+// The `steps` of a unit that is done along with an earlier one.
+constexpr int ALREADY_COUNTED = -1;
+
+// The place before `step` of `unit`. `steps` is all that the unit has, or 0 if `step` is 0.
+struct Cut {
+  u32 unit, step, steps;
+};
+
+struct Share {
+  Cut begin, end;
+
+  // For units from `begin.unit` on. The vote shows the compiler that loops over them are uniform.
+  DEVICE bool reaches(u32 unit) const { return __any_sync(ALL_LANES, unit < end.unit + (end.step > 0)); }
+};
+
+// shares.py packs this. The cost of all units must be under 2^31.
+struct Balance {
+  i64 reciprocal;   // 2^32 / the number of shares, rounded up
+  i64 start_cost;   // of starting on a unit, in steps
+  i64 least_steps;  // a unit is never cut closer than this to either end
+
+  // A whole block finds share `number`, and ends with its barrier.
+  template <int BLOCK_WARPS, class Steps>
+  DEVICE void find(Share& share, int (&by_warp)[BLOCK_WARPS], u32 number, u32 units, Steps steps_of) const {
+    const u32 start = start_cost, least = least_steps;
+    const auto cost = [=](int steps) { return steps == ALREADY_COUNTED ? 0 : start + steps; };
+    const u32 each = ceil_div(units, 32u * BLOCK_WARPS), first = threadIdx.x * each;
+    u32 own = 0;
+    int steps = 0;
+#pragma unroll 2
+    for (u32 unit = first; unit < min(first + each, units); unit++) own += cost(steps = steps_of(unit));
+    const u32 through = sum_through_lane(own);
+    if (lane_id() == 31) by_warp[warp_id()] = through;
+    if (threadIdx.x == 0) share = {{units}, {units}};
+    __syncthreads();
+
+    const u32 of_warp = lane_id() < BLOCK_WARPS ? by_warp[lane_id()] : 0, total = __reduce_add_sync(ALL_LANES, of_warp);
+    const u32 before = __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? of_warp : 0) + through - own;
+#pragma unroll 1
+    for (u32 edge = number; edge < number + 2; edge++) {
+      u32 ahead = max(u32(total * (edge * u64(reciprocal)) >> 32), edge * least) - before, unit = first;
+      if (ahead >= own) continue;
+      while (each > 1 && ahead >= cost(steps = steps_of(unit))) ahead -= cost(steps), unit++;
+      const u32 step = max(ahead, start) - start;
+      const Cut cut = step < least ? Cut{unit} : steps - step < least ? Cut{unit + 1} : Cut{unit, step, u32(steps)};
+      (edge == number ? share.begin : share.end) = cut;
+    }
+    __syncthreads();
+  }
+};
