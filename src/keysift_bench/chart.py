@@ -1,5 +1,6 @@
-"""The chart of a run: time against context for the `layer` suite or, without that, each workload's ratio."""
+"""The chart of a run: time against context for `layer`, or else the sweep's ratios, or else each workload's ratio."""
 
+import statistics
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,16 @@ from matplotlib.ticker import LogLocator
 from keysift.cli.drawing import drawing
 from keysift.cli.terminal import CommandError, plain
 from keysift_bench.launch import Record
+from keysift_bench.shapes import KINDS
 from keysift_bench.workload import short
 
 _STYLES: dict[str, dict[str, Any]] = {
     "keysift": {"color": "#0b62a4", "marker": "o", "linewidth": 2.2, "zorder": 3},
     "keysift HISA": {"color": "#1a9e77", "marker": "s", "linewidth": 2.2, "zorder": 3},
     "keysift dense": {"color": "#8a8a8a", "marker": "x", "linestyle": ":"},
+    "DeepGEMM + SGLang + FlashMLA": {"color": "#7b3294", "marker": "v", "linestyle": "--"},
 }
+_KIND_STYLES = dict(zip(KINDS, (("#0b62a4", "o"), ("#1a9e77", "s"), ("#7b3294", "v"), ("#d95f02", "^")), strict=True))
 _PEER_STYLE: dict[str, Any] = {"color": "#d95f02", "marker": "^", "linestyle": "--"}
 
 
@@ -48,6 +52,35 @@ def _layers(records: list[Record], devices: str, path: Path) -> None:
         figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=4, frameon=False)
 
 
+def _operation(axes: Axes, operation: str, records: list[Record]) -> None:
+    for kind, (color, marker) in _KIND_STYLES.items():
+        points = [(r["calls"][0]["us"] * r["ratio"], r["ratio"]) for r in records if r["kind"] == kind]
+        axes.scatter([us for us, _ in points], [ratio for _, ratio in points], c=color, marker=marker, label=kind)
+    ratios = [record["ratio"] for record in records]
+    title = f"{plain(operation)}\nmean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x"
+    axes.set(title=title, xscale="log", yscale="log", xlabel="the best peer's time, us")
+    axes.set_ylim(min(*ratios, 0.55) / 1.15, max(*ratios, 1.8) * 1.15)
+    axes.axhline(1, color="black", linewidth=0.8)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:g}")
+    axes.yaxis.set_major_locator(LogLocator(base=2))
+    axes.minorticks_off()
+    axes.grid(alpha=0.25)
+
+
+def _sweep(records: list[Record], devices: str, path: Path) -> None:
+    operations: dict[str, list[Record]] = defaultdict(list)
+    for record in records:
+        operations[record["group"]].append(record)
+    width = min(len(operations), 4)
+    height = -(-len(operations) // width)
+    with drawing(path, max(3.2 * width, 8), 3 * height + 0.8) as figure:
+        figure.suptitle(f"The best peer's time over keysift's, on {devices}")
+        for number, operation in enumerate(operations.items(), 1):
+            _operation(figure.add_subplot(height, width, number), *operation)
+        figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+
+
 def _ratios(records: list[Record], devices: str, path: Path) -> None:
     places = range(len(records))
     with drawing(path, 9, 1.3 + 0.24 * len(records)) as figure:
@@ -65,4 +98,5 @@ def draw(records: list[Record], path: Path) -> None:
     if not layers and not ratios:
         raise CommandError("there is nothing to plot: that takes times from the layer suite, or from a peer")
     devices = ", ".join(dict.fromkeys(plain(record["device"]) for record in records if "device" in record))
-    (_layers if layers else _ratios)(layers or ratios, devices, path)
+    drawn = [record for record in ratios if record.get("kind") in KINDS]
+    (_layers if layers else _sweep if drawn else _ratios)(layers or drawn or ratios, devices, path)

@@ -1,6 +1,7 @@
-"""Checks of a result against the reference, on its first, middle and last rows."""
+"""Checks of a result against the reference, on a few rows, and of a peer's against keysift's, on all."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +14,13 @@ from keysift_bench.inputs import FP8, Indexer
 _SCORE_TOLERANCE = 2e-3
 _POOLED_TOLERANCE = 1e-2  # a mean that falls between two fp8 codes may round to either
 _ATTENTION_TOLERANCE = 2e-2
+FP8_TOLERANCE = 0.15  # with products in fp8, whose operands keep 4 bits
+_LEAST_OVERLAP = 0.9  # of two selections, which may round differently and break ties differently
 
 
-def _sampled(count: int) -> list[int]:
-    return sorted({0, count // 2, count - 1})
+def _sampled(lengths: Tensor) -> list[int]:
+    """The first, middle, last and longest rows."""
+    return sorted({0, len(lengths) // 2, len(lengths) - 1, int(lengths.argmax())})
 
 
 def _expect(holds: bool | Tensor, row: int, problem: str) -> None:
@@ -34,7 +38,7 @@ def cumsum(x: Tensor, result: Tensor) -> None:
 
 
 def topk(scores: Tensor, lengths: Tensor, result: Tensor) -> None:
-    for row in _sampled(len(scores)):
+    for row in _sampled(lengths):
         order = scores[row, : int(lengths[row])].float().sort(descending=True, stable=True).indices
         best = order[: result.shape[1]].sort().values
         same = (result[row, : len(best)] == best).all() and (result[row, len(best) :] == -1).all()
@@ -50,7 +54,7 @@ def _scores(x: Indexer, row: int, keys: Tensor) -> Tensor:
 
 
 def index_scores(x: Indexer, result: Tensor) -> None:
-    for row in _sampled(len(result)):
+    for row in _sampled(x.rows.ends):
         expected = _scores(x, row, _keys(x, row))
         _expect_close(result[row, :, : expected.shape[1]], expected, _SCORE_TOLERANCE, row)
 
@@ -67,14 +71,14 @@ def _expect_best(scores: Tensor, picks: Tensor, row: int) -> None:
 
 
 def select(x: Indexer, result: Tensor) -> None:
-    for row in _sampled(len(result)):
+    for row in _sampled(x.rows.ends):
         for scores, picks in zip(_scores(x, row, _keys(x, row)), result[row], strict=True):
             _expect_best(scores, picks, row)
 
 
 def hisa_select(x: Indexer, block_size: int, block_topk: int, result: Tensor, keep: tuple[int, int] = (0, 0)) -> None:
     """Blocks that score close to the threshold may be kept or not."""
-    for row in _sampled(len(result)):
+    for row in _sampled(x.rows.ends):
         keys = _keys(x, row)
         length, first, last = len(keys), max(keep[0], 1), max(keep[1], 1)
         means = keys[: (length - 1) // block_size * block_size].unflatten(0, (-1, block_size)).mean(1)
@@ -98,7 +102,7 @@ def hisa_select(x: Indexer, block_size: int, block_topk: int, result: Tensor, ke
 
 
 def qsa_select(x: Indexer, block_size: int, result: Tensor) -> None:
-    for row in _sampled(len(result)):
+    for row in _sampled(x.rows.ends):
         tokens, picks = reference.visible(x.rows, row), result[row, 0]
         complete = len(tokens) // block_size
         count = min(complete, len(picks) // block_size)
@@ -110,6 +114,30 @@ def qsa_select(x: Indexer, block_size: int, result: Tensor) -> None:
         _expect(same, row, "it is not whole blocks, the tail, and then -1")
 
 
-def attention(q: Tensor, kv: KVCache, rows: Rows, indices: Tensor | None, gate: Tensor | None, result: Tensor) -> None:
-    for row in _sampled(len(q)):
-        _expect_close(result[row], reference.attention(q, kv, rows, row, indices, gate), _ATTENTION_TOLERANCE, row)
+def attention(
+    q: Tensor,
+    kv: KVCache,
+    rows: Rows,
+    indices: Tensor | None,
+    gate: Tensor | None,
+    result: Tensor,
+    tolerance: float = _ATTENTION_TOLERANCE,
+) -> None:
+    for row in _sampled(rows.ends):
+        _expect_close(result[row], reference.attention(q, kv, rows, row, indices, gate), tolerance, row)
+
+
+def same_selection(ours: Tensor, theirs: Tensor | list[Tensor]) -> bool:
+    """`theirs` is in any order, and may come in pieces of rows."""
+    theirs = (torch.cat(theirs) if isinstance(theirs, list) else theirs).sort().values
+    ours = ours.reshape(theirs.shape)
+    places = torch.searchsorted(theirs, ours).clamp_(max=theirs.shape[1] - 1)
+    shared, count = ((theirs.gather(1, places) == ours) & (ours >= 0)).sum(1), (ours >= 0).sum(1)
+    return bool(((shared >= _LEAST_OVERLAP * count) & ((theirs >= 0).sum(1) == count)).all())
+
+
+def same_attention(ours: Tensor, theirs: Any, tolerance: float = _ATTENTION_TOLERANCE) -> bool:
+    """`theirs` may be the first of several results, and may have padding heads."""
+    theirs = theirs if isinstance(theirs, Tensor) else theirs[0]
+    theirs = theirs.reshape(len(ours), -1, ours.shape[2])[:, : ours.shape[1]]
+    return bool(((theirs - ours).abs_().amax((1, 2)) <= 2 * tolerance * ours.abs().amax((1, 2))).all())

@@ -17,7 +17,7 @@ _CACHE_VARIABLES = ("TRITON_CACHE_DIR", "CUDA_CACHE_PATH")  # the tuned kernels 
 
 
 class Request(NamedTuple):
-    """Workloads `first` to `stop` of those that `suites` and `match` choose."""
+    """Workloads `first` to `stop` of those that `suites`, `match` and `seed` choose."""
 
     suites: Sequence[str]
     match: Sequence[str]
@@ -25,8 +25,11 @@ class Request(NamedTuple):
     timed: bool
     timeout: int
     peers: bool = True
+    seed: int = 0
     first: int = 0
     stop: int = 0
+    prebuild: bool = False
+    barred: Sequence[Record] = ()  # peers that ended a worker: the suite, the group, the `peer` and the `cause`
 
 
 def _cause(status: int, log: str, timeout: int) -> str:
@@ -36,7 +39,10 @@ def _cause(status: int, log: str, timeout: int) -> str:
 
 
 def records(request: Request, environment: dict[str, str] | None = None) -> Iterator[Record]:
-    """One record for each workload, after one that describes the device for each worker that it takes."""
+    """One record for each workload, after one that describes the device for each worker that it takes.
+
+    If a peer's first call ends a worker, that workload runs again, and the rest of its group, without the peer.
+    """
     while request.first < request.stop:
         command = [sys.executable, "-P", "-m", "keysift_bench.worker", json.dumps(request._asdict())]
         running, finished = None, 0
@@ -54,12 +60,14 @@ def records(request: Request, environment: dict[str, str] | None = None) -> Iter
                     raise
             log.seek(0)
             cause = _cause(worker.returncode, log.read(), request.timeout)
-        if running is not None:
+        if running is not None and "peer" in running:
+            request = request._replace(barred=[*request.barred, running | {"cause": cause}])
+        elif running is not None:
             finished += 1
             yield running | {"error": cause}
-        if not finished:
+        elif not finished and not request.prebuild:
             raise CommandError(f"the benchmark could not start: {cause}")
-        request = request._replace(first=request.first + finished)
+        request = request._replace(first=request.first + finished, prebuild=False)
 
 
 def _first_calls(request: Request) -> Record:

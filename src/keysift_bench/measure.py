@@ -2,7 +2,8 @@
 
 import time
 import warnings
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,6 +12,13 @@ from keysift.cli.timing import CpuTimer
 from keysift.runtime.loader import FALLBACK_WARNING
 from keysift_bench.launch import Record
 from keysift_bench.workload import Call, Case, Ours, Peer, Work
+
+Announce = Callable[[str | None], None]  # takes the peer whose first call is next
+
+
+class _Ran(NamedTuple):
+    call: Call
+    result: Any
 
 
 def ceilings(timer: CpuTimer) -> dict[str, float]:
@@ -38,8 +46,11 @@ def _floor_us(work: Work, rates: dict[str, float]) -> float:
     return max((getattr(work, name) / rate for name, rate in rates.items()), default=0)
 
 
-def _first_run(contender: Ours | Peer, timer: CpuTimer, device: torch.device, entry: Record) -> Call | None:
-    """The contender's call, once it has run and passed its check. Otherwise `entry` says what happened."""
+def _first_run(contender: Ours | Peer, timer: CpuTimer, device: torch.device, entry: Record, ours: Any) -> _Ran | None:
+    """The contender's call, once it has run and passed its check. Otherwise `entry` says what happened.
+
+    A peer that disagrees with `ours`, which is keysift's checked result or None, is marked and still timed.
+    """
     try:
         if isinstance(contender, Peer):
             with device:
@@ -55,23 +66,44 @@ def _first_run(contender: Ours | Peer, timer: CpuTimer, device: torch.device, en
         entry["first_call_s"] = round(time.perf_counter() - start, 3)
         if isinstance(contender, Ours):
             contender.check(result)
+        elif contender.agrees and ours is not None and not contender.agrees(ours, result):
+            entry["disagrees"] = True
     except Exception as error:
         missing = isinstance(contender, Peer) and isinstance(error, ImportError)
         entry["missing" if missing else "error"] = describe(error)[:400]
+        timer.synchronize()  # after a fault this raises, as nothing more can run
         return None
-    return call
+    return _Ran(call, result)
 
 
-def measure(case: Case, timer: CpuTimer, device: torch.device, rates: dict[str, float], timed: bool) -> Record:
+def _first_runs(
+    contenders: list[Ours | Peer], entries: list[Record], timer: CpuTimer, device: torch.device, announce: Announce
+) -> Iterator[tuple[Record, Call]]:
+    ours = None
+    for contender, entry in zip(contenders, entries, strict=True):
+        announce(contender.name if entry["peer"] else None)
+        if ran := _first_run(contender, timer, device, entry, ours):
+            ours = ran.result if entry is entries[0] else ours
+            yield entry, ran.call
+    announce(None)
+
+
+def measure(
+    case: Case,
+    timer: CpuTimer,
+    device: torch.device,
+    rates: dict[str, float],
+    timed: bool,
+    announce: Announce = lambda peer: None,
+) -> Record:
     """A workload's record. A call whose result is wrong is not timed."""
     contenders: list[Ours | Peer] = [case.ours, *case.variants, *case.peers]
     entries: list[Record] = [{"name": each.name, "peer": isinstance(each, Peer)} for each in contenders]
-    first_runs = [_first_run(each, timer, device, entry) for each, entry in zip(contenders, entries, strict=True)]
+    ran = list(_first_runs(contenders, entries, timer, device, announce))
     record: Record = {"calls": entries}
     if not timed:
         return record
-    calls = [call for call in first_runs if call]
-    live = [entry for entry, call in zip(entries, first_runs, strict=True) if call]
+    live, calls = [entry for entry, _ in ran], [call for _, call in ran]
     trials = [timer.trial(call) for call in calls]
     for entry, trial, us in zip(live, trials, timer.alternate(calls, trials), strict=True):
         entry.update(us=round(us, 2), host_us=round(trial.host_us, 1), scratch_bytes=trial.scratch_bytes)

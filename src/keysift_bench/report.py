@@ -9,6 +9,8 @@ from keysift_bench.launch import Record
 
 # Each column's title and width. The first and the last are text.
 _TIMES = {"workload": 44, "us": 9, "peer us": 9, "ratio": 6, "floor": 5, "scratch MiB": 11, "host us": 7, "beside": 0}
+_SUMMARY = {"operation": 19, "shapes": 6, "geometric mean": 14, "worst": 6, "at": 0}
+_SWEEP_NAME_WIDTH = 76
 _FIRST_CALLS = {"workload": 44, "first call s": 12, "cached s": 8, "notes": 0}
 
 
@@ -30,7 +32,8 @@ def _beside(call: Record) -> str:
     if "missing" in call or "error" in call:
         return f"{call['name']}: {'missing' if 'missing' in call else call['error'][:120]}"
     scratch = f", {call['scratch_bytes'] / 2**20:,.0f} MiB" if (call.get("scratch_bytes") or 0) >= 2**20 else ""
-    return f"{call['name']} {_us(call['us'])} us{scratch}" if "us" in call else f"{call['name']} ran"
+    outcome = f"{_us(call['us'])} us{scratch}" if "us" in call else "ran"
+    return f"{call['name']} {outcome}{', with ANOTHER RESULT' if call.get('disagrees') else ''}"
 
 
 def _cells(record: Record, timed: bool) -> list[str]:
@@ -49,6 +52,24 @@ def _cells(record: Record, timed: bool) -> list[str]:
     else:
         figures = [_number(ours.get(name), "{:.2f}") for name in ("first_call_s", "cached_first_call_s")]
     return [record["workload"], *figures, "; ".join(notes)]
+
+
+def _summary(operation: str, records: list[Record]) -> list[str]:
+    """A mean that leaves out a row or a peer flatters keysift, so those are counted."""
+    rated = [record for record in records if "ratio" in record]
+    worst = min(rated, key=lambda record: record["ratio"])
+    peers = [[call for call in record.get("calls", ()) if call["peer"]] for record in records]
+    gaps = {
+        "with no ratio": len(records) - len(rated),
+        "lacking a peer": sum(any("us" not in call for call in calls) for calls in peers),
+        "where a peer disagrees": sum(any("disagrees" in call for call in calls) for calls in peers),
+    }
+    notes = [
+        worst["workload"].removeprefix(f"{operation} "),
+        *(f"{count} {gap}" for gap, count in gaps.items() if count),
+    ]
+    mean = statistics.geometric_mean(record["ratio"] for record in rated)
+    return [operation, str(len(rated)), f"{mean:.2f}x", f"{worst['ratio']:.2f}x", "; ".join(notes)]
 
 
 def _setting(record: Record) -> str:
@@ -74,35 +95,46 @@ class Printer:
 
     def __init__(self) -> None:
         self._table: tuple[str, bool] | None = None
-        self._ratios: dict[str, list[float]] = defaultdict(list)
+        self._device: str | None = None
+        self._groups: dict[str, list[Record]] = defaultdict(list)
 
     def add(self, record: Record) -> None:
         if "device" in record:
-            self.finish()
-            return print_line(_setting(record))
+            if record["device"] != self._device:  # a worker that takes over goes on with the same table
+                self.finish()
+                print_line(_setting(record))
+            self._device = record["device"]
+            return
         calls = record.get("calls", ())
         timed = any("us" in call for call in calls) if calls and not failure(record) else None
         if timed is None:  # a failure fits either kind of table
             timed = self._table[1] if self._table else True
         columns = _TIMES if timed else _FIRST_CALLS
+        if record["suite"] == "sweep":
+            columns = columns | {"workload": _SWEEP_NAME_WIDTH}
         if self._table != (record["suite"], timed):
             self.finish()
             self._table = (record["suite"], timed)
             self._heading(record["suite"], columns)
         self._row(_cells(record, timed), columns)
-        if record.get("group") and "ratio" in record:
-            self._ratios[record["group"]].append(record["ratio"])
+        if record.get("group"):
+            self._groups[record["group"]].append(record)
 
     def finish(self) -> None:
+        groups = {group: [r["ratio"] for r in records if "ratio" in r] for group, records in self._groups.items()}
         means = [
             f"{group} {statistics.geometric_mean(ratios):.2f}x ({len(ratios)} workloads)"
-            for group, ratios in self._ratios.items()
+            for group, ratios in groups.items()
             if len(ratios) > 1
         ]
-        if means:
+        if self._table == ("sweep", True) and any(groups.values()):
+            self._heading("sweep, by operation", _SUMMARY)
+            for operation in filter(groups.get, groups):
+                self._row(_summary(operation, self._groups[operation]), _SUMMARY)
+        elif means:
             print_line(f"\nGeometric mean of the ratios: {'; '.join(means)}.")
         self._table = None
-        self._ratios.clear()
+        self._groups.clear()
 
     def _heading(self, suite: str, columns: dict[str, int]) -> None:
         print_line("")

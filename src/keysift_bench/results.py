@@ -15,14 +15,14 @@ def run(request: Request) -> Iterator[Record]:
 
     from keysift_bench.suites import workloads
 
-    chosen = [suite for suite, _ in workloads(request.suites, request.match, request.small)]
+    chosen = [suite for suite, _ in workloads(request.suites, request.match, request.small, request.seed)]
     if not chosen:
         raise CommandError(f"no workload's name contains {' or '.join(map(repr, request.match))}")
     if not request.small and not torch.cuda.device_count():
         raise CommandError("bench needs a CUDA GPU; --small runs tiny sizes on the CPU, and --from shows saved results")
     warm = len(chosen) - chosen.count("compile")  # that suite comes last
     parts = (
-        launch.records(request._replace(stop=warm)),
+        launch.records(request._replace(stop=warm, prebuild=not request.small)),
         launch.compile_records(request._replace(first=warm, stop=len(chosen))),
     )
     with progress() as bar:

@@ -15,10 +15,14 @@ class Ours(NamedTuple):
 
 
 class Peer(NamedTuple):
-    """What keysift is compared with. `prepare` does the imports and the set-up, and returns the call to time."""
+    """What keysift is compared with. `prepare` does the imports and the set-up, and returns the call to time.
+
+    `agrees` takes keysift's result and then the peer's, and says whether both did the same work.
+    """
 
     name: str
     prepare: Callable[[], Call]
+    agrees: Callable[[Any, Any], bool] | None = None
 
 
 class Work(NamedTuple):
@@ -46,12 +50,14 @@ class Workload(NamedTuple):
     build: Callable[[], Case]
     group: str | None = None  # a group's ratios are summed up as a geometric mean
     context: int | None = None  # its place on its group's chart
+    kind: str | None = None  # in the sweep, how its lengths were drawn
 
 
 class Sizes(NamedTuple):
-    """The real sizes or, when `small`, ones that a CPU runs in seconds."""
+    """The real sizes or, when `small`, ones that a CPU runs in seconds. `seed` chooses the sweep's."""
 
     small: bool = False
+    seed: int = 0
 
     def tokens(self, count: int) -> int:
         return max(count // 256 // 128, 1) * 128 if self.small else count

@@ -9,16 +9,19 @@ import typer
 from keysift.cli.files import expect_chart, expect_destination
 from keysift.cli.terminal import CommandError, JsonFlag, print_json
 
-_SUITES = "scan, topk, scores, select, hisa, qsa, gqa, dense, mla, invariant, llama, layer, compat, host or compile."
+_SUITES = (
+    "scan, topk, scores, select, hisa, qsa, gqa, dense, mla, invariant, llama, layer, compat, sweep, host or compile."
+)
 
 
 def bench(
     suites: Annotated[
-        list[str] | None, typer.Argument(help=f"{_SUITES} By default all but compile.", show_default=False)
+        list[str] | None, typer.Argument(help=f"{_SUITES} By default all but sweep and compile.", show_default=False)
     ] = None,
     match: Annotated[
         list[str] | None, typer.Option(help="Only workloads whose name contains this. It may be repeated.")
     ] = None,
+    seed: Annotated[int, typer.Option(min=0, help="The seed from which the sweep draws its shapes.")] = 0,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Append each result to this file.")] = None,
     saved: Annotated[Path | None, typer.Option("--from", help="Show saved results, and run nothing.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the results in this .png, .svg or .pdf file.")] = None,
@@ -43,7 +46,7 @@ def bench(
         output.open("a").close()
     elif output:
         expect_destination(output)
-    request = Request(suites or [], match or [], small, not check_only, timeout, peers)
+    request = Request(suites or [], match or [], small, not check_only, timeout, peers, seed)
     printer = report.MarkdownPrinter() if markdown else report.Printer()
     records = []
     for record in results.load(saved, suites or [], match or []) if saved else results.run(request):

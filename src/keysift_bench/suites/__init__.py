@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from keysift.cli.terminal import CommandError
-from keysift_bench.suites import adapters, attention, costs, host, layers, ranking, selection
+from keysift_bench.suites import adapters, attention, costs, host, layers, ranking, selection, sweep
 from keysift_bench.workload import Sizes, Workload
 
 SUITES = {
@@ -20,16 +20,18 @@ SUITES = {
     "llama": layers.llama,
     "layer": layers.layer,
     "compat": adapters.adapters,
+    "sweep": sweep.sweep,
     "host": host.host,
     "compile": costs.first_calls,
 }
+_ON_REQUEST = ("sweep", "compile")
 
 
-def workloads(suites: Sequence[str], match: Sequence[str], small: bool) -> list[tuple[str, Workload]]:
+def workloads(suites: Sequence[str], match: Sequence[str], small: bool, seed: int = 0) -> list[tuple[str, Workload]]:
     """The chosen workloads, each with its suite's name."""
     for suite in suites:
         if suite not in SUITES:
             raise CommandError(f"there is no suite {suite!r}; the suites are {', '.join(SUITES)}")
-    chosen = [suite for suite in SUITES if (suite in suites if suites else suite != "compile")]
-    every = [(suite, workload) for suite in chosen for workload in SUITES[suite](Sizes(small))]
+    chosen = [suite for suite in SUITES if (suite in suites if suites else suite not in _ON_REQUEST)]
+    every = [(suite, workload) for suite in chosen for workload in SUITES[suite](Sizes(small, seed))]
     return [(suite, each) for suite, each in every if any(text in each.name for text in match or [""])]

@@ -1,7 +1,9 @@
 """Sparse GQA, dense attention and sparse MLA."""
 
+import inspect
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +17,8 @@ from keysift_bench.suites.selection import QSA_BLOCK, decode, label, prefill
 from keysift_bench.workload import Call, Case, Ours, Peer, Sizes, Work, Workload, short
 
 LLAMA_PAGE = 128
+_HAS_PRECISION = "precision" in inspect.signature(keysift.sparse_attention).parameters
+FP8_PRODUCTS: dict[str, Any] = {"precision": "fp8"} if _HAS_PRECISION else {}
 
 
 def attend(q: Tensor, kv: KVCache, rows: Rows, indices: Tensor | None = None, gate: Tensor | None = None) -> Ours:
@@ -96,8 +100,7 @@ def llama_inputs(batch: Batch) -> tuple[Tensor, KVCache, Rows, Tensor]:
 
 
 def dense_peer(q: Tensor, rows: Rows, cache: Tensor) -> Peer:
-    assert rows.page_table is not None
-    return Peer("FlashInfer dense", partial(peers.flashinfer_decode, q, cache, rows.page_table))
+    return Peer("FlashInfer dense", partial(peers.flashinfer_decode, q, cache, rows))
 
 
 def dense_case(batch: Batch) -> Case:
@@ -133,12 +136,20 @@ def mla_inputs(batch: Batch, heads: int, k: int) -> tuple[Tensor, KVCache, Rows,
     return q, kv, rows, indices[:, None], slots[:, None], cache
 
 
+def sparse_mla_peers(q: Tensor, cache: Tensor, slots: Tensor) -> list[Peer]:
+    """`cache` is packed bf16, or pages of fp8 tokens."""
+    name = "FlashMLA" if q.shape[1] >= 64 else "FlashMLA, 64 heads"
+    found = [Peer(name, lambda: partial(peers.flash_mla(q, cache), slots), checks.same_attention)]
+    if cache.dtype == torch.uint8 and q.shape[1] == 8 and len(q) <= 64:
+        found.append(Peer("FlashInfer", partial(peers.flashinfer_mla, q, cache, slots), checks.same_attention))
+    return found
+
+
 def mla_case(batch: Batch, heads: int, k: int) -> Case:
     q, kv, rows, indices, slots, cache = mla_inputs(batch, heads, k)
-    peer = Peer("FlashMLA" if heads >= 64 else "FlashMLA, 64 heads", lambda: partial(peers.flash_mla(q, cache), slots))
     read = len(q) * k * MLA_TOKEN_BYTES if batch.paged else cache.nbytes
     work = Work(read, bf16_flops=2 * len(q) * heads * k * (2 * LATENT_DIM + ROPE_DIM))
-    return Case(attend(q, kv, rows, indices), [peer], work)
+    return Case(attend(q, kv, rows, indices), sparse_mla_peers(q, cache, slots), work)
 
 
 def mla(sizes: Sizes) -> Iterator[Workload]:

@@ -9,10 +9,10 @@ from torch import Tensor
 import keysift
 from keysift import KVCache, Rows
 from keysift.selection.mass import Blocks, heaviest
-from keysift_bench import checks, inputs, peers
+from keysift_bench import checks, inputs, peers, sglang
 from keysift_bench.inputs import LATENT_DIM, PAGE, ROPE_DIM, Batch, Indexer
 from keysift_bench.suites import selection
-from keysift_bench.suites.attention import attend, dense_peer, llama_inputs
+from keysift_bench.suites.attention import FP8_PRODUCTS, attend, dense_peer, llama_inputs
 from keysift_bench.workload import Call, Case, Ours, Peer, Sizes, Workload, short
 
 _LONGEST_DENSE_PREFILL = 131072  # at 1M it takes seconds a call
@@ -39,16 +39,37 @@ def _mla_case(index_heads: int, heads: int, sizes: Sizes, batch: Batch) -> Case:
     x, (kv, cache), k = inputs.fp8_indexer(batch, index_heads), inputs.latents(batch), sizes.budget(2048)
     q = inputs.normal(len(x.q), heads, LATENT_DIM + ROPE_DIM)
 
-    def stack() -> Call:
-        select, attention = peers.exact_pair(x, k, slots=batch.paged), peers.flash_mla(q, cache)
+    def stack(pair: Call) -> Call:
+        select, attention = pair(x, k, slots=batch.paged), peers.flash_mla(q, cache)
         return lambda: attention(select()[:, None])
 
     hisa = selection.hierarchical(x, k, sizes.budget(64))._replace(name="keysift HISA")
     return Case(
         _then_attend(selection.exact(x, k), q, kv, x.rows),
-        [Peer("DeepGEMM + FlashInfer + FlashMLA", stack)],
+        [Peer(f"{name} + FlashMLA", partial(stack, pair)) for name, pair in selection.PAIRS.items()],
         variants=[_then_attend(hisa, q, kv, x.rows), *_dense(batch, q, kv, x.rows)],
     )
+
+
+def _fp8_products_case(batch: Batch, k: int) -> Case:
+    """A V3.2 prefill, with both sides allowed to multiply in fp8."""
+    x, (kv, cache) = inputs.fp8_indexer(batch, 64), inputs.latents(batch)
+    q, selector = inputs.normal(len(x.q), 128, LATENT_DIM + ROPE_DIM), selection.exact(x, k)
+
+    def call() -> tuple[Tensor, Tensor]:
+        indices = selector.call()
+        return indices, keysift.sparse_attention(q, kv, x.rows, indices, **FP8_PRODUCTS)
+
+    def check(result: tuple[Tensor, Tensor]) -> None:
+        selector.check(result[0])
+        checks.attention(q, kv, x.rows, result[0], None, result[1], checks.FP8_TOLERANCE)
+
+    def stack(pair: Call) -> Call:
+        select, attention = pair(x, k), sglang.fp8_mla_prefill(q, cache)
+        return lambda: attention(select()[:, None])
+
+    stacks = [Peer(f"{name} + SGLang fp8", partial(stack, pair)) for name, pair in selection.PAIRS.items()]
+    return Case(Ours(call, check), stacks)
 
 
 def _qwen_case(sizes: Sizes, batch: Batch) -> Case:
@@ -74,6 +95,9 @@ def layer(sizes: Sizes) -> Iterator[Workload]:
                 count = batch.sequences * batch.rows
                 name, group = f"{model} {phase} {count}x{short(batch.context)}", f"{model} {phase}, {count} rows"
                 yield Workload(name, partial(case, sizes, batch), group, batch.context)
+    batch = selection.prefill(sizes, 131072)
+    name = f"V3.2 prefill {batch.rows}x{short(batch.context)}, fp8 products"
+    yield Workload(name, partial(_fp8_products_case, batch, sizes.budget(2048)))
 
 
 def _llama_case(batch: Batch, k: int, block_size: int, block_topk: int, *, patched: bool = False) -> Case:

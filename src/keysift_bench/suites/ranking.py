@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import keysift
-from keysift_bench import checks, peers
+from keysift_bench import checks, peers, sglang
 from keysift_bench.workload import Case, Ours, Peer, Sizes, Work, Workload, short
 
 _SHAPES = ((1, 131072), (32, 65536), (128, 131072), (4096, 8192), (4096, 32768), (4096, 131072))
@@ -42,16 +42,27 @@ def best_columns(scores: Tensor, lengths: Tensor, k: int) -> Ours:
     return Ours(call, partial(checks.topk, scores, lengths))
 
 
+def topk_peers(scores: Tensor, lengths: Tensor, k: int) -> list[Peer]:
+    calls = {"FlashInfer": partial(peers.flashinfer_topk, scores, lengths, k)}
+    if k <= sglang.MOST_K:
+        calls["FlashInfer deterministic"] = partial(calls["FlashInfer"], deterministic=True, tie_break=1)
+    if k <= sglang.MOST_K and scores.dtype == torch.float32:
+        few = len(scores) <= sglang.MOST_CLUSTERED_ROWS
+        calls["SGLang"] = partial(sglang.decode_topk if few else sglang.prefill_topk, lambda: scores, lengths, k)
+        calls["SGLang deterministic"] = partial(calls["SGLang"], mode=2)
+        if few:
+            calls["SGLang prefill"] = partial(sglang.prefill_topk, lambda: scores, lengths, k)
+    return [Peer(name, prepare, checks.same_selection) for name, prepare in calls.items()]
+
+
 def topk_case(rows: int, width: int, k: int, dtype: torch.dtype = torch.float32, longest: int | None = None) -> Case:
     """With `longest`, lengths are spread evenly up to that."""
     scores, lengths = torch.randn(rows, width, dtype=dtype), torch.full((rows,), width, dtype=torch.int32)
     if longest:
         lengths.random_(1, longest + 1)
-    flashinfer = partial(peers.flashinfer_topk, scores, lengths, k)
-    others = [
-        Peer("FlashInfer", flashinfer),
-        Peer("FlashInfer deterministic", partial(flashinfer, deterministic=True, tie_break=1)),
-    ]
+    others = topk_peers(scores, lengths, k)
+    if dtype == torch.bfloat16 and not longest:
+        others.append(Peer("DeepSelect", partial(sglang.deep_select, scores, k), checks.same_selection))
     if not longest:
         others.append(Peer("torch.topk", lambda: partial(scores.topk, k, sorted=False)))
     return Case(

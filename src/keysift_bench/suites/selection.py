@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 import keysift
-from keysift_bench import checks, inputs, peers
+from keysift_bench import checks, inputs, peers, sglang
 from keysift_bench.inputs import INDEX_DIM, Batch, Indexer
 from keysift_bench.workload import Case, Ours, Peer, Sizes, Work, Workload, short
 
 HISA_BLOCK, QSA_BLOCK = 128, 4
 _KEY_BYTES = INDEX_DIM + 4
+PAIRS = {"DeepGEMM + FlashInfer": peers.exact_pair, "DeepGEMM + SGLang": sglang.exact_pair}
 
 
 def prefill(sizes: Sizes, context: int, rows: int = 4096) -> Batch:
@@ -40,8 +41,9 @@ def _flat_work(x: Indexer, batch: Batch) -> Work:
     return Work(batch.sequences * batch.context * _KEY_BYTES, fp8_flops=_flops(x, int(x.rows.ends.sum())))
 
 
-def _pair(x: Indexer, k: int) -> Peer:
-    return Peer("DeepGEMM + FlashInfer", partial(peers.exact_pair, x, k))
+def pairs(x: Indexer, k: int, *, compared: bool = True) -> list[Peer]:
+    agrees = checks.same_selection if compared else None
+    return [Peer(name, partial(pair, x, k), agrees) for name, pair in PAIRS.items()]
 
 
 def all_scores(x: Indexer) -> Ours:
@@ -67,7 +69,8 @@ def select_case(batch: Batch, heads: int, k: int, *, rising: bool = False, alone
     x = inputs.fp8_indexer(batch, heads)
     if rising:
         inputs.make_rising(x, batch.context)
-    return Case(exact(x, k), [] if alone else [_pair(x, k)], _flat_work(x, batch))
+    others = [] if alone else pairs(x, k, compared=not rising)  # a plateau's ties may go any way
+    return Case(exact(x, k), others, _flat_work(x, batch))
 
 
 def _speculative_case(batch: Batch, k: int) -> Case:
@@ -79,7 +82,7 @@ def _mostly_empty_case(batch: Batch, length: int, k: int) -> Case:
     """As in a graph that was captured for the longest context."""
     x = inputs.fp8_indexer(batch, 64)
     x.rows.ends.fill_(length)
-    return Case(exact(x, k), [_pair(x, k)], _flat_work(x, batch._replace(context=length)))
+    return Case(exact(x, k), pairs(x, k), _flat_work(x, batch._replace(context=length)))
 
 
 def select(sizes: Sizes) -> Iterator[Workload]:
@@ -118,7 +121,7 @@ def hisa_case(batch: Batch, k: int, block_topk: int) -> Case:
     scored = batch.context // HISA_BLOCK + min(block_topk * HISA_BLOCK, batch.context)
     read = batch.sequences * scored if batch.paged else batch.context
     work = Work(read * _KEY_BYTES, fp8_flops=_flops(x, len(x.q) * scored))
-    return Case(hierarchical(x, k, block_topk), [_pair(x, k)], work)
+    return Case(hierarchical(x, k, block_topk), pairs(x, k, compared=False), work)
 
 
 def hisa(sizes: Sizes) -> Iterator[Workload]:
