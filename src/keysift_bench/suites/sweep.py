@@ -152,7 +152,8 @@ def _sparse_prefill_case(shape: Shape, heads: int, dtype: str, k: int, fp8_produ
     ours, flops = attention.attend(q, kv, rows, indices), _mla_flops(heads, indices.numel())
     if not fp8_products:
         return Case(ours, attention.sparse_mla_peers(q, _packed_bf16(kv), slots), Work(bf16_flops=flops))
-    ours = Ours(partial(ours.call, **attention.FP8_PRODUCTS), partial(ours.check, tolerance=checks.FP8_TOLERANCE))
+    check = partial(checks.attention, q, kv, rows, indices, None, tolerance=checks.FP8_TOLERANCE)
+    ours = Ours(partial(ours.call, **attention.FP8_PRODUCTS), check)
     agrees = partial(checks.same_attention, tolerance=checks.FP8_TOLERANCE)
     peer = Peer("SGLang fp8", lambda: partial(sglang.fp8_mla_prefill(q, _packed_bf16(kv)), slots), agrees)
     return Case(ours, [peer], Work(fp8_flops=flops))
