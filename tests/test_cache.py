@@ -1,6 +1,7 @@
 """`PagedCache` against plain lists."""
 
 import weakref
+from collections import Counter
 
 import pytest
 import torch
@@ -12,14 +13,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import keysift
 from hf.ambient import every_state
 from keysift import KVCache, PagedCache
-from test_examples import python_blocks
 
 
 def stored(cache, name, sequence, block_size=1):
-    """The first value of each of a sequence's entries."""
+    """The first value of each of a sequence's entries, but for those on absent pages."""
     table = cache.rows([sequence], 0).page_table[0]
     last = torch.arange(cache.length(sequence) // block_size) * block_size + block_size - 1
+    last = last[table[last // cache.page_size] >= 0]
     return cache[name].dequantize()[table[last // cache.page_size], last % cache.page_size // block_size, 0, 0].tolist()
+
+
+def assert_same_rows(rows, expected):
+    """`rows` may go on with empty rows and absent pages."""
+    count, pad = len(expected.ends), torch.nn.functional.pad
+    assert torch.equal(rows.ends, pad(expected.ends, (0, len(rows.ends) - count)))
+    assert torch.equal(rows.sequences[:count], expected.sequences)
+    (lines, width), table = rows.page_table.shape, expected.page_table
+    assert torch.equal(rows.page_table, pad(table, (0, width - table.shape[1], 0, lines - len(table)), value=-1))
 
 
 class Machine(RuleBasedStateMachine):
@@ -32,6 +42,11 @@ class Machine(RuleBasedStateMachine):
         self.cache.add_store("scaled", 1, 2, torch.float8_e4m3fn)
         self.cache.add_store("pooled", 1, 2, torch.float32, block_size=block_size)
         self.lists = {self.cache.add(): []}
+        self.gone = Counter()  # the tokens of each sequence whose pages were given back
+        self.static = self.cache.static_rows(300, 300)
+
+    def pick_length(self, data, sequence):
+        return data.draw(st.just(0) | st.integers(self.gone[sequence], len(self.lists[sequence])))
 
     def pick(self, data):
         return data.draw(st.sampled_from(sorted(self.lists)))
@@ -40,8 +55,8 @@ class Machine(RuleBasedStateMachine):
     def add(self):
         self.lists[self.cache.add()] = []
 
-    @rule(data=st.data())
-    def extend(self, data):
+    @rule(data=st.data(), static=st.booleans())
+    def extend(self, data, static):
         sequences = data.draw(st.lists(st.sampled_from(sorted(self.lists)), unique=True, min_size=1))
         counts = [data.draw(st.integers(0, 9)) for _ in sequences]
         free, needed = self.cache.free_pages, self.cache.pages_needed(sequences, counts)
@@ -50,12 +65,14 @@ class Machine(RuleBasedStateMachine):
                 self.cache.extend(sequences, counts)
             assert self.cache.free_pages == free
             return
-        rows = self.cache.extend(sequences, counts)
+        rows = self.cache.extend(sequences, counts, out=self.static if static else None)
         assert self.cache.free_pages == free - needed
+        assert_same_rows(rows, self.cache.rows(sequences, counts))
         values = torch.arange(self.tokens, self.tokens + sum(counts)).float()
+        padded = torch.nn.functional.pad(values, (0, len(rows.ends) - len(values)), value=torch.nan)
         self.tokens += sum(counts)
         for name in ("plain", "scaled"):
-            keysift.append(self.cache[name], values[:, None, None].repeat(1, 1, 2), rows)
+            keysift.append(self.cache[name], padded[:, None, None].repeat(1, 1, 2), rows)
         keysift.pool_keys(self.cache["plain"], rows, block_size=self.block_size, out=self.cache["pooled"])
         for sequence, part in zip(sequences, values.split(counts), strict=True):
             self.lists[sequence] += part.tolist()
@@ -63,16 +80,25 @@ class Machine(RuleBasedStateMachine):
     @rule(data=st.data(), whole=st.booleans())
     def fork(self, data, whole):
         source, free = self.pick(data), self.cache.free_pages
-        length = None if whole else data.draw(st.integers(0, len(self.lists[source])))
-        self.lists[self.cache.fork(source, length)] = self.lists[source][:length]
+        length = None if whole else self.pick_length(data, source)
+        fork = self.cache.fork(source, length)
+        self.lists[fork], self.gone[fork] = self.lists[source][:length], self.gone[source] * (length != 0)
         assert self.cache.free_pages == free
 
     @rule(data=st.data())
     def truncate(self, data):
         sequence = self.pick(data)
-        length = data.draw(st.integers(0, len(self.lists[sequence])))
+        length = self.pick_length(data, sequence)
         self.cache.truncate(sequence, length)
         del self.lists[sequence][length:]
+        self.gone[sequence] *= length != 0
+
+    @rule(data=st.data())
+    def free_before(self, data):
+        sequence = self.pick(data)
+        position = data.draw(st.integers(0, len(self.lists[sequence])))
+        self.cache.free_before(sequence, position)
+        self.gone[sequence] = max(self.gone[sequence], position - position % self.cache.page_size)
 
     @precondition(lambda self: len(self.lists) > 1)
     @rule(data=st.data())
@@ -88,16 +114,20 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def holds_the_lists(self):
         for sequence, values in self.lists.items():
-            assert stored(self.cache, "plain", sequence) == values
-            assert stored(self.cache, "scaled", sequence) == pytest.approx(values)
-            blocks = zip(*[iter(values)] * self.block_size, strict=False)
-            assert stored(self.cache, "pooled", sequence, self.block_size) == [sum(x) / len(x) for x in blocks]
+            gone, size = self.gone[sequence], self.block_size
+            assert stored(self.cache, "plain", sequence) == values[gone:]
+            assert stored(self.cache, "scaled", sequence) == pytest.approx(values[gone:])
+            means = [sum(x) / size for x in zip(*[iter(values)] * size, strict=False)]
+            pooled = stored(self.cache, "pooled", sequence, size)
+            straddles = gone % size > 0  # such a block's mean depends on when its first pages went
+            assert pooled[straddles:] == means[gone // size + straddles :]
 
     @invariant()
     def loses_no_page(self):
         table = self.cache.rows(list(self.lists), 0).page_table
         assert len(table[table >= 0].unique()) + self.cache.free_pages == self.cache.num_pages
-        assert (table >= 0).sum(1).tolist() == [-(-len(x) // self.cache.page_size) for x in self.lists.values()]
+        held = [-((self.gone[sequence] - len(x)) // self.cache.page_size) for sequence, x in self.lists.items()]
+        assert (table >= 0).sum(1).tolist() == held
 
 
 TestAgainstLists = Machine.TestCase
@@ -139,12 +169,13 @@ def test_a_cache_filled_under_any_defaults_continues_outside_them(state):
         cache = PagedCache(1, 4)
         cache.add_store("k", 1, 2, torch.int8)
         cache.grow(2)
+        fixed = cache.static_rows(1, 4)
         sequence = cache.add()
         keysift.append(cache["k"], x, cache.extend([sequence], 3))
         inside = cache.fork(sequence)
-        keysift.append(cache["k"], x[:1] * 2, cache.extend([inside]))
+        keysift.append(cache["k"], x[:1] * 2, cache.extend([inside], out=fixed))
     outside = cache.fork(sequence)
-    keysift.append(cache["k"], -x[:1], cache.extend([outside]))
+    keysift.append(cache["k"], -x[:1], cache.extend([outside], out=fixed))
     assert [stored(cache, "k", fork) for fork in (inside, outside)] == [[127, 127, 127, 254], [127, 127, 127, -127]]
 
 
@@ -235,12 +266,10 @@ def test_a_store_that_was_looked_up_before_a_failed_grow_is_still_the_caches():
 
 
 @pytest.mark.large
-def test_the_graph_recipe_gives_the_results_of_plain_calls(device):
-    names = {}
-    exec(python_blocks("docs/cache.md")[1], names)
-    graph_rows, refill, cache = names["graph_rows"], names["refill"], PagedCache(40, 16, device=device)
+def test_a_graph_over_static_rows_gives_the_results_of_plain_calls(device):
+    cache = PagedCache(40, 16, device=device)
     kv = KVCache(cache.add_store("kv", 1, 64, torch.float16))
-    fixed, x = graph_rows(cache, 4, 300), torch.zeros(4, 1, 64, dtype=torch.float16, device=device)
+    fixed, x = cache.static_rows(4, 300), torch.zeros(4, 1, 64, dtype=torch.float16, device=device)
     out = torch.zeros_like(x)
 
     def attend(q, rows, out=None):
@@ -267,13 +296,87 @@ def test_the_graph_recipe_gives_the_results_of_plain_calls(device):
         keysift.append(kv.k, x.normal_()[:count], rows)
         expected, written = attend(x[:count], rows), kv.k.data.clone()
         keysift.append(kv.k, -x[:count], rows)  # for the step to overwrite
-        refill(fixed, rows)
+        assert cache.rows(sequences, counts, out=fixed) is fixed
         step()
         assert torch.equal(kv.k.data, written)
         torch.testing.assert_close(out[:count], expected)
         assert not out[count:].any()
-    with pytest.raises(ValueError, match="do not fit"):
-        refill(graph_rows(cache, 4, 258), cache.rows([long]))
+
+
+@pytest.mark.gpu
+def test_refills_that_queue_behind_a_busy_gpu_each_arrive_whole(device):
+    cache = PagedCache(600, 1, device=device)
+    sequences, fixed = [cache.add(), cache.add()], cache.static_rows(2, 1 << 17)
+    seen = torch.zeros(300, 4, dtype=torch.int32, device=device)
+    torch.cuda._sleep(1 << 29)
+    for step, record in enumerate(seen):
+        cache.extend(sequences, out=fixed)
+        torch.cat([fixed.ends, fixed.page_table[:, step]], out=record)
+    assert seen.tolist() == [[step + 1, step + 1, 2 * step, 2 * step + 1] for step in range(300)]
+
+
+@pytest.mark.gpu
+def test_a_refill_cannot_be_captured(device):
+    cache = PagedCache(1, device=device)
+    sequence, fixed = cache.add(), cache.static_rows(1, 64)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        fixed.ends.zero_()  # an empty graph warns
+        with pytest.raises(RuntimeError, match="before each replay"):
+            cache.extend([sequence], out=fixed)
+    assert cache.length(sequence) == 0
+
+
+def test_a_step_that_takes_no_page_copies_no_table():
+    class Copies(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.aten.copy_.default:
+                sizes.append(args[0].numel())
+            return function(*args, **kwargs or {})
+
+    cache, sizes = PagedCache(4096), []
+    sequences, fixed = [cache.add(), cache.add()], cache.static_rows(2, 1 << 17)
+    cache.extend(sequences, 100_000)
+    cache.rows(sequences, out=fixed)
+    with Copies():
+        cache.extend(sequences, out=fixed)
+        cache.truncate(sequences[0], 100_000)
+        cache.extend(sequences, out=fixed)
+    assert sizes == [4, 4]
+    assert_same_rows(fixed, cache.rows(sequences))
+
+
+@pytest.mark.parametrize(
+    ("sequences", "counts", "message"),
+    [
+        ([0], 3, "would have 9 tokens, and its max_length is 8"),
+        ([0, 1], [1, 2], "there are 3"),
+        ([0, 1, 2], 0, "3 seq"),
+    ],
+)
+def test_rows_that_do_not_fit_change_nothing(sequences, counts, message):
+    cache = forked_cache()
+    cache.add()
+    fixed = cache.rows([1], 2, out=cache.static_rows(2, 8))
+    before = facts(cache)
+    with pytest.raises(ValueError, match=f"do not fit.*{message}"):
+        cache.extend(sequences, counts, out=fixed)
+    assert facts(cache) == before
+    assert_same_rows(fixed, cache.rows([1], 2))
+
+
+def test_a_window_needs_only_its_own_pages():
+    cache = PagedCache(3, 4)
+    cache.add_store("k", 1, 2, torch.float32)
+    sequence = cache.add()
+    for position in range(50):
+        cache.free_before(sequence, max(position - 7, 0))
+        keysift.append(cache["k"], torch.full((1, 1, 2), float(position)), cache.extend([sequence]))
+    assert stored(cache, "k", sequence) == list(range(40, 50))
+    for cut in (cache.truncate, cache.fork):
+        with pytest.raises(ValueError, match="length is 39; free_before gave back the sequence's first 40 tokens"):
+            cut(sequence, 39)
+    cache.free(sequence)
+    assert cache.free_pages == 3
 
 
 def test_stores_take_their_formats():
@@ -301,6 +404,13 @@ def test_stores_take_their_formats():
         (lambda cache: cache.truncate(0, 6), ValueError, "length is 6"),
         (lambda cache: cache.fork(0, 6), ValueError, "length is 6"),
         (lambda cache: cache.free(1), ValueError, "not been freed"),
+        (lambda cache: cache.free_before(0, 6), ValueError, "position is 6"),
+        (lambda cache: cache.static_rows(0, 8), ValueError, "num_rows is 0"),
+        (lambda cache: cache.static_rows(2, 1 << 30), ValueError, "num_rows is 2; it must be from 1 to 1"),
+        (lambda cache: cache.static_rows(1, 0), ValueError, "max_length is 0"),
+        (lambda cache: cache.extend([0], out=cache.rows([0])), TypeError, "must be rows from static_rows"),
+        (lambda cache: cache.extend([0], out=PagedCache(0).static_rows(1, 8)), ValueError, "pages of 64 tokens"),
+        (lambda cache: cache.rows([0], device="cpu", out=cache.static_rows(1, 8)), ValueError, "both given"),
         (lambda cache: cache.grow(-1), ValueError, "pages is -1"),
         (lambda cache: cache.add_store("k", 1, 8, torch.int8), ValueError, "already"),
         (lambda cache: cache.add_store("v", 1, 8, torch.int64), TypeError, "dtype"),

@@ -1,13 +1,13 @@
-"""A page allocator and the stores that it serves, for users with no engine of their own."""
+"""The page allocator."""
 
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from keysift.arguments import MAX_LENGTH, expect_int
+from keysift.cache.tables import EMPTY, Batch, Held, StaticRows, new_rows
 from keysift.quant.api import quantize
 from keysift.rows import Rows
 from keysift.store import Store
@@ -15,17 +15,6 @@ from keysift.store import Store
 MAX_PAGES = 1 << 26
 MAX_PAGE_SIZE = 1 << 16
 MAX_VECTOR = 1 << 14
-
-# Tables widen in steps of this many pages, so that compiled code seldom meets a new shape.
-_TABLE_ALIGNMENT = 16
-
-
-class _Sequence(NamedTuple):
-    pages: np.ndarray  # replaced and never changed in place, as forks share it
-    length: int
-
-
-_Batch = dict[int, tuple[_Sequence, int]]  # by id: the sequence, and its count of rows
 
 
 def _tensors(store: Store) -> list[torch.Tensor]:
@@ -50,7 +39,7 @@ class PagedCache:
         self.page_size = page_size
         self.device = torch.device(device)
         self._stores: dict[Hashable, Store] = {}
-        self._sequences: dict[int, _Sequence] = {}
+        self._sequences: dict[int, Held] = {}
         self._next_id = 0
         self._owners = np.zeros(num_pages, np.int32)  # how many sequences hold each page
         self._free = list(range(num_pages - 1, -1, -1))
@@ -123,16 +112,14 @@ class PagedCache:
 
     def add(self) -> int:
         """Starts an empty sequence and returns its id. Ids are never reused."""
-        return self._register(_Sequence(np.empty(0, np.int32), 0))
+        return self._register(EMPTY)
 
     def fork(self, sequence: int, length: int | None = None) -> int:
         """Starts a sequence with the first `length` tokens of another, by default all. It takes no free page."""
         source = self._find(sequence)
-        length = source.length if length is None else length
-        expect_int("length", length, 0, source.length)
-        pages = source.pages[: self._pages_for(length)]
-        self._owners[pages] += 1
-        return self._register(_Sequence(pages, length))
+        kept = self._prefix(source, source.length if length is None else length)
+        self._owners[kept.pages[kept.freed :]] += 1
+        return self._register(kept)
 
     def length(self, sequence: int) -> int:
         return self._find(sequence).length
@@ -140,11 +127,23 @@ class PagedCache:
     def truncate(self, sequence: int, length: int) -> None:
         """Keeps the first `length` tokens."""
         found = self._find(sequence)
-        expect_int("length", length, 0, found.length)
-        kept, dropped = np.split(found.pages, [self._pages_for(length)])
-        self._free.extend(dropped[self._owners[dropped] == 1][::-1].tolist())
-        self._owners[dropped] -= 1
-        self._sequences[sequence] = _Sequence(kept, length)
+        kept = self._prefix(found, length)
+        self._release(found.pages[max(len(kept.pages), found.freed) :])
+        self._sequences[sequence] = kept
+
+    def free_before(self, sequence: int, position: int) -> None:
+        """Gives back the pages that lie wholly before `position`, as a sliding window may. Tokens keep their positions.
+
+        Those pages become absent in the sequence's table, and free once no fork holds them.
+        """
+        found = self._find(sequence)
+        expect_int("position", position, 0, found.length)
+        freed = position // self.page_size
+        if freed > found.freed:
+            pages = found.pages.copy()
+            pages[:freed] = -1
+            self._release(found.pages[found.freed : freed])
+            self._sequences[sequence] = Held(pages, found.length, freed)
 
     def free(self, sequence: int) -> None:
         """Ends a sequence. Pages that no other sequence shares become free."""
@@ -155,10 +154,26 @@ class PagedCache:
         """How many free pages `extend` would take."""
         return self._plan(self._batch(sequences, counts))[0]
 
-    def extend(self, sequences: Sequence[int], counts: int | Sequence[int] = 1) -> Rows:
+    def static_rows(
+        self, num_rows: int, max_length: int, *, max_query_length: int = 1, device: torch.device | str | None = None
+    ) -> Rows:
+        """Empty rows whose tensors keep their addresses, for a CUDA graph. `extend` and `rows` refill them as `out`.
+
+        Args:
+            num_rows: the most tokens in a step.
+            max_length: the most tokens in a sequence.
+            max_query_length: as in `Rows`. It only steers the choice of kernel.
+        """
+        device = self.device if device is None else device
+        return StaticRows(num_rows, max_length, self.page_size, max_query_length, device)
+
+    def extend(self, sequences: Sequence[int], counts: int | Sequence[int] = 1, *, out: Rows | None = None) -> Rows:
         """Makes room for `counts` more tokens in each sequence, and returns their rows, to `append` and attend with.
 
         With too few free pages it raises `MemoryError` and changes nothing.
+
+        Args:
+            out: rows from `static_rows`, to refill and return. Those left over become empty.
         """
         batch = self._batch(sequences, counts)
         needed, copiers = self._plan(batch)
@@ -170,69 +185,92 @@ class PagedCache:
         taken = self._free[: -needed - 1 : -1]
         shared = [int(batch[sequence][0].pages[-1]) for sequence in copiers]
         copies, unused = dict(zip(copiers, taken, strict=False)), iter(taken[len(copiers) :])
-        for sequence, ((pages, length), count) in batch.items():
+        for sequence, ((pages, length, freed), count) in batch.items():
             if sequence in copies:
                 pages = np.append(pages[:-1], np.int32(copies[sequence]))
             if missing := self._pages_for(length + count) - len(pages):
                 pages = np.append(pages, np.fromiter(unused, np.int32, missing))
-            batch[sequence] = _Sequence(pages, length + count), count
-        rows = self._rows(batch, self.device)
+            batch[sequence] = Held(pages, length + count, freed), count
+        static = None if out is None else self._fitting(out, batch)
         self._copy_pages(shared, taken[: len(shared)])
+        rows = self._rows(batch, self.device, static)
 
         # All that allocates on a device is done, and has written only to free pages.
-        del self._free[self.free_pages - needed :]
-        self._owners[taken] = 1
+        if needed:
+            del self._free[-needed:]
+            self._owners[taken] = 1
         for page in shared:
             self._owners[page] -= 1
-        self._sequences.update({sequence: found for sequence, (found, _) in batch.items()})
+        for sequence, (held, _) in batch.items():
+            self._sequences[sequence] = held
         return rows
 
     def rows(
-        self, sequences: Sequence[int], counts: int | Sequence[int] = 1, *, device: torch.device | str | None = None
+        self,
+        sequences: Sequence[int],
+        counts: int | Sequence[int] = 1,
+        *,
+        device: torch.device | str | None = None,
+        out: Rows | None = None,
     ) -> Rows:
-        """Causal rows for the last `counts` tokens of each sequence, in order. They hold until a sequence changes."""
-        return self._rows(self._batch(sequences, counts), self.device if device is None else device)
+        """Causal rows for the last `counts` tokens of each sequence, in order. They hold until a sequence changes.
+
+        Args:
+            out: as in `extend`.
+        """
+        if device is not None and out is not None:
+            raise ValueError("device and out are both given; out stays on its own device, so pass only one")
+        batch = self._batch(sequences, counts)
+        for sequence, (held, count) in batch.items():
+            expect_int(f"the count of sequence {sequence}", count, 0, held.length)
+        static = None if out is None else self._fitting(out, batch)
+        return self._rows(batch, self.device if device is None else device, static)
 
     def __repr__(self) -> str:
         pages = f"{self.free_pages} of {self.num_pages} pages of {self.page_size} free"
         return f"PagedCache({len(self._stores)} stores, {len(self._sequences)} sequences, {pages})"
 
-    def _rows(self, batch: _Batch, device: torch.device | str) -> Rows:
-        longest = max([found.length for found, _ in batch.values()], default=0)
-        width = (self._pages_for(longest) // _TABLE_ALIGNMENT + 1) * _TABLE_ALIGNMENT
-        table = np.full((len(batch), width), -1, np.int32)
-        ends = [np.empty(0, np.int32)]
-        for index, (sequence, (found, count)) in enumerate(batch.items()):
-            expect_int(f"the count of sequence {sequence}", count, 0, found.length)
-            table[index, : len(found.pages)] = found.pages
-            ends.append(np.arange(found.length - count + 1, found.length + 1, dtype=np.int32))
-        sizes = [count for _, count in batch.values()]
+    def _fitting(self, out: Rows, batch: Batch) -> StaticRows:
+        if not isinstance(out, StaticRows):
+            raise TypeError(f"out is a {type(out).__name__}; it must be rows from static_rows")
+        out.expect_room(batch, self.page_size)
+        return out
 
-        def upload(array: np.ndarray) -> torch.Tensor:
-            return torch.from_numpy(array).to(device, non_blocking=True)
+    def _rows(self, batch: Batch, device: torch.device | str, out: StaticRows | None) -> Rows:
+        if out is None:
+            return new_rows(batch, device)
+        out.refill(batch)
+        return out
 
-        return Rows(
-            upload(np.concatenate(ends)),
-            sequences=upload(np.arange(len(batch), dtype=np.int32).repeat(sizes)),
-            page_table=upload(table),
-            max_length=longest,
-            max_query_length=max(sizes, default=0),
-        )
+    def _prefix(self, held: Held, length: int) -> Held:
+        expect_int("length", length, 0, held.length)
+        if 0 < length < held.freed * self.page_size:
+            raise ValueError(
+                f"length is {length}; free_before gave back the sequence's first {held.freed * self.page_size} tokens, "
+                "so it must be at least that, or 0"
+            )
+        count = self._pages_for(length)
+        pages = held.pages if count == len(held.pages) else held.pages[:count]  # static rows resend any new array
+        return Held(pages, length, min(held.freed, count))
+
+    def _release(self, pages: np.ndarray) -> None:
+        self._free.extend(pages[self._owners[pages] == 1][::-1].tolist())
+        self._owners[pages] -= 1
 
     def _pages_for(self, length: int) -> int:
         return -(-length // self.page_size)
 
-    def _register(self, sequence: _Sequence) -> int:
+    def _register(self, sequence: Held) -> int:
         self._sequences[self._next_id] = sequence
         self._next_id += 1
         return self._next_id - 1
 
-    def _find(self, sequence: int) -> _Sequence:
+    def _find(self, sequence: int) -> Held:
         if sequence not in self._sequences:
             raise ValueError(f"sequence is {sequence!r}; it must be an id from add or fork that has not been freed")
         return self._sequences[sequence]
 
-    def _batch(self, sequences: Sequence[int], counts: int | Sequence[int]) -> _Batch:
+    def _batch(self, sequences: Sequence[int], counts: int | Sequence[int]) -> Batch:
         if not isinstance(sequences, Sequence):
             raise TypeError(f"sequences is a {type(sequences).__name__}; it must be a list of ids")
         if len(set(sequences)) < len(sequences):
@@ -245,7 +283,7 @@ class PagedCache:
         expect_int("the sum of counts", sum(counts), 0, MAX_LENGTH)
         return {sequence: (self._find(sequence), count) for sequence, count in zip(sequences, counts, strict=True)}
 
-    def _plan(self, batch: _Batch) -> tuple[int, list[int]]:
+    def _plan(self, batch: Batch) -> tuple[int, list[int]]:
         """The pages to take, and the sequences that would otherwise write into a page that another holds."""
         needed, copiers, owners = 0, [], dict[int, int]()
         for sequence, (found, count) in batch.items():
