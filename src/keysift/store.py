@@ -57,6 +57,16 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.as_strided(tensor.shape, (*tensor.stride()[:-1], 1)).view(torch.uint8)
 
 
+def _pickled(tensor: Tensor) -> tuple[Any, ...]:
+    """As a view of bytes, since `torch.save` refuses views of one buffer that differ in dtype."""
+    memory = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+    return memory, tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+
+
+def _unpickled(memory: Tensor, dtype: torch.dtype, *layout: Any) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=memory.device).set_(memory.untyped_storage(), *layout)
+
+
 def expect_token_shape(name: str, data: Tensor | Buffer) -> None:
     if data.ndim not in (3, 4) or 0 in data.shape[1:]:
         raise ValueError(
@@ -121,6 +131,13 @@ class Store:
         """The float32 values that the store stands for, shaped like `data`."""
         return dequantize(self.data, self.scale)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: _pickled(tensor) for name, tensor in self._tokens._asdict().items() if tensor is not None}
+
+    @torch.inference_mode(False)  # so that the copy can be written both inside and outside that mode
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Store.__init__(self, **{name: _unpickled(*view) for name, view in state.items()})
+
     def __repr__(self) -> str:
         return f"Store({list(self.data.shape)}, {self.data.dtype}, scales_per_vector={self.format.groups})"
 
@@ -159,6 +176,9 @@ class KVCache:
 
     def __repr__(self) -> str:
         return f"KVCache(k={self.k}, v={self.v}, rope={self.rope})"
+
+
+torch.serialization.add_safe_globals([Store, KVCache])
 
 
 class KVTokens(NamedTuple):

@@ -2,18 +2,19 @@
 
 import weakref
 from collections.abc import Hashable, Sequence
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from keysift.arguments import MAX_LENGTH, expect_int
-from keysift.cache.tables import EMPTY, Batch, Held, StaticRows, new_rows
+from keysift.cache.file import FilePath, reading, write
+from keysift.cache.snapshot import FORMAT, Snapshot, pack, unpack
+from keysift.cache.tables import EMPTY, MAX_PAGE_SIZE, MAX_PAGES, Batch, Held, StaticRows, new_rows
 from keysift.quant.api import quantize
 from keysift.rows import Rows
 from keysift.store import Store
 
-MAX_PAGES = 1 << 26
-MAX_PAGE_SIZE = 1 << 16
 MAX_VECTOR = 1 << 14
 
 
@@ -24,7 +25,7 @@ def _tensors(store: Store) -> list[torch.Tensor]:
 class PagedCache:
     """Sequences of tokens in pages that forks share, and any number of stores under their one page table.
 
-    The bookkeeping is on the host, so no method reads from a GPU. One thread at a time may use it. A method that
+    The bookkeeping is on the host, so only `save` reads from a GPU. One thread at a time may use it. A method that
     raises, even for lack of memory, changes nothing.
 
     Args:
@@ -226,6 +227,49 @@ class PagedCache:
         static = None if out is None else self._fitting(out, batch)
         return self._rows(batch, self.device if device is None else device, static)
 
+    def save(self, path: FilePath) -> None:
+        """Replaces `path`, whole or not at all, with a safetensors file of the sequences and their pages."""
+        write(path, FORMAT, *pack(self._snapshot()))
+
+    @classmethod
+    def load(cls, path: FilePath, *, device: torch.device | str | None = None, num_pages: int | None = None) -> Self:
+        """The cache that `save` wrote. A file that is damaged, or of another kind, raises `ValueError`.
+
+        Args:
+            device: for the cache and all its stores. By default each goes where it was.
+            num_pages: by default as many as were in the saved cache, and then each page keeps its id.
+        """
+        if num_pages is not None:
+            expect_int("num_pages", num_pages, 0, MAX_PAGES)
+        with reading(path, FORMAT) as file:
+            return cls._from_snapshot(unpack(file, file.contents, device=device, num_pages=num_pages))
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self.num_pages, self.page_size, self.device, self._next_id, self._sequences, self._stores)
+
+    @classmethod
+    def _from_snapshot(cls, snapshot: Snapshot) -> Self:
+        cache = cls(0, snapshot.page_size, device=snapshot.device)
+        cache._stores, cache._sequences, cache._next_id = snapshot.stores, snapshot.sequences, snapshot.next_id
+        cache._owners = np.bincount(snapshot.held_pages(), minlength=snapshot.num_pages).astype(np.int32)
+        cache._free = np.flatnonzero(cache._owners == 0)[::-1].tolist()
+        return cache
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only what `torch.load` accepts by default. The device goes as a tensor, which `map_location` moves."""
+        return self.__dict__ | {
+            "device": torch.empty(0, device=self.device),
+            "_owners": self._owners.tolist(),
+            "_sequences": {id_: (held.pages.tolist(), *held[1:]) for id_, held in self._sequences.items()},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self.device, self._owners = state["device"].device, np.array(state["_owners"], np.int32)
+        self._sequences = {
+            id_: Held(np.array(pages, np.int32), *rest) for id_, (pages, *rest) in state["_sequences"].items()
+        }
+
     def __repr__(self) -> str:
         pages = f"{self.free_pages} of {self.num_pages} pages of {self.page_size} free"
         return f"PagedCache({len(self._stores)} stores, {len(self._sequences)} sequences, {pages})"
@@ -305,6 +349,9 @@ class PagedCache:
         for tensor in tensors:
             source, target = on_device[tensor.device]
             tensor[target] = tensor[source]
+
+
+torch.serialization.add_safe_globals([PagedCache])
 
 
 @torch.inference_mode(False)  # so that a store can be written both inside and outside that mode

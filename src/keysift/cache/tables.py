@@ -8,6 +8,8 @@ import torch
 from keysift.arguments import MAX_LENGTH, expect_int
 from keysift.rows import Rows
 
+MAX_PAGES = 1 << 26
+MAX_PAGE_SIZE = 1 << 16
 MAX_TABLE_ENTRIES = 1 << 28
 
 # Tables widen in steps of this many pages, so that compiled code seldom meets a new shape.

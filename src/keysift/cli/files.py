@@ -1,12 +1,12 @@
 """Reading the user's text, and writing files whole or not at all."""
 
-import contextlib
 import importlib.util
 import tempfile
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from keysift.cli.terminal import CommandError
+from keysift import atomic
+from keysift.cli.terminal import CommandError, describe
 
 
 def read_text(path: Path, most: int | None = None) -> str:
@@ -21,28 +21,20 @@ def read_text(path: Path, most: int | None = None) -> str:
 
 def expect_destination(path: Path) -> None:
     """Refuses a path that cannot be written, before the work that would fill it."""
-    if path.exists() and not path.is_file():
-        raise CommandError(f"{path} exists and is not a regular file")
-    if not path.parent.is_dir():
-        raise CommandError(f"{path} cannot be written: there is no folder {path.parent}")
+    try:
+        atomic.expect_replaceable(path)
+    except OSError as error:
+        raise CommandError(describe(error)) from None
     try:  # permission bits say nothing of mounts, quotas or root
         tempfile.TemporaryDirectory(prefix=".keysift-", dir=path.resolve().parent).cleanup()
     except OSError as error:
         raise CommandError(f"{path} cannot be written: {error.strerror}") from None
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path) -> AbstractContextManager[Path]:
     """A temporary path, which becomes `path` if the block ends without an error."""
     expect_destination(path)
-    path = path.resolve()
-    with tempfile.TemporaryDirectory(prefix=".keysift-", dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.touch()
-        mode = (path if path.exists() else draft).stat().st_mode  # a writer may put a private file in the draft's place
-        yield draft
-        draft.chmod(mode)
-        draft.replace(path)
+    return atomic.replacing(path)
 
 
 def expect_extra(module: str, extra: str) -> None:
