@@ -1,6 +1,6 @@
 """A decode loop in which one CUDA graph, captured on an empty cache, serves every length. A CPU calls the step.
 
-Each sequence owns its pages from the start. docs/cache.md shows how a graph follows a `PagedCache`.
+The page table is the caller's own, and never changes. In continuous_batching.py a graph follows a `PagedCache`.
 """
 
 import torch

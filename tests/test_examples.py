@@ -20,7 +20,14 @@ pytestmark = pytest.mark.large
 
 
 @pytest.mark.usefixtures("device")
-@pytest.mark.parametrize(("name", "printed"), [("graph_decode", "lengths [200, 200]"), ("v32_layer", "decode: [2, ")])
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [
+        ("continuous_batching", "8 requests with 143 tokens"),
+        ("graph_decode", "lengths [200, 200]"),
+        ("v32_layer", "decode: [2, "),
+    ],
+)
 def test_example(name, printed, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     assert printed in capsys.readouterr().out
@@ -58,10 +65,14 @@ def test_readme_example():
     assert names["out"].any()
 
 
-def test_the_snippet_on_the_paged_cache():
-    names = {}
-    exec(python_blocks("docs/cache.md")[0], names)
+def test_the_snippets_on_the_paged_cache(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names, (first, *others) = {}, python_blocks("docs/cache.md")
+    exec(first, names)
     assert (names["cache"].length(names["second"]), names["cache"].free_pages) == (302, 59)
+    for block in others:
+        exec(block, names)
+    assert (names["again"].length(names["second"]), names["again"].free_pages) == (303, 61)
 
 
 @pytest.mark.usefixtures("device")
