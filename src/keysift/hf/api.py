@@ -1,14 +1,17 @@
 """`patch`, `unpatch` and `cache_bytes`."""
 
 import functools
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
 
-from keysift.hf.forwards import replace_forward, restore_forward
+from keysift.hf.forwards import replace, replacements, restore
 from keysift.hf.options import make_options
 from keysift.hf.versions import expect_transformers
+
+if TYPE_CHECKING:
+    from keysift.hf.decoder import Patch
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -22,12 +25,13 @@ def patch(
     block_size: int | None = None,
     block_topk: int | None = None,
     sparse_prefill: bool = False,
+    cuda_graphs: bool = True,
 ) -> Model:
     """Makes a transformers model select and attend with keysift, over a paged cache. Returns the same model.
 
-    DeepSeek V3.2, GLM (`glm_moe_dsa`) and Qwen (`qwen4_exp`) select with their own indexers. Llama, Mistral, Qwen2 and
-    Qwen3 have none: they prefill densely and then select per KV head by its keys, which is an approximation.
-    Patching again replaces the options. Weights and config are never changed.
+    DeepSeek V3.2, GLM (`glm_moe_dsa`) and Qwen (`qwen4_exp`) select with their own indexers. Any other decoder on
+    transformers' attention interface prefills densely and then selects per KV head by its keys, which is an
+    approximation. Patching again replaces the options. Weights and config are never changed.
 
     Args:
         selector: `"exact"` or `"hisa"`, the hierarchical selection. `qwen4_exp` takes only the first.
@@ -36,20 +40,45 @@ def patch(
         block_size, block_topk: as in `hisa_select`. By default the kept blocks hold `4 * k` tokens in blocks of 128
             or, with no indexer, `2 * k` for each query head in blocks of 16.
         sparse_prefill: without an indexer, select in calls of several tokens too, as decoding one by one would.
+        cuda_graphs: on a GPU, replay each call of one token for each sequence from a CUDA graph.
     """
     expect_transformers()
-    from keysift.hf import decoder, families
+    from keysift.hf import anatomy, cache_layers, families, fusions
+    from keysift.hf.decoder import Patch
 
-    text_model, family = families.find_decoder(model)
-    options = make_options(
-        family.indexer(text_model.config), selector, kv_dtype, k, block_size, block_topk, sparse_prefill
-    )
-    modules = families.attention_modules(text_model, family)
+    decoder = anatomy.find_decoder(model)
+    family, modules = families.family_of(decoder), anatomy.attention_modules(decoder)
+    indexer = family and family.indexer(decoder.config)
+    options = make_options(indexer, selector, kv_dtype, k, block_size, block_topk, sparse_prefill, cuda_graphs)
+    if family is None:
+        cache_layers.expect_plain_layers(decoder.config)
+    else:
+        for module in modules:
+            family.expect_known(module)
+    patched = Patch(decoder, options, has_indexer=family is not None)
+
     unpatch(model)
-    for module in modules:
-        replace_forward(module, functools.partial(decoder.attention_forward, family.attend, module))
-    replace_forward(text_model, functools.partial(decoder.decoder_forward, text_model, family, options))
+    replace(decoder, patched.forward)
+    replace(decoder, patched.describe, "extra_repr")
+    for module in filter(fusions.is_rms_norm, decoder.modules()):
+        replace(module, functools.partial(fusions.rms_norm, module))
+    if family is not None:
+        for module in modules:
+            replace(module, functools.partial(family.forward, module))
+    else:
+        for module in anatomy.mask_makers(model, decoder):
+            replace(module, patched.surround)
+        if (head := anatomy.output_layer(model)) is not None:
+            replace(head, patched.head)
     return model
+
+
+def patch_of(model: nn.Module) -> "Patch | None":
+    """What `patch` has done to a model, if anything."""
+    from keysift.hf.decoder import Patch
+
+    owners = (getattr(function, "__self__", None) for module in model.modules() for function in replacements(module))
+    return next((owner for owner in owners if isinstance(owner, Patch)), None)
 
 
 def unpatch(model: Model) -> Model:
@@ -57,16 +86,16 @@ def unpatch(model: Model) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a loaded transformers model")
     for module in model.modules():
-        restore_forward(module)
+        restore(module)
     return model
 
 
 def cache_bytes(cache: Any) -> int:
     """The memory of the pages in a transformers cache that a patched model has filled."""
     expect_transformers()
-    from keysift.hf.history import history_of
+    from keysift.hf.cache_layers import history_of
 
     history = history_of(cache)
     if history is None:
         raise ValueError(f"cache is a {type(cache).__name__} that no patched model has filled")
-    return history.pages.nbytes
+    return history.nbytes

@@ -1,32 +1,41 @@
 """The forward of a patched decoder: it checks the call, then runs the stock forward in steps, with no mask."""
 
-from collections.abc import Callable, Iterator
+import functools
+import warnings
+from collections.abc import Callable
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from keysift.hf import versions
-from keysift.hf.families import Family
-from keysift.hf.history import History, adopted, history_of
+from keysift.hf import anatomy, fusions, interface, versions
+from keysift.hf.cache_layers import adopted, recurrent_layers
+from keysift.hf.graphs import Graphs
+from keysift.hf.history import History
+from keysift.hf.masks import padding_of
 from keysift.hf.options import Options
-from keysift.hf.step import Step
+from keysift.hf.overrides import Override, overridden
+from keysift.hf.step import RUNNING, Step
 
 # A long input runs in steps of this many rows, which bounds every activation.
 STEP_ROWS = 8192
 
+_BY_COLUMN = ("input_ids", "inputs_embeds", "ple_input_ids", "position_ids")
 
-def _expect_supported(decoder: Any, call: dict[str, Any], has_cache: bool) -> None:
-    config, mask, positions = decoder.config, call.get("attention_mask"), call.get("position_ids")
+
+def _expect_supported(decoder: Any, call: dict[str, Any], mask: Any, has_cache: bool) -> None:
+    config, positions = decoder.config, call.get("position_ids")
     # With no mask and no cache, transformers takes a jump in the positions for the start of another sequence.
     may_be_packed = mask is None and not has_cache
     is_packed = may_be_packed and positions is not None and positions.ndim == 2 and (positions.diff() != 1).any()
     unsupported = {
         "output_attentions": call.get("output_attentions", config.output_attentions),
         "attention that is not causal": call.get("is_causal", getattr(config, "is_causal", None)) is False,
+        "attention to an encoder": call.get("encoder_hidden_states") is not None,
         "training; call model.eval()": decoder.training
-        and (config.attention_dropout or decoder.gradient_checkpointing),
+        and (getattr(config, "attention_dropout", 0) or decoder.is_gradient_checkpointing),
         "an attention_mask that is not [batch, tokens]": mask is not None and getattr(mask, "ndim", None) != 2,
         "packed sequences or continuous batching": is_packed or call.get("cu_seq_lens_q") is not None,
     }
@@ -35,42 +44,30 @@ def _expect_supported(decoder: Any, call: dict[str, Any], has_cache: bool) -> No
             raise NotImplementedError(f"a model that keysift patched does not support {what}")
 
 
-def _real_tokens(call: dict[str, Any], past: int) -> Tensor:
+def _real_tokens(call: dict[str, Any], mask: Tensor | None, past: int) -> np.ndarray:
     """Which of all columns, past and new, are not padding. It is on the host, where pages are allocated."""
     inputs = [call[name] for name in ("input_ids", "inputs_embeds") if call.get(name) is not None]
     if len(inputs) != 1 or inputs[0].ndim < 2 or not inputs[0].numel():
         raise ValueError("exactly one of input_ids and inputs_embeds must be given, as [batch, tokens] and not empty")
-    shape, mask = (inputs[0].shape[0], past + inputs[0].shape[1]), call.get("attention_mask")
+    shape = (inputs[0].shape[0], past + inputs[0].shape[1])
     if mask is None:
-        return torch.ones(shape, dtype=torch.bool, device="cpu")
+        return np.ones(shape, bool)
     if mask.shape != shape:
         raise ValueError(
             f"attention_mask has shape {list(mask.shape)}; with the cache's tokens it must be {list(shape)}"
         )
-    return (mask != 0).cpu()
+    return mask.to(torch.bool, copy=True).cpu().numpy()
 
 
-def _step_columns(config: Any, batch: int, columns: int) -> int:
-    rope_type = (config.rope_parameters or {}).get("rope_type", "default")
-    # These kinds of RoPE depend on the largest position in the call.
-    return columns if "dynamic" in rope_type or rope_type == "longrope" else max(STEP_ROWS // batch, 1)
-
-
-def _steps(history: History, options: Options, config: Any, real: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Sets up each step in turn, and gives its columns of the input and which of those tokens are real."""
-    past, (page_table, ends) = history.columns, history.reserve(real)
-    batch, columns = ends.shape
-    width = _step_columns(config, batch, columns)
-    for first in range(0, columns, width):
-        part, seen = slice(first, first + width), real[:, : past + first + width]
-        history.step = Step(history.pages, history.pooled_size, options, page_table, seen, ends[:, part], columns == 1)
-        yield part, seen[:, past + first :]
-        history.real = seen
+def _rope_depends_on_length(config: Any) -> bool:
+    rope = getattr(config, "rope_parameters", None) or {}
+    kinds = [each.get("rope_type") or "" for each in (rope, *rope.values()) if isinstance(each, dict)]
+    return any("dynamic" in kind or kind == "longrope" for kind in kinds)
 
 
 def _cut(call: dict[str, Any], part: slice) -> dict[str, Any]:
     cut = dict(call)
-    for name in ("input_ids", "inputs_embeds", "ple_input_ids", "position_ids"):
+    for name in _BY_COLUMN:
         if call.get(name) is not None:
             cut[name] = call[name][..., part] if name == "position_ids" else call[name][:, part]
     return cut
@@ -91,47 +88,121 @@ def _refuse_backward(gradient: Tensor) -> NoReturn:
     raise NotImplementedError("a model that keysift patched has no backward; call keysift.hf.unpatch(model) to train")
 
 
-@torch.compiler.disable
-def decoder_forward(
-    decoder: Any, family: Family, options: Options, stock: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
-    names, cache_name = versions.argument_names(type(decoder).forward)
-    call = dict(zip(names, args, strict=False), **kwargs)
-    given = versions.pop_cache(call)
-    use_cache = decoder.config.use_cache if call.get("use_cache") is None else call["use_cache"]
-    returns_cache = use_cache or given is not None
-    cache = DynamicCache(config=decoder.config) if given is None else given
-    outputs, fixed = [], {cache_name: cache, "use_cache": True, "return_dict": True}
-    with adopted(cache, decoder.config, options) as history, torch.no_grad():
-        _expect_supported(decoder, call, returns_cache)
-        real = _real_tokens(call, history.columns)
-        history.expect_continuation(real, options)
-        for part, real_in_step in _steps(history, options, decoder.config, real):
-            mask = family.no_mask(real_in_step, call.get("attention_mask"))
-            outputs.append(stock(**{**_cut(call, part), **fixed, "attention_mask": mask}))
-            versions.forget_positions(cache)
-        fields = {name: _joined([output[name] for output in outputs], len(real)) for name in outputs[0]}
-    if not returns_cache:
-        versions.pop_cache(fields)
-    if torch.is_grad_enabled():
-        # Otherwise a backward would quietly train the output layer alone.
-        fields["last_hidden_state"].requires_grad_().register_hook(_refuse_backward)
-    output = type(outputs[0])(**fields)
-    return output if call.get("return_dict", decoder.config.return_dict) is not False else output.to_tuple()
+class Patch:
+    """What `patch` has done to one decoder. Its methods replace those of modules, and get the stock one first.
 
+    Args:
+        has_indexer: whether keysift runs the attention modules itself, and not through the attention interface.
+    """
 
-def attention_forward(
-    attend: Callable[..., tuple[Tensor, ...]],
-    module: Any,
-    stock: Callable[..., Any],
-    hidden_states: Tensor,
-    position_embeddings: tuple[Tensor, Tensor],
-    **kwargs: Any,
-) -> tuple[Any, ...]:
-    history = history_of(versions.pop_cache(kwargs))
-    if history is None or history.step is None:
-        raise RuntimeError("a layer that keysift patched runs only inside its model's forward")
-    batch, columns, _ = hidden_states.shape
-    cos, sin = (x.to(hidden_states.device).expand(batch, -1, -1).flatten(0, 1) for x in position_embeddings)
-    out, *shared = attend(module, history.step, hidden_states.flatten(0, 1), cos, sin, kwargs.get("prev_topk_indices"))
-    return out.unflatten(0, (batch, columns)), None, *shared
+    def __init__(self, decoder: Any, options: Options, has_indexer: bool) -> None:
+        self.decoder, self.options, self._has_indexer = decoder, options, has_indexer
+        self._graphs = Graphs()
+        modules = [] if has_indexer else anatomy.attention_modules(decoder)
+        self._readers = [] if has_indexer else [decoder, *modules]  # of the name of the attention function
+        self._rope_sources = fusions.rope_sources(modules)
+        self._dense_columns, self._has_warned = 0, False
+
+    def describe(self, stock: Callable[[], str]) -> str:
+        return "\n".join(filter(None, [stock(), f"patched by keysift: {self.options}"]))
+
+    def surround(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """For a model around the decoder, which may make the decoder's masks."""
+        with overridden(self._overrides()):
+            return stock(*args, **kwargs)
+
+    def head(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Only the output layer sees how many logits a call returns."""
+        columns, self._dense_columns = self._dense_columns, 0
+        if columns and not self._has_warned and args and args[0].shape[1:2] == (columns,):
+            self._has_warned = True
+            warnings.warn(
+                f"keysift computed the logits of all {columns} tokens of this call with dense attention, so they say "
+                f"nothing about k={self.options.k}; to measure it, patch with sparse_prefill=True",
+                stacklevel=2,
+            )
+        return stock(*args, **kwargs)
+
+    @torch.compiler.disable
+    def forward(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        decoder, options, config = self.decoder, self.options, self.decoder.config
+        names, cache_name = versions.argument_names(type(decoder).forward)
+        call = dict(zip(names, args, strict=False), **kwargs)
+        given, mask = versions.pop_cache(call), padding_of(call.pop("attention_mask", None))
+        use_cache = getattr(config, "use_cache", True) if call.get("use_cache") is None else call["use_cache"]
+        returns_cache, returns_dict = use_cache or given is not None, call.get("return_dict", config.return_dict)
+        cache = DynamicCache(config=config) if given is None else given
+        call.update(use_cache=True, return_dict=True)
+        run = functools.partial(self._run, functools.partial(stock, **{str(cache_name): cache}), cache)
+        with adopted(cache, config, options) as history, torch.no_grad():
+            _expect_supported(decoder, call, mask, returns_cache)
+            real = _real_tokens(call, mask, history.columns)
+            history.expect_continuation(real, options)
+            if not history.keeps_past:
+                history.free_old_pages()
+            columns, output = real.shape[1] - history.columns, None
+            if options.cuda_graphs and columns == 1 and history.columns and real[:, -1].all():
+                output = self._graphs.decode(decoder, options, run, cache, history, call)
+            if output is None:
+                output = self._in_steps(run, cache, history, call, mask, real)
+            history.real, history.is_half_written = torch.from_numpy(real), False
+        is_dense = columns > 1 and not options.sparse_prefill and real.shape[1] > options.k
+        self._dense_columns = columns if is_dense else 0
+        if not returns_cache:
+            versions.pop_cache(fields := dict(output))
+            output = type(output)(**fields)
+        if torch.is_grad_enabled():
+            # Otherwise a backward would quietly train the output layer alone.
+            output[0].requires_grad_().register_hook(_refuse_backward)
+        return output if returns_dict is not False else output.to_tuple()
+
+    def _overrides(self) -> list[Override]:
+        configs = {id(x.config): x.config for x in self._readers if hasattr(x, "config")}
+        if configs:
+            interface.register()
+        names = [(config, "_attn_implementation_internal", interface.NAME) for config in configs.values()]
+        return names + fusions.rope_overrides(self._rope_sources)
+
+    def _run(self, stock: Callable[..., Any], cache: Any, step: Step, call: dict[str, Any], mask: Any = None) -> Any:
+        """The stock forward, for one step. `mask` may be left out if none of the step's own tokens is padding."""
+        # Recurrent layers overwrite their states, so they cannot go back once a step has begun.
+        step.history.is_half_written = bool(recurrent_layers(cache))
+        if self._has_indexer:
+            mask = versions.masks_by_layer_type(None if mask is None else mask[:, -step.columns :] != 0)
+        token = RUNNING.set(step)
+        try:
+            with overridden(self._overrides()):
+                output = stock(**call, attention_mask=mask)
+        finally:
+            RUNNING.reset(token)
+        versions.forget_positions(cache)
+        if step.owes_attention or not step.attended:
+            name = type(self.decoder).__name__
+            raise NotImplementedError(f"{name} has a layer that does not attend through the attention interface")
+        return output
+
+    def _step_columns(self, cache: Any, call: dict[str, Any], batch: int, columns: int) -> int:
+        # Another tensor may have a part for each column, and not every recurrent layer can continue with several.
+        has_others = any(isinstance(x, Tensor | list) and name not in _BY_COLUMN for name, x in call.items())
+        is_unknown = not self._has_indexer and (has_others or recurrent_layers(cache))
+        return columns if is_unknown or _rope_depends_on_length(self.decoder.config) else max(STEP_ROWS // batch, 1)
+
+    def _in_steps(
+        self, run: Callable[..., Any], cache: Any, history: History, call: dict[str, Any], mask: Any, real: np.ndarray
+    ) -> Any:
+        past, columns, outputs = history.columns, real.shape[1] - history.columns, []
+        width = self._step_columns(cache, call, len(real), columns)
+        for first in range(past, past + columns, width):
+            stop = min(first + width, past + columns)
+            if not past and not history.keeps_past:  # otherwise a failure would need those pages, to go back
+                history.free_old_pages()
+            rows = functools.cache(functools.partial(history.reserve, real=real, columns=stop - first))
+            for window in [None] if self._has_indexer else list(history.pages):  # the others, when a layer asks
+                rows(window)
+            step = Step(history, self.options, first, stop - first, rows, is_decode=columns == 1)
+            is_padded = not real[:, first if self._has_indexer else 0 : stop].all()
+            outputs.append(
+                run(step, _cut(call, slice(first - past, stop - past)), mask[:, :stop] if is_padded else None)
+            )
+            history.real = torch.from_numpy(real[:, :stop])
+        return type(outputs[0])(**{name: _joined([x[name] for x in outputs], len(real)) for name in outputs[0]})

@@ -1,41 +1,47 @@
-"""A `PagedCache` inside transformers' `DynamicCache`, whose own layers it replaces."""
+"""The tokens that a patched model has seen: plain state, which can be copied and saved."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache
-from transformers.cache_utils import CacheLayerMixin
 
-from keysift import PagedCache
+from keysift import PagedCache, Rows
 from keysift.hf.options import Options
-from keysift.hf.step import Step
 
 _PAGE_SIZE = 64
+# A window's pages outlive it by this many columns, so that a short crop is always possible.
+CROP_ROOM = 128
+# Growing ends a graph, so a cache that is being decoded gains at least this many tokens for each sequence.
+DECODE_ROOM = 1024
 
 
 class History:
-    """A batch's tokens. transformers counts columns, padding included; the pages hold only real tokens."""
+    """A batch's tokens. transformers counts columns, padding included; the pages hold only real tokens.
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    Layers with the same window share a `PagedCache`, whose old pages are freed. Full attention has the window None.
+    """
+
+    def __init__(self, options: Options, model_type: str) -> None:
+        self.options, self.model_type = options, model_type
         self.pooled_size = None if options.block_topk is None else options.block_size
-        # A block and a page must divide one another.
-        page_size = _PAGE_SIZE if options.block_topk else math.lcm(_PAGE_SIZE, options.block_size)
-        self.pages = PagedCache(0, page_size)
-        self.sequences: list[int] = []
+        self.pages: dict[int | None, PagedCache] = {}
+        self.sequences: dict[int | None, list[int]] = {}
         self.real = torch.ones((0, 0), dtype=torch.bool, device="cpu")  # [batch, columns]
-        self.step: Step | None = None  # the running one; left behind by a failed call that cannot be undone
+        self.earliest = 0  # the fewest columns that a crop may keep, other than none
+        self.keeps_past = False  # whether old pages stay until the next crop
+        self.is_half_written = False  # after a failed call that cannot be undone
 
     @property
     def columns(self) -> int:
         return self.real.shape[1]
 
-    def expect_continuation(self, real: Tensor, options: Options) -> None:
-        if self.step is not None:
+    @property
+    def nbytes(self) -> int:
+        return sum(pages.nbytes for pages in self.pages.values())
+
+    def expect_continuation(self, real: np.ndarray, options: Options) -> None:
+        if self.is_half_written:
             raise ValueError("the cache was left half written by a call that failed; start a new cache")
         # The exact selector can continue any cache, and keeps its pooled keys current.
         lacks_pooled_keys = options.block_topk is not None and options.block_size != self.pooled_size
@@ -43,126 +49,98 @@ class History:
             raise ValueError(f"the cache was filled with {self.options.layout}, but the model now has {options.layout}")
         if self.columns and len(real) != len(self.real):
             raise ValueError(f"the input has {len(real)} sequences; it must have {len(self.real)}, as the cache does")
-        if self.columns and not torch.equal(real[:, : self.columns], self.real):
+        if self.columns and not np.array_equal(real[:, : self.columns], self.real.numpy()):
             raise ValueError(
                 "attention_mask differs, for tokens already in the cache, from the mask that they came with; a patched "
                 "model needs the whole mask on every call once there is padding, and cannot hide or reveal past tokens"
             )
 
-    def reserve(self, real: Tensor) -> tuple[Tensor, Tensor]:
-        """Makes room for the new columns of `real`. Returns the page table and their ends, which are 0 at padding."""
-        if not self.columns:
-            self._replace_sequences([self.pages.add() for _ in real])
-        new = real[:, self.columns :]
-        counts = new.sum(1).tolist()
-        missing = self.pages.pages_needed(self.sequences, counts) - self.pages.free_pages
-        if missing > 0:
-            # Growing copies every store, so leave room for the tokens to come.
-            self.pages.grow(missing + len(real) + (self.pages.num_pages + missing) // 16)
-        rows = self.pages.extend(self.sequences, counts)
-        assert rows.page_table is not None
-        return rows.page_table, rows.ends.new_zeros(new.shape).masked_scatter_(new, rows.ends)
+    def reserve(self, window: int | None, real: np.ndarray, columns: int) -> Rows:
+        """Adds the next `columns` of `real` to one window's pages, and gives their rows, on the host."""
+        past, batch = self.columns, len(real)
+        if window not in self.pages:
+            if past:
+                raise ValueError(f"the cache has no layer with a window of {window}; it was filled by another model")
+            # A block and a page must divide one another.
+            size = _PAGE_SIZE if self.options.block_topk else math.lcm(_PAGE_SIZE, self.options.block_size)
+            self.pages[window], self.sequences[window] = PagedCache(0, size), []
+        pages, new = self.pages[window], real[:, past : past + columns]
+        if not past:
+            self._replace_sequences(window, [pages.add() for _ in real])
+        # Growing copies every store, so do it once for all the steps of a call, unless they free pages as they go.
+        self._make_room(window, (real[:, past:] if window is None else new).sum(1).tolist(), 1)
+        found = pages.extend(self.sequences[window], new.sum(1).tolist())
+        ends, starts = np.zeros(new.shape, np.int32), None
+        ends[new] = found.ends.numpy()
+        if window is not None:
+            seen = real[:, : past + columns].cumsum(1, dtype=np.int32)
+            before = np.arange(past, past + columns) - window
+            starts = torch.from_numpy(np.where(before >= 0, seen[:, before.clip(0)], np.int32(0)).ravel())
+        return Rows(
+            torch.from_numpy(ends.ravel()),
+            starts=starts,
+            sequences=torch.from_numpy(np.arange(batch, dtype=np.int32).repeat(columns)),
+            page_table=found.page_table,
+            max_length=int(ends.max()),
+            max_query_length=columns,
+        )
+
+    def reserve_token(self, window: int | None, out: Rows) -> None:
+        """Adds one real token to each sequence of one window, and refills static rows."""
+        pages, sequences = self.pages[window], self.sequences[window]
+        try:
+            pages.extend(sequences, 1, out=out)
+        except MemoryError:
+            self._make_room(window, 1, min(window or DECODE_ROOM, DECODE_ROOM) // pages.page_size + 1)
+            pages.extend(sequences, 1, out=out)
+
+    def window_starts(self, window: int) -> np.ndarray:
+        """The first position that each sequence's next token sees."""
+        return np.count_nonzero(self.real.numpy()[:, : max(self.columns + 1 - window, 0)], axis=1)
+
+    def longest(self) -> int:
+        window, pages = next(iter(self.pages.items()))
+        return max(map(pages.length, self.sequences[window]))
+
+    def free_old_pages(self) -> None:
+        """Frees the pages that every window has left."""
+        earliest = self.columns - CROP_ROOM
+        if earliest < self.earliest + _PAGE_SIZE:
+            return
+        for window, pages in self.pages.items():
+            if window is not None and window < earliest:
+                self.earliest, firsts = earliest, self.real.numpy()[:, : earliest - window].sum(1).tolist()
+                for sequence, first in zip(self.sequences[window], firsts, strict=True):
+                    pages.free_before(sequence, first)
 
     def keep_columns(self, columns: int) -> None:
-        self.real = self.real[:, :columns]
-        for sequence, length in zip(self.sequences, self.real.sum(1).tolist(), strict=False):
-            self.pages.truncate(sequence, length)
+        if 0 < columns < self.earliest:
+            raise ValueError(
+                f"the cache cannot be cropped to {columns} tokens, only to {self.earliest} or more, as pages that its "
+                "sliding windows have left are freed; copy it, or call its activate_past_recording() beforehand"
+            )
+        self.real, self.earliest = self.real[:, :columns], self.earliest if columns else 0
+        lengths = self.real.sum(1).tolist()
+        for window, pages in self.pages.items():
+            for row, sequence in enumerate(self.sequences[window]):
+                pages.truncate(sequence, lengths[row] if columns else 0)
 
     def keep_rows(self, rows: Tensor) -> None:
         """Makes a new batch of these rows of the old. Repeated ones share their pages."""
         if self.columns:
             chosen = torch.arange(len(self.real), device="cpu")[torch.as_tensor(rows, device="cpu")]
-            self.real, forks = self.real[chosen], [self.pages.fork(self.sequences[row]) for row in chosen.tolist()]
-            self._replace_sequences(forks)
+            self.real = self.real[chosen]
+            for window, pages in self.pages.items():
+                self._replace_sequences(window, [pages.fork(self.sequences[window][row]) for row in chosen.tolist()])
 
-    def _replace_sequences(self, sequences: list[int]) -> None:
-        for sequence in self.sequences:
-            self.pages.free(sequence)
-        self.sequences = sequences
+    def _make_room(self, window: int | None, counts: int | list[int], spare: int) -> None:
+        """If it must grow, it leaves `spare` pages for each sequence, and a share of the whole."""
+        pages, sequences = self.pages[window], self.sequences[window]
+        missing = pages.pages_needed(sequences, counts) - pages.free_pages
+        if missing > 0:
+            pages.grow(missing + spare * len(sequences) + (pages.num_pages + missing) // 16)
 
-
-class PagedLayer(CacheLayerMixin):
-    """One layer's face of the history. transformers sends each change to every layer, so only the first acts on it."""
-
-    is_sliding = False
-    is_croppable = True
-    supports_early_init = False
-
-    def __init__(self, history: History, is_first: bool) -> None:
-        super().__init__()
-        self.history = history
-        self.is_first = is_first
-
-    def update(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ValueError("this cache was filled by a model that keysift patched; an unpatched model needs a new cache")
-
-    lazy_initialization = get_mask_sizes = update
-
-    def get_seq_length(self) -> int:
-        return self.history.columns
-
-    def get_max_length(self) -> int:
-        return -1
-
-    def crop(self, tokens_to_remove: int) -> None:
-        """As in transformers, a negative number removes that many columns, and a positive one is the number to keep."""
-        if self.is_first:
-            count = int(tokens_to_remove)
-            self.history.keep_columns(count if count > 0 else max(self.history.columns + count, 0))
-
-    def reset(self) -> None:
-        self.history.keep_columns(0)
-        self.history.step = None
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        if self.is_first:
-            self.history.keep_rows(beam_idx)
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        self.reorder_cache(indices)
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self.reorder_cache(torch.arange(len(self.history.real), device="cpu").repeat_interleave(repeats))
-
-
-def history_of(cache: Any) -> History | None:
-    return next((layer.history for layer in getattr(cache, "layers", ()) if isinstance(layer, PagedLayer)), None)
-
-
-def _adopt(cache: Any, config: Any, options: Options) -> History:
-    """The cache's history. An empty cache gets one in place, as its owner may never look at the one that we return."""
-    if type(cache) is not DynamicCache or cache.offloading:
-        kind = "an offloaded cache" if getattr(cache, "offloading", False) else f"a {type(cache).__name__}"
-        raise NotImplementedError(
-            f"the cache is {kind}; a patched model keeps its own pages inside a plain DynamicCache, so pass that or "
-            "nothing, and no cache_implementation (patch's kv_dtype quantises the cache)"
-        )
-    history = history_of(cache)
-    if history is not None:
-        return history
-    if cache.get_seq_length():
-        raise ValueError("the cache was filled by an unpatched model; a patched model needs an empty one, or its own")
-    history, layers = History(options), list(cache.layers) or DynamicCache(config=config).layers
-    # The others are the states of linear-attention layers, which stay as they are.
-    attention = [index for index, layer in enumerate(layers) if isinstance(layer, CacheLayerMixin)]
-    for index in attention:
-        layers[index] = PagedLayer(history, is_first=index == attention[0])
-    cache.layers, cache.layer_class_to_replicate = layers, None
-    return history
-
-
-@contextmanager
-def adopted(cache: Any, config: Any, options: Options) -> Iterator[History]:
-    """The cache's history, for one call. If that call fails, the cache is put back as it was."""
-    attributes = dict(getattr(cache, "__dict__", {}))
-    history = _adopt(cache, config, options)
-    columns = history.columns
-    try:
-        yield history
-    except BaseException:
-        # Linear-attention layers overwrite their states, so they cannot go back once a step has begun.
-        if history.step is None or all(isinstance(layer, PagedLayer) for layer in cache.layers):
-            history.keep_columns(columns)
-            history.step, cache.__dict__ = None, attributes
-        raise
-    history.step = None
+    def _replace_sequences(self, window: int | None, sequences: list[int]) -> None:
+        for sequence in self.sequences[window]:
+            self.pages[window].free(sequence)
+        self.sequences[window] = sequences

@@ -9,14 +9,14 @@ from transformers.models.deepseek_v32.modeling_deepseek_v32 import apply_rotary_
 
 import keysift
 from keysift import KVCache
-from keysift.hf.step import Step
+from keysift.hf.step import Context
 
 # Quantised latents get a scale for this many values, as in DeepSeek's own cache.
 _LATENT_GROUP = 128
 
 
 def _select(
-    indexer: Any, rotate: Callable[..., Any], step: Step, x: Tensor, q_latent: Tensor, cos: Tensor, sin: Tensor
+    indexer: Any, rotate: Callable[..., Any], context: Context, x: Tensor, q_latent: Tensor, cos: Tensor, sin: Tensor
 ) -> Tensor | None:
     rope = indexer.qk_rope_head_dim
     q = indexer.wq_b(q_latent).unflatten(1, (indexer.n_heads, -1))
@@ -24,21 +24,25 @@ def _select(
     q[..., :rope], k[..., :rope] = rotate(q[..., :rope], k[..., :rope], cos, sin)
     # Stock also multiplies all scores by two positive constants, which changes no rank.
     weights = indexer.weights_proj(x.to(indexer.weights_proj.weight.dtype)).float()
-    keys = step.append_keys((indexer.layer_idx, "index"), k)
-    if not step.selects():
+    keys = context.append_keys((indexer.layer_idx, "index"), k)
+    if not context.selects:
         return None
-    rows, options = step.rows(q.device), step.options
+    if keys.data.dtype == torch.float8_e4m3fn:  # as in DeepSeek's own indexer; the tuned kernel needs both in fp8
+        rounded = keysift.quantize(q, keys.data.dtype)
+        assert rounded.scale is not None
+        q, weights = rounded.data, weights * rounded.scale[..., 0]
+    rows, options = context.rows, context.options
     if options.block_topk is None:
         return keysift.select(q, keys, rows, options.k, weights=weights)
     blocks: dict[str, Any] = {"block_size": options.block_size, "block_topk": options.block_topk}
-    pooled = step.pages[indexer.layer_idx, "pooled"]
+    pooled = context.pages[indexer.layer_idx, "pooled"]
     return keysift.hisa_select(q, keys, rows, options.k, pooled=pooled, weights=weights, **blocks)
 
 
 def _up_projections(module: Any, like: Tensor) -> list[Tensor]:
     """The matrices that make each head's keys and values from a latent, `[heads, dim, latent]` each."""
     project = module.kv_b_proj
-    if type(project) is nn.Linear and project.weight.device == like.device:
+    if type(project) is nn.Linear and type(project.weight) is nn.Parameter and project.weight.device == like.device:
         weight = project.weight.to(like.dtype)
     else:
         # A quantised, adapted or offloaded layer has no plain weight, but gives it as its image of the identity.
@@ -47,7 +51,7 @@ def _up_projections(module: Any, like: Tensor) -> list[Tensor]:
 
 
 def _attend(
-    module: Any, step: Step, x: Tensor, q_latent: Tensor, cos: Tensor, sin: Tensor, indices: Tensor | None
+    module: Any, context: Context, x: Tensor, q_latent: Tensor, cos: Tensor, sin: Tensor, indices: Tensor | None
 ) -> Tensor:
     layer, rank, rope = module.layer_idx, module.kv_lora_rank, module.qk_rope_head_dim
     q_plain, q_rope = (
@@ -56,8 +60,8 @@ def _attend(
     latent, k_rope = module.kv_a_proj_with_mqa(x)[:, None].split([rank, rope], 2)
     q_rope, k_rope = apply_rotary_pos_emb_interleave(q_rope, k_rope, cos, sin)
     kv = KVCache(
-        step.append((layer, "latent"), module.kv_a_layernorm(latent), group=_LATENT_GROUP),
-        rope=step.append((layer, "rope"), k_rope, quantized=False),
+        context.append((layer, "latent"), module.kv_a_layernorm(latent), group=_LATENT_GROUP),
+        rope=context.append((layer, "rope"), k_rope, quantized=False),
     )
 
     # Keys and values are never expanded: their matrices are applied to the queries and the results instead.
@@ -65,25 +69,25 @@ def _attend(
     q = q_plain.new_empty((len(x), module.num_heads, rank + rope))
     torch.bmm(q_plain.transpose(0, 1), to_keys, out=q[..., :rank].transpose(0, 1))
     q[..., rank:] = q_rope
-    mixed = step.attend(q, kv, indices, module.scaling)
+    mixed = context.attend(q, kv, indices, scale=module.scaling)
     out = mixed.new_empty((len(x), module.num_heads, module.v_head_dim))
     torch.bmm(mixed.transpose(0, 1), to_values.mT, out=out.transpose(0, 1))
     return module.o_proj(out.flatten(1))
 
 
-def attend_deepseek(module: Any, step: Step, x: Tensor, cos: Tensor, sin: Tensor, shared: None) -> tuple[Tensor]:
+def attend_deepseek(module: Any, context: Context, x: Tensor, cos: Tensor, sin: Tensor, shared: None) -> tuple[Tensor]:
     q_latent = module.q_a_layernorm(module.q_a_proj(x))
-    indices = _select(module.indexer, apply_rotary_pos_emb, step, x, q_latent, cos, sin)
-    return (_attend(module, step, x, q_latent, cos, sin, indices),)
+    indices = _select(module.indexer, apply_rotary_pos_emb, context, x, q_latent, cos, sin)
+    return (_attend(module, context, x, q_latent, cos, sin, indices),)
 
 
 def attend_glm(
-    module: Any, step: Step, x: Tensor, cos: Tensor, sin: Tensor, indices: Tensor | None
+    module: Any, context: Context, x: Tensor, cos: Tensor, sin: Tensor, indices: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """A layer with no indexer uses the `indices` of the one before."""
     q_latent = module.q_a_layernorm(module.q_a_proj(x))
     if module.indexer is not None:
-        indices = _select(module.indexer, apply_rotary_pos_emb_interleave, step, x, q_latent, cos, sin)
-    elif indices is None and step.selects():
+        indices = _select(module.indexer, apply_rotary_pos_emb_interleave, context, x, q_latent, cos, sin)
+    elif indices is None and context.selects:
         raise ValueError(f"layer {module.layer_idx} shares indices, but no layer before it has an indexer")
-    return _attend(module, step, x, q_latent, cos, sin, indices), indices
+    return _attend(module, context, x, q_latent, cos, sin, indices), indices

@@ -32,12 +32,19 @@ class Options(NamedTuple):
     keep_first: int
     keep_last: int
     sparse_prefill: bool
+    cuda_graphs: bool = True
 
     @property
     def layout(self) -> str:
         """What a cache's contents depend on."""
         selector = "selector='exact'" if self.block_topk is None else f"selector='hisa', block_size={self.block_size}"
         return f"{selector}, kv_dtype={self.kv_dtype}"
+
+    def __str__(self) -> str:
+        blocks = "" if self.block_topk is None else f", block_topk={self.block_topk}"
+        return (
+            f"k={self.k}, {self.layout}{blocks}, sparse_prefill={self.sparse_prefill}, cuda_graphs={self.cuda_graphs}"
+        )
 
 
 def _kv_dtype(value: torch.dtype | str | None) -> torch.dtype | None:
@@ -73,6 +80,7 @@ def make_options(
     block_size: int | None,
     block_topk: int | None,
     sparse_prefill: bool,
+    cuda_graphs: bool,
 ) -> Options:
     if selector not in ("exact", "hisa"):
         raise ValueError(f"selector is {selector!r}; it must be 'exact' or 'hisa'")
@@ -90,4 +98,5 @@ def make_options(
             raise ValueError("selector is 'hisa'; this model's indexer already selects blocks, so it must be 'exact'")
         if k % options.block_size:
             raise ValueError(f"k is {k}; it must be a multiple of the indexer's block size, {options.block_size}")
+    options = options._replace(cuda_graphs=bool(cuda_graphs))
     return options if selector == "exact" else _with_blocks(options, indexer, block_size, block_topk)

@@ -13,6 +13,12 @@ _FIRST_UNSUPPORTED = (6, 0)
 
 # Later releases call `past_key_values` `cache`.
 _CACHE_NAMES = ("past_key_values", "cache")
+_SETTINGS = (
+    "num_hidden_layers",
+    "_experts_implementation_internal",
+    "output_hidden_states",
+    "output_router_logits",
+)
 
 
 def expect_transformers() -> None:
@@ -26,10 +32,10 @@ def expect_transformers() -> None:
 
 
 @functools.cache
-def argument_names(forward: Any) -> tuple[list[str], str]:
+def argument_names(forward: Any) -> tuple[list[str], str | None]:
     """The parameters of a decoder class's `forward` in order, and the one that takes the cache."""
     names = list(inspect.signature(forward).parameters)[1:]
-    return names, next(name for name in names if name in _CACHE_NAMES)
+    return names, next((name for name in names if name in _CACHE_NAMES), None)
 
 
 def pop_cache(arguments: dict[str, Any]) -> Any:
@@ -46,3 +52,9 @@ def masks_by_layer_type(linear_attention: Tensor | None) -> dict[str, Tensor | N
 def forget_positions(cache: Any) -> None:
     """Qwen in 5.17 keeps all position ids on the cache, and would hand each layer the RoPE of the whole context."""
     vars(cache).pop("position_ids", None)
+
+
+def settings(config: Any) -> tuple[Any, ...]:
+    """The parts of a config that transformers itself changes between calls, or that choose a call's outputs."""
+    own = vars(config)
+    return tuple(str(own.get(name)) for name in _SETTINGS)

@@ -9,6 +9,8 @@ from keysift.ranking.api import topk
 from keysift.rows import Rows
 from keysift.scoring.api import index_scores
 from keysift.selection.api import hisa_select
+from keysift.selection.mass_sum import probabilities, sum_probabilities
+from keysift.sizes import pieces
 from keysift.store import Store
 
 # This many logits are held at a time, or one row's if that is more.
@@ -23,62 +25,78 @@ class Blocks(NamedTuple):
     block_topk: int
 
 
-def _exact_mass(queries: Tensor, keys: Store, each_head: Rows, group: int, scale: float) -> Tensor:
-    logits = index_scores(queries, keys, each_head, relu=False).mul_(scale)
-    return logits.softmax(-1).unflatten(0, (-1, group)).sum(1)
+class Piece(NamedTuple):
+    """Some rows, repeated as scoring and ranking take them. It serves every layer with the same rows and heads."""
+
+    part: slice
+    # Each query head of a group is a row of its own, which keeps their logits apart and reads the keys once.
+    each_head: Rows
+    starts: Tensor  # one for each row and KV head
+    lengths: Tensor
 
 
-def _hierarchical_mass(
-    queries: Tensor, keys: Store, each_head: Rows, group: int, scale: float, k: int, blocks: Blocks
-) -> Tensor:
-    """Each query head finds its own tokens. In a sum of logits, the others would drown one head's strong match."""
-    assert each_head.max_length is not None
-    positions, logits = hisa_select(queries, keys, each_head, k, relu=False, return_scores=True, **blocks._asdict())
-    positions = positions.clamp_(min=0).long().unflatten(0, (-1, group))  # padding adds 0 to position 0
-    weights = logits.mul_(scale).softmax(-1).unflatten(0, (-1, group))
-    mass = weights.new_zeros(len(weights), queries.shape[1], each_head.max_length)
-    for head in range(group):  # one at a time, so that the order of addition is fixed
-        mass.scatter_add_(2, positions[:, head], weights[:, head])
-    return mass
-
-
-def _kept_positions(starts: Tensor, ends: Tensor, keep_first: int, keep_last: int) -> Tensor:
-    first = starts[:, None] + torch.arange(keep_first, device=starts.device)
-    last = ends[:, None] - torch.arange(1, keep_last + 1, device=starts.device)
-    return torch.cat([first, last], 1)
-
-
-def heaviest(
-    q: Tensor, keys: Store, rows: Rows, k: int, scale: float, keep: tuple[int, int], blocks: Blocks | None
-) -> Tensor:
-    """`[T, KV heads, k]` positions. `keep` is `select`'s two numbers. It is exact unless `blocks` are given."""
+def cut_rows(rows: Rows, heads: int, kv_heads: int) -> list[Piece]:
     assert rows.sequences is not None
     assert rows.max_length is not None
-    kv_heads = keys.data.shape[2]
-    group, count = q.shape[1] // kv_heads, max(MOST_LOGITS // (q.shape[1] * rows.max_length), 1)
+    group, found = heads // kv_heads, []
     all_starts = torch.zeros_like(rows.ends) if rows.starts is None else rows.starts
-    indices = rows.ends.new_empty((len(q), kv_heads, k))
-    for first in range(0, len(q), count):
-        part = slice(first, first + count)
-        spans = torch.stack([all_starts[part], rows.ends[part], rows.sequences[part]])
-        # Each query head of a group is a row of its own, which keeps their logits apart and reads the keys once.
-        starts, ends, sequences = spans.repeat_interleave(group, 1)
+    for part in pieces(len(rows.ends), MOST_LOGITS // (heads * rows.max_length)):
+        spans = torch.stack([all_starts[part], rows.ends[part], rows.sequences[part]])[..., None]
+        starts, ends, sequences = spans.repeat(1, 1, group).flatten(1)
         each_head = Rows(
             ends,
-            starts=starts,
+            starts=None if rows.starts is None else starts,
             sequences=sequences,
             page_table=rows.page_table,
             max_length=rows.max_length,
-            max_query_length=group * (rows.max_query_length or len(q)),
+            max_query_length=group * (rows.max_query_length or len(rows.ends)),
         )
-        queries = q[part].unflatten(1, (kv_heads, group)).transpose(1, 2).flatten(0, 1)
-        if blocks is None:
-            mass = _exact_mass(queries, keys, each_head, group, scale).flatten(0, 1)
-        else:
-            mass = _hierarchical_mass(queries, keys, each_head, group, scale, k, blocks).flatten(0, 1)
+        starts, ends = spans[:2].repeat(1, 1, kv_heads).flatten(1)
+        found.append(Piece(part, each_head, starts, ends - starts))
+    return found
 
-        starts, ends = spans[:2].repeat_interleave(kv_heads, 1)
-        mass.scatter_(1, _kept_positions(starts, ends, *keep).clamp_(0, rows.max_length - 1), torch.inf)
-        out = indices[part].flatten(0, 1)
-        topk(mass, k, lengths=ends - starts, starts=starts, offsets=starts, out=out)
-    return indices
+
+def _hierarchical_mass(positions: Tensor, weights: Tensor, piece: Piece, keep: tuple[int, int]) -> Tensor:
+    """`positions` and `weights` are `[T, group, KV heads, k]`."""
+    width = piece.each_head.max_length
+    assert width is not None
+    positions = positions.clamp_(min=0).long()  # padding adds 0 to position 0
+    mass = weights.new_zeros(len(weights), weights.shape[2], width)
+    for head in range(weights.shape[1]):  # one at a time, so that the order of addition is fixed
+        mass.scatter_add_(2, positions[:, head], weights[:, head])
+    first = piece.starts[:, None] + torch.arange(keep[0], device=mass.device)
+    last = (piece.starts + piece.lengths)[:, None] - torch.arange(1, keep[1] + 1, device=mass.device)
+    return mass.flatten(0, 1).scatter_(1, torch.cat([first, last], 1).clamp_(0, width - 1), torch.inf)
+
+
+def heaviest(
+    q: Tensor,
+    keys: Store,
+    rows: Rows,
+    k: int,
+    scale: float,
+    keep: tuple[int, int],
+    blocks: Blocks | None,
+    *,
+    softcap: float | None = None,
+    sink: Tensor | None = None,
+    cut: list[Piece] | None = None,
+) -> Tensor:
+    """`[T, KV heads, k]` positions. `keep` is `select`'s two numbers. It is exact unless `blocks` are given.
+
+    `cut` is what `cut_rows` gives, for a caller who has it already.
+    """
+    (count, heads, dim), kv_heads = q.shape, keys.data.shape[2]
+    group, found = heads // kv_heads, []
+    for piece in cut or cut_rows(rows, heads, kv_heads):
+        queries = q[piece.part].view(-1, kv_heads, group, dim).transpose(1, 2).flatten(0, 1)
+        if blocks is None:
+            logits = index_scores(queries, keys, piece.each_head, relu=False, fill=False).flatten(0, 1)
+            mass = sum_probabilities(logits, piece.starts, piece.lengths, kv_heads, scale, softcap, sink, *keep)
+        else:
+            # Each query head finds its own tokens. In a sum of logits, the others would drown one head's strong match.
+            best = hisa_select(queries, keys, piece.each_head, k, relu=False, return_scores=True, **blocks._asdict())
+            positions, logits = (x.unflatten(0, (-1, group)) for x in best)
+            mass = _hierarchical_mass(positions, probabilities(logits, scale, softcap, sink), piece, keep)
+        found.append(topk(mass, k, lengths=piece.lengths, starts=piece.starts, offsets=piece.starts))
+    return (found[0] if len(found) == 1 else torch.cat(found)).view(count, kv_heads, k)

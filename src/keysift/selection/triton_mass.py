@@ -1,0 +1,122 @@
+"""`sum_probabilities` in Triton. Tiles lie at fixed positions, so a row's bits do not depend on the width."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from keysift.buffer import Buffer
+from keysift.device.triton_args import FUSED, varying
+from keysift.runtime.program import Program
+from keysift.selection.mass_sum import Summing
+from keysift.sizes import ceil_div, ceil_pow2, round_length
+
+_CHUNK = 2048  # logits with one peak and one sum
+_TILE_ELEMENTS = 4096
+_LOWEST = tl.constexpr(-3e38)  # finite, so that the difference of two peaks is never NaN
+
+
+class _Logits(NamedTuple):
+    data: Buffer
+    stride: Any
+    starts: Buffer
+    lengths: Buffer
+    chunks: Any  # in a row
+    scale: float
+    softcap: float | None
+    GROUP: Any
+    KV_HEADS: Any
+    CHUNK: Any
+
+
+@triton.jit
+def _load(logits: tl.tuple, row: tl.tensor, column: tl.tensor, seen: tl.tensor) -> tl.tensor:
+    raw = tl.load(logits.data + row.to(tl.int64) * logits.stride + column, seen, -float("inf"))
+    scaled = raw * logits.scale
+    if logits.softcap is not None:
+        capped = logits.softcap * (2 * tl.sigmoid(2 * scaled / logits.softcap) - 1)
+        scaled = tl.where(raw == -float("inf"), raw, capped)
+    return scaled
+
+
+@triton.jit
+def _chunk_sums(logits: tl.tuple, peaks: tl.tensor, sums: tl.tensor) -> None:
+    row, chunk = tl.program_id(0) // logits.chunks, tl.program_id(0) % logits.chunks
+    owner = row // (logits.GROUP * logits.KV_HEADS) * logits.KV_HEADS + row % logits.KV_HEADS
+    start = tl.load(logits.starts + owner)
+    end = start + tl.load(logits.lengths + owner)
+    if (chunk * logits.CHUNK < end) & ((chunk + 1) * logits.CHUNK > start):
+        column = chunk * logits.CHUNK + tl.arange(0, logits.CHUNK)
+        values = _load(logits, row, column, (column >= start) & (column < end))
+        peak = tl.maximum(tl.max(values), _LOWEST)
+        tl.store(peaks + tl.program_id(0), peak)
+        tl.store(sums + tl.program_id(0), tl.sum(tl.exp(values - peak)))
+
+
+@triton.jit(do_not_specialize=["keep_first", "keep_last"])
+def _sum_heads(
+    logits: tl.tuple,
+    peaks: tl.tensor,
+    sums: tl.tensor,
+    sink: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    keep_first: tl.tensor,
+    keep_last: tl.tensor,
+    HEADS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    tiles = logits.chunks * (logits.CHUNK // TILE)
+    owner, first = tl.program_id(0) // tiles, tl.program_id(0) % tiles * TILE
+    start = tl.load(logits.starts + owner)
+    end = start + tl.load(logits.lengths + owner)
+    if (first < end) & (first + TILE > start):
+        head, kv_head = tl.arange(0, HEADS), owner % logits.KV_HEADS
+        exists = head < logits.GROUP
+        row = ((owner // logits.KV_HEADS * logits.GROUP + head) * logits.KV_HEADS + kv_head)[:, None]
+        column = first + tl.arange(0, TILE)
+        seen = (column >= start) & (column < end)
+        values = _load(logits, row, column[None, :], exists[:, None] & seen[None, :])
+
+        # Each head's denominator, from its chunks and its sink.
+        peak, total = tl.full((HEADS,), _LOWEST, tl.float32), tl.zeros((HEADS,), tl.float32)
+        if sink is not None:
+            peak = tl.maximum(peak, tl.load(sink + kv_head * logits.GROUP + head, exists, 0.0).to(tl.float32))
+            total += 1.0
+        base = start // logits.CHUNK
+        while base * logits.CHUNK < end:
+            chunk = base + tl.arange(0, 32)[None, :]
+            written = exists[:, None] & (chunk * logits.CHUNK < end)
+            found = tl.load(peaks + row * logits.chunks + chunk, written, _LOWEST)
+            higher = tl.maximum(peak, tl.max(found, 1))
+            parts = tl.load(sums + row * logits.chunks + chunk, written, 0.0) * tl.exp(found - higher[:, None])
+            peak, total = higher, total * tl.exp(peak - higher) + tl.sum(parts, 1)
+            base += 32
+
+        mass = tl.sum(tl.exp(values - peak[:, None]) * (1 / tl.maximum(total, 1.0))[:, None], 0)
+        is_kept = (column < start + keep_first) | (column >= end - keep_last)
+        tl.store(out + owner.to(tl.int64) * out_stride + column, tl.where(is_kept, float("inf"), mass), seen)
+
+
+def sum_probabilities(program: Program, job: Summing) -> None:
+    rows, owners = job.logits.shape[0], job.out.shape[0]
+    group, chunks = rows // owners, program.length.ask(lambda n: ceil_div(round_length(n), _CHUNK))
+    logits = _Logits(
+        job.logits,
+        varying(job.logits.stride(0)),
+        job.starts,
+        job.lengths,
+        varying(chunks),
+        float(job.scale),
+        None if job.softcap is None else float(job.softcap),
+        *map(tl.constexpr, (group, job.kv_heads, _CHUNK)),
+    )
+    peaks, sums = (program.scratch((rows, chunks), torch.float32) for _ in range(2))
+    program.launch_triton(_chunk_sums, rows * chunks, logits, peaks, sums, **FUSED)
+    heads = ceil_pow2(group)
+    tile = max(min(_TILE_ELEMENTS // heads, _CHUNK // 2), 32)
+    written = (job.out, job.out.stride(0), job.keep_first, job.keep_last)
+    program.launch_triton(
+        _sum_heads, owners * chunks * (_CHUNK // tile), logits, peaks, sums, job.sink, *written, heads, tile, **FUSED
+    )

@@ -1,0 +1,150 @@
+"""Each causal model of transformers as a tiny random one, and what `patch` makes of it.
+
+python tests/hf/every_model.py [MODEL_TYPE ...]   prints the outcomes that docs/models.md lists
+"""
+
+import sys
+import warnings
+from typing import NamedTuple
+
+import pytest
+import torch
+import transformers
+from taped import Counts
+from tiny_models import VOCABULARY, assert_close, prompts
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from keysift.hf import decoder, patch
+
+MODEL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+LAYERS = 4
+_MOST_WEIGHTS = 5_000_000
+
+# A setting is changed wherever a config has it, and has a value for it.
+_SIZES = {
+    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    32: "hidden_size d_model n_embd embed_dim word_embed_proj_dim embedding_size lru_width expert_ffn_hidden_size "
+    "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner ffn_hidden_size intermediate_size_mlp "
+    "dense_intermediate_size shared_intermediate_size moe_shared_expert_intermediate_size prefix_dense_intermediate_size",
+    16: "moe_intermediate_size shared_expert_intermediate_size kv_lora_rank q_lora_rank mamba_d_head mamba_head_dim "
+    "qk_head_dim",
+    LAYERS: "num_hidden_layers n_layer num_layers decoder_layers encoder_layers n_layers",
+    12: "sliding_window attention_chunk_size attention_window_size sliding_window_size",
+    8: "head_dim global_head_dim swa_head_dim v_head_dim qk_rope_head_dim qk_nope_head_dim linear_key_head_dim "
+    "linear_value_head_dim linear_head_dim mamba_d_state ssm_state_size mamba_chunk_size chunk_size laurel_rank "
+    "hidden_size_per_layer_input kv_channels",
+    4: "num_attention_heads n_head decoder_attention_heads encoder_attention_heads num_heads n_heads mamba_n_heads "
+    "mamba_num_heads num_experts num_local_experts n_routed_experts moe_num_experts linear_num_value_heads "
+    "linear_num_heads rotary_dim zero_expert_num",
+    2: "num_key_value_heads num_experts_per_tok moe_topk moe_k top_k_experts linear_num_key_heads num_query_groups",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+    0: "num_kv_shared_layers",
+}
+_SETTINGS = {name: size for size, names in _SIZES.items() for name in names.split()}
+_SETTINGS |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.2, "init_std": 0.2}
+_SETTINGS |= {"is_decoder": True, "use_cache": True, "attn_logit_softcapping": 0.5}
+# What the rules above leave wrong, or would leave untested.
+_CHANGES = {}
+
+
+class Outcome(NamedTuple):
+    kind: str  # "graph", "eager", "refused", or "not built" if the stock model does not run at this size
+    reason: str = ""
+
+
+def _shrunk(config):
+    settings = config.to_dict()
+    layers = getattr(config, "num_hidden_layers", None)
+    for name, value in settings.items():
+        if isinstance(getattr(config, name, None), transformers.PreTrainedConfig):
+            settings[name] = _shrunk(getattr(config, name))
+        elif name in _SETTINGS and isinstance(value, int | float):
+            settings[name] = _SETTINGS[name]
+        elif isinstance(value, list) and len(value) == layers:
+            kinds = [x for at, x in enumerate(value) if x not in value[:at]]  # one of each kind of layer
+            settings[name] = [_SETTINGS.get(name, x) for x in (kinds * LAYERS)[:LAYERS]]
+    if "qk_rope_head_dim" in settings:
+        settings["num_key_value_heads"] = settings["num_attention_heads"]
+    return settings
+
+
+def _config(model_type):
+    kind = CONFIG_MAPPING[model_type]
+    return kind.from_dict(_shrunk(kind()) | _CHANGES.get(model_type, {}))
+
+
+def _model(config):
+    torch.manual_seed(0)
+    # Only eager attention has every argument: SDPA leaves soft caps out.
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)  # some start as zeros, which would hide attention
+    return model
+
+
+def _logits(model, ids, mask):
+    """A prefill, three more tokens at once, and then four one by one."""
+    logits, cache, first = [], None, 0
+    for stop in (23, 26, 27, 28, 29, 30):
+        output = model(input_ids=ids[:, first:stop], attention_mask=mask[:, :stop], past_key_values=cache, use_cache=True)
+        logits.append(output.logits)
+        cache, first = output.past_key_values, stop
+    return torch.cat(logits, 1)[mask == 1]
+
+
+def _generated(model, ids, mask):
+    options = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False, "num_beams": 1}
+    output = model.generate(ids, attention_mask=mask, output_logits=True, return_dict_in_generate=True, **options)
+    return torch.stack(output.logits)
+
+
+def _first_line(error):
+    return str(error).strip().partition("\n")[0]
+
+
+@torch.no_grad()
+def outcome(model_type):
+    """It raises unless the patched model gives stock's logits, or is refused."""
+    torch.manual_seed(0)
+    ids, mask = prompts(30, 21)
+    try:
+        with torch.device("meta"):
+            skeleton = AutoModelForCausalLM.from_config(config := _config(model_type))
+    except Exception as error:
+        return Outcome("not built", repr(error))
+    try:
+        patch(skeleton)
+    except NotImplementedError as error:
+        return Outcome("refused", _first_line(error))
+    if sum(x.numel() for x in skeleton.parameters()) > _MOST_WEIGHTS:
+        return Outcome("not built", "too large")
+    try:
+        model = _model(config)
+        expected = [run(model, ids, mask) for run in (_logits, _generated)]
+    except Exception as error:
+        return Outcome("not built", repr(error))
+
+    with pytest.MonkeyPatch.context() as patches, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        patches.setattr(decoder, "STEP_ROWS", 32)
+        counts = Counts(patches)
+        try:
+            actual = [run(patch(model), ids, mask) for run in (_logits, _generated)]
+        except NotImplementedError as error:
+            return Outcome("refused", _first_line(error))
+    for ours, stock in zip(actual, expected, strict=True):
+        assert_close(ours, stock)
+    reasons = [str(each.message).partition("because ")[2] for each in caught if "CUDA graph" in str(each.message)]
+    assert reasons or counts.replays
+    return Outcome("eager", reasons[0]) if reasons else Outcome("graph")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    for name in sys.argv[1:] or MODEL_TYPES:
+        try:
+            print(name, *outcome(name), sep=" | ", flush=True)
+        except Exception as error:
+            print(name, "WRONG", repr(error)[:300], sep=" | ", flush=True)
