@@ -1,6 +1,6 @@
 """How the sequences and the used pages of a `PagedCache` lie in a file."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,10 +107,10 @@ def unpack(
     prefix: str = "",
     *,
     device: torch.device | str | None = None,
-    store_device: Callable[[Any], torch.device] | None = None,
+    store_devices: dict[Hashable, torch.device] | None = None,
     num_pages: int | None = None,
 ) -> Snapshot:
-    """Undoes `pack`. `store_device` places each store by its name. With `num_pages`, pages are numbered afresh."""
+    """Undoes `pack`. `store_devices` overrides `device` for the stores that it names. `num_pages` renumbers pages."""
     with file.parsing():
         page_size, next_id = contents["page_size"], contents["next_id"]
         expect_int("num_pages", contents["num_pages"], 0, MAX_PAGES)
@@ -133,7 +133,7 @@ def unpack(
         return _saved_device(file, saved) if device is None else torch.device(device)
 
     home = place(home)
-    places = {name: place(saved) if store_device is None else store_device(name) for name, saved in places.items()}
+    places = {name: (store_devices or {}).get(name) or place(saved) for name, saved in places.items()}
     with file.parsing():
         stores = {
             name: _store(file, f"{prefix}stores.{number}.", num_pages, used, where)

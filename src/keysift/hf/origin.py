@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from keysift.arguments import listed
+
 _SAMPLED_WEIGHTS, _SAMPLE_SIZE = 32, 8
 
 
@@ -25,4 +27,4 @@ def origin_of(decoder: Any) -> Origin:
     for name, weight in weights[:: len(weights) // _SAMPLED_WEIGHTS + 1 | 1]:  # an odd step meets more kinds of weight
         values = weight.detach().view(-1)[:: weight.numel() // _SAMPLE_SIZE + 1]
         samples[name] = values.to(torch.float32, copy=True)
-    return Origin(decoder.config.to_dict(), samples)
+    return Origin(decoder.config.to_dict() | {"dtype": listed([decoder.dtype])}, samples)
