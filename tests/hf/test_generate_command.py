@@ -9,6 +9,8 @@ from tiny_models import VOCABULARY, tiny_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from keysift.cli import generate, main
+from keysift.hf import patch
+from keysift.hf.saving import load_cache, save_cache
 
 CONTEXT = 100
 WORDS = [f"w{number}" for number in range(VOCABULARY - 4)]
@@ -33,11 +35,12 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def run(folder, tmp_path, capsys):
-    def run(*options, text=DOCUMENT, model=folder):
+    def run(*options, text=DOCUMENT, model=folder, prompts=("w70 w71",)):
         file = tmp_path / "[bold]document.txt"
         file.write_bytes(text if isinstance(text, bytes) else text.encode())
         capsys.readouterr()
-        arguments = ["--model", str(model), "--file", str(file), "--prompt", "w70 w71", "--max-new-tokens", "5"]
+        arguments = ["--model", str(model), "--file", str(file), "--max-new-tokens", "5"]
+        arguments += [part for prompt in prompts for part in ("--prompt", prompt)]
         with pytest.raises(SystemExit) as stop:
             main(["generate", *arguments, "--device", "cpu", *options])
         return stop.value.code, *capsys.readouterr()
@@ -107,8 +110,23 @@ def test_the_answer_stops_with_the_context(run):
         ("w1", ["--file", "absent.txt"], "absent.txt: No such file"),
         ("w1", ["--selector", "fast"], "--selector"),
         ("w1", ["--prompt", "caf\udce9"], "--prompt is not UTF-8"),
+        ("w1", ["--prompt", "w2 " * 100], "with prompt 2 has 103 tokens"),
+        ("w1", ["--cache", "absent/cache"], "there is no folder absent"),
+        ("w1", ["--cache", "."], "not a regular file"),
     ],
-    ids=["context", "far past the context", "budget", "empty", "encoding", "absent", "option", "prompt"],
+    ids=[
+        "context",
+        "far past it",
+        "budget",
+        "empty",
+        "encoding",
+        "absent",
+        "option",
+        "prompt",
+        "second prompt",
+        "no folder",
+        "folder",
+    ],
 )
 def test_bad_input_gives_one_line_before_the_weights_load(run, text, options, message, monkeypatch):
     monkeypatch.setattr(generate, "load_model", lambda *args: pytest.fail("the weights were loaded"))
@@ -133,6 +151,8 @@ def test_logits_that_are_not_finite_give_no_answer(run, tmp_path):
     status, out, err = run("--json", model=save(tmp_path / "nan", model))
     assert (status, out) == (1, "")
     assert "the largest logit = nan" in err
+    assert run("--cache", str(tmp_path / "cache"), model=tmp_path / "nan")[0] == 1
+    assert not (tmp_path / "cache").exists()
 
 
 def test_a_comparison_that_is_not_finite_is_refused(run, monkeypatch):
@@ -143,8 +163,107 @@ def test_a_comparison_that_is_not_finite_is_refused(run, monkeypatch):
 
 
 def test_an_unsupported_model_is_refused_without_its_weights(run, tmp_path):
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=12, vocab_size=VOCABULARY))
-    (save(tmp_path / "gpt2", model) / "model.safetensors").unlink()
-    status, _, err = run(model=tmp_path / "gpt2")
+    model = transformers.BloomForCausalLM(transformers.BloomConfig(n_layer=1, hidden_size=16, vocab_size=VOCABULARY))
+    (save(tmp_path / "bloom", model) / "model.safetensors").unlink()
+    status, _, err = run(model=tmp_path / "bloom")
     assert status == 1
-    assert err.startswith("keysift: model is a GPT2LMHeadModel")
+    assert err.startswith("keysift: model is a BloomForCausalLM")
+
+
+PROMPTS = ("w70 w71", "w80", "w70 w72 w73")
+
+
+def reports(result):
+    status, out, err = result
+    assert status == 0, err
+    return [json.loads(line) for line in out.splitlines()]
+
+
+@pytest.fixture
+def widths(monkeypatch):
+    """The number of tokens in each call of a loaded model."""
+    widths, load_model = [], generate.load_model
+
+    def load(*args):
+        model = load_model(*args)
+        model.get_input_embeddings().register_forward_hook(lambda _, ids, out: widths.append(out.shape[1]))
+        return model
+
+    monkeypatch.setattr(generate, "load_model", load)
+    return widths
+
+
+@pytest.mark.parametrize(("name", "template"), [("mistral", None), ("qwen4", "<s> {{ messages[0].content }} w0")])
+def test_several_prompts_share_a_prefill_and_get_the_answers_that_they_would_alone(
+    run, tmp_path, widths, name, template
+):
+    model, options = save(tmp_path / name, tiny_model(name), template=template), ("--json", "-k", "8")
+    together = reports(run(*options, model=model, prompts=PROMPTS))
+    shared = 60 + bool(template) - (not template)  # with no template, the shortest prompt needs one of the document's
+    assert [width for width in widths if width > 5] == [shared]
+    assert [report["cached_tokens"] for report in together] == [0, shared, shared]
+    for prompt, report in zip(PROMPTS, reports(run(*options, "--compare", model=model, prompts=PROMPTS)), strict=True):
+        (alone,) = reports(run(*options, "--compare", model=model, prompts=[prompt]))
+        assert (report["prompt"], report["answer"]) == (prompt, alone["answer"])
+        assert report["kl_from_dense"] == pytest.approx(alone["kl_from_dense"], abs=1e-4)
+
+
+def test_answers_are_parted_by_an_empty_line(run):
+    assert run(prompts=PROMPTS)[1] == "\n".join(run(prompts=[prompt])[1] for prompt in PROMPTS)
+
+
+def test_a_second_run_reads_only_its_prompt(run, tmp_path, widths):
+    cache = tmp_path / "cache"
+    assert run("--cache", str(cache))[1] == run()[1]
+    expected, written = run(prompts=["w80"])[1], cache.stat()
+    widths.clear()
+    _, out, err = run("--cache", str(cache), prompts=["w80"])
+    assert (out, max(widths)) == (expected, 2)
+    assert "prompt: 63 tokens (61 cached)" in err
+    assert (cache.stat().st_ino, cache.stat().st_mtime_ns) == (written.st_ino, written.st_mtime_ns)
+    assert load_cache(patch(tiny_model("llama", max_position_embeddings=CONTEXT)), cache).get_seq_length() == 61
+
+
+@pytest.mark.parametrize("changed", ["document", "model", "options", "bytes"])
+def test_a_cache_that_is_out_of_date_is_made_again(run, tmp_path, changed):
+    network, cache = tiny_model("llama"), tmp_path / "[bold]cache"
+    options, inputs = ["--json"], {"model": save(tmp_path / "model", network)}
+    reports(run(*options, "--cache", str(cache), **inputs))
+    if changed == "document":
+        inputs["text"] = DOCUMENT.replace("w33", "w34")
+    elif changed == "model":
+        network.model.layers[0].mlp.up_proj.weight.data[5, 3] += 1
+        save(tmp_path / "model", network)
+    elif changed == "options":
+        options += ["--kv-dtype", "int8"]
+    else:
+        whole = cache.read_bytes()
+        cache.write_bytes(whole[:-999] + bytes([whole[-999] ^ 1]) + whole[-998:])
+    first, second = (run(*options, "--cache", str(cache), **inputs) for _ in range(2))
+    assert (f"{cache} is damaged" if changed == "bytes" else f"the {changed} changed since {cache}") in first[2]
+    assert [report["cached_tokens"] for report in reports(first) + reports(second)] == [0, 61]
+    assert len({reports(each)[0]["answer"] for each in (first, second, run(*options, **inputs))}) == 1
+
+
+@pytest.mark.parametrize("kind", ["text", "empty", "weights", "save_cache"])
+def test_a_file_that_it_did_not_write_is_left_alone(run, folder, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(generate, "load_model", lambda *args: pytest.fail("the weights were loaded"))
+    path = tmp_path / "precious"
+    if kind == "save_cache":
+        patch(tiny_model("llama"))(torch.tensor([[3, 4]]), past_key_values=(cache := transformers.DynamicCache()))
+        save_cache(cache, path)
+    else:
+        path.write_bytes({"text": b"notes", "empty": b"", "weights": (folder / "model.safetensors").read_bytes()}[kind])
+    before = path.read_bytes()
+    status, out, err = run("--cache", str(path))
+    assert (status, out, path.read_bytes()) == (1, "", before)
+    assert err.endswith("; remove it or name another file\n")
+
+
+@pytest.mark.gpu
+@pytest.mark.unpoisoned
+def test_prompts_and_a_cache_on_the_gpu(run, tmp_path, device):
+    options = ("--json", "--device", str(device))
+    first, second = (reports(run(*options, "--cache", str(tmp_path / "cache"), prompts=PROMPTS)) for _ in range(2))
+    assert [report["cached_tokens"] for report in first + second] == [0, 61, 61, 61, 61, 61]
+    assert [report["answer"] for report in first] == [report["answer"] for report in second]

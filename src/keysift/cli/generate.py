@@ -1,18 +1,20 @@
-"""`keysift generate`: a patched model answers a question about a long document."""
+"""`keysift generate`: a patched model answers questions about a long document."""
 
+import copy
 import time
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 import typer
 
+from keysift.cli import kept_document
 from keysift.cli.devices import DeviceOption, choose_device
 from keysift.cli.files import read_text
-from keysift.cli.models import MAX_CHARACTERS, load_model, load_skeleton, tokenize
+from keysift.cli.models import MAX_CHARACTERS, context_of, load_model, load_skeleton, tokenize
 from keysift.cli.terminal import CommandError, JsonFlag, errors, expect_finite, plain, print_json
-from keysift.hf import cache_bytes, patch
+from keysift.hf import cache_bytes, patch, versions
 
 _EVERY_TOKEN = 1 << 20
 
@@ -30,13 +32,62 @@ def _encode(tokenizer: Any, text: str) -> list[int]:
     ]
 
 
+def _shared_tokens(document: list[int], turns: list[list[int]]) -> list[int]:
+    """The start of the document's own turn that each of `turns` has too. Tokens may merge where the two part."""
+    count = 0
+    # Each keeps two tokens of its own, as a call with one would select where a prefill is dense.
+    for token, *others in zip(document, *[turn[:-2] for turn in turns], strict=False):
+        if any(other != token for other in others):
+            break
+        count += 1
+    return document[:count]
+
+
 def _finite_logits(ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
     """Greedy decoding would turn NaN into tokens."""
     expect_finite({"the largest logit": logits.max().item()}, "the model")
     return logits
 
 
-def _answer(model: Any, tokenizer: Any, ids: Any, most: int, *, streams: bool, keeps_logits: bool) -> tuple[Any, dict]:
+def _document_cache(model: Any, tokens: list[int], path: Path | None, options: dict[str, Any]) -> tuple[Any, float]:
+    """The cache of `tokens`, and the seconds of its prefill, which are 0 if it came from `path`."""
+    digests = {} if path is None else kept_document.digests(model, tokens, options)
+    if path is not None and (cache := kept_document.load(path, model, digests)) is not None:
+        return cache, 0.0
+    start, ids = time.perf_counter(), torch.tensor([tokens], device=model.device)
+    result = _greedy(model, ids, 1)  # its check of the logits keeps NaN out of the file
+    seconds = time.perf_counter() - start
+    if path is not None:
+        kept_document.save(path, result.past_key_values, digests)
+    return result.past_key_values, seconds
+
+
+def _greedy(model: Any, ids: torch.Tensor, most: int, **options: Any) -> Any:
+    model.generation_config.cache_implementation = None
+    return model.generate(
+        ids,
+        attention_mask=ids.new_ones(ids.shape),
+        max_new_tokens=most,
+        do_sample=False,
+        num_beams=1,
+        use_cache=True,
+        logits_processor=[_finite_logits],
+        return_dict_in_generate=True,
+        **options,
+    )
+
+
+class _Progress(NamedTuple):
+    """What was done for a prompt before its own `generate`."""
+
+    since: float
+    cached_tokens: int = 0  # those that it takes from the file or from an earlier prompt
+    prefill_seconds: float = 0.0
+
+
+def _answer(
+    model: Any, tokenizer: Any, tokens: list[int], most: int, progress: _Progress, *, streams: bool, **options: Any
+) -> tuple[Any, dict]:
     """What `generate` returns, and the report on it."""
     from transformers import TextStreamer
 
@@ -51,25 +102,18 @@ def _answer(model: Any, tokenizer: Any, ids: Any, most: int, *, streams: bool, k
             if streams:
                 print(plain(text), end="\n" * stream_end, flush=True)
 
-    model.generation_config.cache_implementation = None
-    result = model.generate(
-        ids,
-        attention_mask=ids.new_ones(ids.shape),
-        max_new_tokens=most,
-        do_sample=False,
-        num_beams=1,
-        use_cache=True,
-        logits_processor=[_finite_logits],
-        streamer=Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
-        return_dict_in_generate=True,
-        output_logits=keeps_logits,
-    )
+    ids = torch.tensor([tokens], device=model.device)
+    streamer = Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    result = _greedy(model, ids, most, streamer=streamer, **options)
+    prefill_seconds = progress.prefill_seconds + times[1] - times[0]
     answer = result.sequences[0, ids.shape[1] :]
     return result, {
         "answer": tokenizer.decode(answer, skip_special_tokens=True),
         "prompt_tokens": ids.shape[1],
         "answer_tokens": len(answer),
-        "prefill_tokens_per_second": ids.shape[1] / (times[1] - times[0]),
+        "cached_tokens": progress.cached_tokens,
+        "first_token_seconds": times[1] - progress.since,
+        "prefill_tokens_per_second": (len(tokens) - progress.cached_tokens) / prefill_seconds,
         "decode_tokens_per_second": (len(answer) - 1) / (times[-1] - times[1]) if len(answer) > 1 else None,
         "cache_bytes": cache_bytes(result.past_key_values),
     }
@@ -88,8 +132,10 @@ def _compare(model: Any, result: Any) -> dict[str, float]:
 
 def _summary(report: dict[str, Any]) -> str:
     rate = report["decode_tokens_per_second"]
+    cached = f" ({report['cached_tokens']} cached)" if report["cached_tokens"] else ""
     return (
-        f"\nprompt: {report['prompt_tokens']} tokens, {report['prefill_tokens_per_second']:.0f} tokens/s\n"
+        f"\nprompt: {report['prompt_tokens']} tokens{cached}, {report['prefill_tokens_per_second']:.0f} tokens/s\n"
+        f"first token: after {report['first_token_seconds']:.2f} s\n"
         f"answer: {report['answer_tokens']} tokens{'' if rate is None else f', {rate:.1f} tokens/s'}\n"
         f"cache: {report['cache_bytes'] / 2**20:.1f} MiB"
     )
@@ -98,7 +144,7 @@ def _summary(report: dict[str, Any]) -> str:
 def generate(
     model: Annotated[str, typer.Option(help="A model's name on the Hugging Face hub, or its folder.")],
     file: Annotated[Path, typer.Option(help="The document, as UTF-8 text.")],
-    prompt: Annotated[str, typer.Option(help="What to ask about it.")],
+    prompts: Annotated[list[str], typer.Option("--prompt", help="What to ask about it. Several share one prefill.")],
     selector: Annotated[Literal["exact", "hisa"], typer.Option(help="hisa is hierarchical and approximate.")] = "exact",
     k: Annotated[
         int | None,
@@ -112,40 +158,69 @@ def generate(
     compare: Annotated[
         bool, typer.Option("--compare", help="Also report KL from dense attention and top-token agreement.")
     ] = False,
+    cache: Annotated[Path | None, typer.Option(help="A file that keeps the document's prefill for later runs.")] = None,
     device: DeviceOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Stream a model's greedy answer about a long document, with sparse attention."""
+    """Stream a model's greedy answers about a long document, with sparse attention."""
     document = read_text(file, MAX_CHARACTERS + 1)
     if len(document) > MAX_CHARACTERS:
         raise CommandError(f"{file} has over {MAX_CHARACTERS:,} characters")
     if not (document := document.strip()):
         raise CommandError(f"{file} has no text")
-    if prompt.encode(errors="replace").decode() != prompt:
+    if any(prompt.encode(errors="replace").decode() != prompt for prompt in prompts):
         raise CommandError("--prompt is not UTF-8 text")
+    if cache is not None:
+        kept_document.saved_digests(cache)
 
     where = choose_device(device)
+    options: dict[str, Any] = {"selector": selector, "k": k, "kv_dtype": kv_dtype}
     skeleton, tokenizer = load_skeleton(model)
     try:
-        patch(skeleton, selector=selector, k=k, kv_dtype=kv_dtype)
+        patch(skeleton, **options)
     except NotImplementedError as error:
         raise CommandError(str(error)) from None
-    tokens = tokenize(skeleton, partial(_encode, tokenizer), f"{document}\n\n{prompt}", f"{file} with the prompt")
-    network = patch(load_model(model, where), selector=selector, k=k, kv_dtype=kv_dtype)
-    room = network.config.get_text_config().max_position_embeddings - len(tokens) + 1
+    encode = partial(_encode, tokenizer)
+    names = ["the prompt"] if len(prompts) == 1 else [f"prompt {number + 1}" for number in range(len(prompts))]
+    turns = [
+        tokenize(skeleton, encode, f"{document}\n\n{prompt}", f"{file} with {name}")
+        for prompt, name in zip(prompts, names, strict=True)
+    ]
+    shared = _shared_tokens(encode(document), turns) if cache is not None or len(prompts) > 1 else []
+    network = patch(load_model(model, where), **options)
+    cache_name = versions.argument_names(type(network).forward)[1] or "past_key_values"
 
-    ids = torch.tensor([tokens], device=network.device)
-    result, report = _answer(
-        network, tokenizer, ids, min(max_new_tokens, room), streams=not as_json, keeps_logits=compare
-    )
-    if not as_json:
-        errors.print(_summary(report))
-    if report["answer_tokens"] == room < max_new_tokens:
-        errors.print("the answer stops at the end of the model's context")
-    if compare:
-        report |= _compare(network, result)
-        expect_finite(report, "--compare")
-    if as_json:
-        print_json(report)
-    elif compare:
-        errors.print(f"KL from dense: {report['kl_from_dense']:.4f}\nsame top token: {report['same_top_token']:.1%}")
+    since = time.perf_counter()
+    past, seconds = _document_cache(network, shared, cache, options) if shared else (None, 0.0)
+    progress = _Progress(since, 0 if seconds else len(shared), seconds)
+    for number, (prompt, tokens) in enumerate(zip(prompts, turns, strict=True), 1):
+        room = context_of(network) - len(tokens) + 1
+        # Each continues a copy, as a crop could not bring back a window's old pages or a recurrent state.
+        result, report = _answer(
+            network,
+            tokenizer,
+            tokens,
+            min(max_new_tokens, room),
+            progress,
+            streams=not as_json,
+            output_logits=compare,
+            **{cache_name: past if number == len(prompts) else copy.deepcopy(past)},
+        )
+        if not as_json:
+            errors.print(_summary(report))
+        if report["answer_tokens"] == room < max_new_tokens:
+            errors.print("the answer stops at the end of the model's context")
+        if compare:
+            report |= _compare(network, result)
+            expect_finite(report, "--compare")
+            patch(network, **options)
+        if as_json:
+            print_json({"prompt": prompt, **report})
+        elif compare:
+            errors.print(
+                f"KL from dense: {report['kl_from_dense']:.4f}\nsame top token: {report['same_top_token']:.1%}"
+            )
+        if number < len(prompts) and not as_json:
+            print(flush=True)
+        del result  # frees this prompt's cache before the next copy
+        progress = _Progress(time.perf_counter(), len(shared))

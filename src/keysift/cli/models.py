@@ -2,13 +2,13 @@
 
 import contextlib
 import json
-import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from keysift.arguments import MAX_LENGTH
 from keysift.cli.files import expect_extra
 from keysift.cli.terminal import CommandError, describe
 
@@ -64,6 +64,11 @@ def load_model(name: str, device: torch.device) -> Any:
     return model.to(device).eval().requires_grad_(False)
 
 
+def context_of(model: Any) -> int:
+    """The most tokens that the model takes."""
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or MAX_LENGTH
+
+
 def tokenize(
     model: Any, encode: Callable[[str], list[int]], text: str, what: str, most: int | None = None
 ) -> list[int]:
@@ -71,7 +76,7 @@ def tokenize(
 
     A tokenizer takes over 100 bytes for each character, so it gets doubling prefixes until one settles the matter.
     """
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+    context = context_of(model)
     size = _FIRST_PREFIX
     while size <= MAX_CHARACTERS:
         is_cut = size < len(text)
