@@ -1,22 +1,33 @@
 """Prefill time, decode time and peak memory of patched models against stock transformers, on a GPU.
 
-    python benchmarks/model_speed.py [--models deepseek qwen] [--stock-seconds S]
+    python benchmarks/model_speed.py [--models llama deepseek qwen] [--settings NAME ...]
 
-Each model is one bfloat16 layer with random weights, its real attention geometry and a small MLP. Stock runs at
-growing lengths until it is out of memory, or until one prefill takes longer than `--stock-seconds`.
+Each model has random bfloat16 weights. Llama has the whole shape of Llama-3-8B. The others have their real attention
+geometry, few layers and a small MLP. Times are by the wall clock, through a second `generate` at batch 1: kernels are
+built by then, but a patched model's capture of its graph is part of its decode time.
 """
 
 import argparse
-import statistics
 import time
+from typing import NamedTuple
 
 import torch
 import transformers
 
 import keysift
 
-SMALL = {"vocab_size": 1024, "num_hidden_layers": 1, "max_position_embeddings": 1 << 18}
+LLAMA = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 5e5},
+}
+SMALL = {"vocab_size": 1024, "eos_token_id": 2}
 QWEN = {
+    "num_hidden_layers": 1,
     "layer_types": ["full_attention"],
     "num_attention_heads": 24,
     "num_key_value_heads": 2,
@@ -30,96 +41,159 @@ QWEN = {
     "num_experts": 2,
     "num_experts_per_tok": 1,
 }
-# The config, the lengths to try, and the options of each patched variant.
+TOKENS = 256
+# Where a prompt is this short, no model selects, so rounding alone parts a patched model from stock.
+CHECKED_LENGTH = 512
+MOST_ERROR = 0.1  # of the logits' norm. Unrelated logits differ by 1.4.
+
+
+class Setting(NamedTuple):
+    patch: dict | None = None  # None is the stock model
+    generate: dict | None = None
+    tokens: int = TOKENS  # fewer where they are slow, and there is no capture to spread over them
+    longest: int = 1 << 20
+
+
+class Model(NamedTuple):
+    config: transformers.PreTrainedConfig
+    lengths: list[int]
+    settings: dict[str, Setting]
+
+
 MODELS = {
-    "deepseek": (
-        transformers.DeepseekV32Config(**SMALL, intermediate_size=1024),
-        [4096, 8192, 11264, 32768, 131072],
-        {"exact": {}, "hisa": {"selector": "hisa"}, "exact, fp8": {"kv_dtype": "fp8"}},
+    "llama": Model(
+        transformers.LlamaConfig(**LLAMA),
+        [8192, 32768],
+        {
+            "stock": Setting(tokens=16),
+            "stock, compiled": Setting(generate={"cache_implementation": "static"}),  # `generate` then compiles
+            "exact": Setting({}),
+            "exact, no graph": Setting({"cuda_graphs": False}, tokens=16),
+        },
     ),
-    "qwen": (
+    "deepseek": Model(
+        transformers.DeepseekV32Config(**SMALL, num_hidden_layers=4, first_k_dense_replace=4, intermediate_size=1024),
+        [8192, 32768, 131072],
+        {
+            "stock": Setting(tokens=16, longest=8192),  # it is out of memory by 11,264 tokens
+            "exact": Setting({}),
+            "hisa": Setting({"selector": "hisa"}),
+            "exact, fp8": Setting({"kv_dtype": "fp8"}),
+        },
+    ),
+    "qwen": Model(
         transformers.Qwen4ExpTextConfig(**SMALL, **QWEN),
-        [4096, 16384, 65536, 131072],
-        {"exact": {}, "exact, int8": {"kv_dtype": "int8"}},
+        [4096, 131072],
+        {
+            "stock": Setting(tokens=8, longest=4096),  # it loops over queries in Python
+            "exact": Setting({}),
+            "exact, int8": Setting({"kv_dtype": "int8"}),
+        },
     ),
 }
-DECODED = 9
 
 
-def timed(model, ids, cache=None):
+class FirstToken(transformers.LogitsProcessor):
+    """Notes when the prefill ends."""
+
+    at = None
+
+    def __call__(self, ids, scores):
+        if self.at is None:
+            self.at = now()
+        return scores
+
+
+def now():
     torch.cuda.synchronize()
-    start = time.perf_counter()
-    output = model(ids, past_key_values=cache, logits_to_keep=1)
-    torch.cuda.synchronize()
-    return time.perf_counter() - start, output
-
-
-def measure_once(model, length):
-    """Prefill seconds, median seconds for a decoded token, and peak bytes with the weights."""
-    torch.cuda.reset_peak_memory_stats()
-    prefill, output = timed(model, torch.randint(SMALL["vocab_size"], (1, length), device=model.device))
-    steps = []
-    for _ in range(DECODED):
-        seconds, output = timed(model, output.logits.argmax(-1), output.past_key_values)
-        steps.append(seconds)
-    if not output.logits.isfinite().all():
-        raise RuntimeError(f"the logits at {length} tokens are not finite")
-    return prefill, statistics.median(steps), torch.cuda.max_memory_allocated()
-
-
-def measure(model, length, repeat_under):
-    """The first run pays for compiling and for the allocator's growth, so it is repeated unless it is slow."""
-    try:
-        first = measure_once(model, length)
-        return measure_once(model, length) if first[0] < repeat_under else first
-    except torch.OutOfMemoryError:
-        return None
-
-
-def print_row(length, name, result, stock):
-    cells = "out of memory | | |"
-    if result is not None:
-        speedup = f"{stock[0] / result[0]:.1f}x" if stock else ""
-        cells = f"{result[0] * 1e3:.1f} | {speedup} | {result[1] * 1e3:.2f} | {result[2] / 2**30:.1f}"
-    print(f"| {length} | {name} | {cells} |", flush=True)
+    return time.perf_counter()
 
 
 def build(config, device="cuda"):
     torch.manual_seed(0)
+    config.max_position_embeddings = 1 << 18
     with torch.device(device):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model.lm_head.weight.data[config.eos_token_id] = 0  # so that no answer ends early
+    return model
 
 
-def table(config, lengths, variants, stock_seconds):
+def prompt(model, length):
+    generator = torch.Generator().manual_seed(length)
+    return torch.randint(3, model.config.vocab_size, (1, length), generator=generator).to(model.device)
+
+
+def generate(model, ids, setting, **options):
+    options = {"max_new_tokens": setting.tokens, "do_sample": False, **(setting.generate or {}), **options}
+    return model.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **options)
+
+
+def apply(model, setting):
+    return keysift.hf.unpatch(model) if setting.patch is None else keysift.hf.patch(model, **setting.patch)
+
+
+def check_against_stock(model, setting):
+    """Decodes a few tokens, and compares their logits with those that stock gives the same text."""
+    ids = prompt(model, CHECKED_LENGTH)
+    ours = generate(apply(model, setting), ids, Setting(tokens=5), output_logits=True, return_dict_in_generate=True)
+    stock = keysift.hf.unpatch(model)(ours.sequences[:, :-1], logits_to_keep=5).logits[0].float()
+    error = ((torch.cat(ours.logits) - stock).norm(dim=1) / stock.norm(dim=1)).max()
+    if not error < MOST_ERROR:
+        raise RuntimeError(f"with {setting.patch}, the logits differ from stock's by {error:.3f} of their norm")
+
+
+def measure(model, ids, setting):
+    """The new tokens, prefill seconds, seconds for each later token, and peak bytes with the weights."""
+    torch.cuda.reset_peak_memory_stats()
+    first, start = FirstToken(), now()
+    tokens = generate(model, ids, setting, logits_processor=[first])[0, ids.shape[1] :]
+    end = now()
+    if len(tokens) != setting.tokens:
+        raise RuntimeError(f"the answer ended after {len(tokens)} tokens")
+    return tokens, first.at - start, (end - first.at) / (len(tokens) - 1), torch.cuda.max_memory_allocated()
+
+
+def row(model, length, name, setting):
+    ids, eager = prompt(model, length), None
+    if setting.patch is not None:
+        eager = generate(keysift.hf.patch(model, **setting.patch | {"cuda_graphs": False}), ids, Setting(tokens=6))
+    # A static cache's size is compiled in, so that setting must warm up at its full length.
+    generate(apply(model, setting), ids, setting if setting.generate else setting._replace(tokens=4))
+    tokens, prefill, decode, peak = measure(model, ids, setting)
+    if eager is not None and not torch.equal(tokens[:6], eager[0, length:]):
+        raise RuntimeError(f"{name} gives other tokens from a graph than without one, at {length} tokens")
+    return f"| {length} | {name} | {prefill * 1e3:.0f} | {decode * 1e3:.2f} | {1 / decode:.0f} | {peak / 2**30:.1f} |"
+
+
+def table(config, lengths, settings):
     model = build(config)
-    print("| Tokens | Attention | Prefill, ms | Against stock | Decode, ms a token | Peak GiB |")
-    print("| --- | --- | --- | --- | --- | --- |")
-    tries_stock = stock_seconds > 0
-    if tries_stock:
-        measure_once(model, 256)
-    for length in lengths:
-        stock = None
-        if tries_stock:
-            stock = measure(keysift.hf.unpatch(model), length, repeat_under=1)
-            print_row(length, "stock", stock, None)
-            tries_stock = stock is not None and stock[0] < stock_seconds
-            torch.cuda.empty_cache()
-        for name, options in variants.items():
-            print_row(length, name, measure(keysift.hf.patch(model, **options), length, float("inf")), stock)
+    for setting in settings.values():
+        if setting.patch is not None:
+            check_against_stock(model, setting)
+    print("| Tokens | Setting | Prefill, ms | Decode, ms a token | Tokens a second | Peak GiB |")
+    print("| ---: | --- | ---: | ---: | ---: | ---: |")
+    for name, setting in settings.items():
+        for length in lengths:
+            if length <= setting.longest:
+                print(row(model, length, name, setting), flush=True)
+        vars(model).pop("_cache", None)  # where `generate` keeps a static cache
+        torch.cuda.empty_cache()
 
 
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    names = sorted({name for model in MODELS.values() for name in model.settings})
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--stock-seconds", type=float, default=float("inf"))
+    parser.add_argument("--settings", nargs="+", choices=names, default=names, help="compiling stock takes minutes")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
     for name in arguments.models:
         print(f"\n{name}\n")
-        table(*MODELS[name], arguments.stock_seconds)
+        config, lengths, settings = MODELS[name]
+        table(config, lengths, {name: each for name, each in settings.items() if name in arguments.settings})
 
 
 if __name__ == "__main__":

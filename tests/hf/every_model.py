@@ -18,7 +18,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from keysift.hf import decoder, patch
 
 MODEL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-LAYERS = 4
+LAYERS = 3
 _MOST_WEIGHTS = 5_000_000
 
 # A setting is changed wherever a config has it, and has a value for it.
@@ -29,7 +29,6 @@ _SIZES = {
     "dense_intermediate_size shared_intermediate_size moe_shared_expert_intermediate_size prefix_dense_intermediate_size",
     16: "moe_intermediate_size shared_expert_intermediate_size kv_lora_rank q_lora_rank mamba_d_head mamba_head_dim "
     "qk_head_dim",
-    LAYERS: "num_hidden_layers n_layer num_layers decoder_layers encoder_layers n_layers",
     12: "sliding_window attention_chunk_size attention_window_size sliding_window_size",
     8: "head_dim global_head_dim swa_head_dim v_head_dim qk_rope_head_dim qk_nope_head_dim linear_key_head_dim "
     "linear_value_head_dim linear_head_dim mamba_d_state ssm_state_size mamba_chunk_size chunk_size laurel_rank "
@@ -42,8 +41,12 @@ _SIZES = {
     0: "num_kv_shared_layers",
 }
 _SETTINGS = {name: size for size, names in _SIZES.items() for name in names.split()}
+_SETTINGS |= dict.fromkeys(
+    "num_hidden_layers n_layer num_layers decoder_layers encoder_layers n_layers".split(), LAYERS
+)
 _SETTINGS |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.2, "init_std": 0.2}
-_SETTINGS |= {"is_decoder": True, "use_cache": True, "attn_logit_softcapping": 0.5}
+_SETTINGS |= {"is_decoder": True, "use_cache": True, "attn_logit_softcapping": 0.5, "attention_multiplier": 0.3}
+_OFTEN_UNSET = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "pad_token_id")
 # What the rules above leave wrong, or would leave untested.
 _CHANGES = {}
 
@@ -56,10 +59,11 @@ class Outcome(NamedTuple):
 def _shrunk(config):
     settings = config.to_dict()
     layers = getattr(config, "num_hidden_layers", None)
+    settings.pop("per_layer_config", None)
     for name, value in settings.items():
-        if isinstance(getattr(config, name, None), transformers.PreTrainedConfig):
+        if isinstance(vars(config).get(name), transformers.PreTrainedConfig):
             settings[name] = _shrunk(getattr(config, name))
-        elif name in _SETTINGS and isinstance(value, int | float):
+        elif name in _SETTINGS and (isinstance(value, int | float) or name in _OFTEN_UNSET):
             settings[name] = _SETTINGS[name]
         elif isinstance(value, list) and len(value) == layers:
             kinds = [x for at, x in enumerate(value) if x not in value[:at]]  # one of each kind of layer
@@ -78,6 +82,8 @@ def _model(config):
     torch.manual_seed(0)
     # Only eager attention has every argument: SDPA leaves soft caps out.
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
+    if "grouped_mm" in model.get_experts_implementation().values():
+        model.set_experts_implementation("batched_mm")  # as `generate` does on a GPU
     for parameter in model.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)  # some start as zeros, which would hide attention
     return model
@@ -87,7 +93,9 @@ def _logits(model, ids, mask):
     """A prefill, three more tokens at once, and then four one by one."""
     logits, cache, first = [], None, 0
     for stop in (23, 26, 27, 28, 29, 30):
-        output = model(input_ids=ids[:, first:stop], attention_mask=mask[:, :stop], past_key_values=cache, use_cache=True)
+        output = model(
+            input_ids=ids[:, first:stop], attention_mask=mask[:, :stop], past_key_values=cache, use_cache=True
+        )
         logits.append(output.logits)
         cache, first = output.past_key_values, stop
     return torch.cat(logits, 1)[mask == 1]

@@ -4,14 +4,16 @@ As on a GPU, a capture has no effect and fails if it reads a tensor on the host,
 and each replay overwrites the results of the last.
 """
 
+import contextlib
 import threading
-from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from keysift.hf import capture
+
+_TOLIST = torch.Tensor.tolist
 
 
 def _tensors(tree):
@@ -20,6 +22,16 @@ def _tensors(tree):
 
 def _refuse(*args):
     raise RuntimeError("operation not permitted when stream is capturing")
+
+
+@contextlib.contextmanager
+def _tolist(function):
+    """It reads a CPU tensor through no operator."""
+    before, torch.Tensor.tolist = torch.Tensor.tolist, function
+    try:
+        yield
+    finally:
+        torch.Tensor.tolist = before
 
 
 class _Tape(TorchDispatchMode):
@@ -36,7 +48,8 @@ class _Tape(TorchDispatchMode):
         self.overwritten += [(x.detach(), x.clone()) for x in written]
         # A graph holds addresses and sizes, and does not see a later change to a tensor's own.
         frozen = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
-        result = function(*args, **kwargs)
+        with _tolist(_TOLIST):  # keysift's own operators use it on the CPU
+            result = function(*args, **kwargs)
         inputs = {x.untyped_storage().data_ptr() for x in _tensors((args, kwargs))}
         new = [None if x.untyped_storage().data_ptr() in inputs else x.detach() for x in _tensors(result)]
         if written or any(x is not None for x in new):
@@ -66,7 +79,7 @@ class TapedRecorder:
     def capture(self, function):
         tape = _Tape()
         try:
-            with mock.patch.object(torch.Tensor, "tolist", _refuse), tape:
+            with _tolist(_refuse), tape:
                 return tape.replay, function()
         finally:
             tape.undo()

@@ -11,7 +11,7 @@ from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerM
 
 from keysift.hf.history import History
 from keysift.hf.options import Options
-from keysift.hf.step import RUNNING, Step
+from keysift.hf.step import RUNNING
 
 _PLAIN = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 _HYBRID = (cache_utils.LinearAttentionAndFullAttentionLayer, cache_utils.LinearAttentionAndSlidingWindowAttentionLayer)
@@ -30,17 +30,15 @@ class PagedLayer(CacheLayerMixin):
         self.history = history
         self.is_first = is_first
 
-    def _step(self) -> Step:
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Gives back only the new tokens. The attention function stores them, in whatever form they reach it."""
         step = RUNNING.get()
-        if step is None or step.history is not self.history:
+        if step is None:
             raise ValueError(
                 "this cache was filled by a model that keysift patched; an unpatched model needs a new cache"
             )
-        return step
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        """Gives back only the new tokens. The attention function stores them, in whatever form they reach it."""
-        step = self._step()
+        if step.history is not self.history:
+            raise NotImplementedError("the model makes cache layers of its own, which keysift cannot page")
         step.updated.add(self)
         step.owes_attention = True
         return keys, values
@@ -48,8 +46,8 @@ class PagedLayer(CacheLayerMixin):
     def lazy_initialization(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("the pages of a patched model's cache cannot be allocated ahead of a call")
 
-    def get_mask_sizes(self, *args: Any) -> tuple[int, int]:
-        return self._step().columns, 0
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return query_length, 0
 
     def get_seq_length(self) -> Any:
         step = RUNNING.get()
@@ -154,7 +152,7 @@ def adopt(cache: Any, config: Any, options: Options) -> History:
         return history
     if any(layer.get_seq_length() for layer in cache.layers if isinstance(layer, CacheLayerMixin)):
         raise ValueError("the cache was filled by an unpatched model; a patched model needs an empty one, or its own")
-    history, layers = History(options, config.model_type), list(cache.layers) or DynamicCache(config=config).layers
+    history, layers = History(options), list(cache.layers) or DynamicCache(config=config).layers
     history.keeps_past = any(getattr(layer, "record_past", False) for layer in layers)
     attention = [index for index, layer in enumerate(layers) if isinstance(layer, CacheLayerMixin)]
     if not attention:

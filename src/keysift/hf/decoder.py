@@ -16,6 +16,7 @@ from keysift.hf.graphs import Graphs
 from keysift.hf.history import History
 from keysift.hf.masks import padding_of
 from keysift.hf.options import Options
+from keysift.hf.origin import origin_of
 from keysift.hf.overrides import Override, overridden
 from keysift.hf.step import RUNNING, Step
 
@@ -59,10 +60,11 @@ def _real_tokens(call: dict[str, Any], mask: Tensor | None, past: int) -> np.nda
     return mask.to(torch.bool, copy=True).cpu().numpy()
 
 
-def _rope_depends_on_length(config: Any) -> bool:
+def _has_steady_rope(config: Any) -> bool:
+    """Other ways to tell positions, and some kinds of RoPE, depend on where a call begins or ends."""
     rope = getattr(config, "rope_parameters", None) or {}
     kinds = [each.get("rope_type") or "" for each in (rope, *rope.values()) if isinstance(each, dict)]
-    return any("dynamic" in kind or kind == "longrope" for kind in kinds)
+    return bool(rope) and not any("dynamic" in kind or kind == "longrope" for kind in kinds)
 
 
 def _cut(call: dict[str, Any], part: slice) -> dict[str, Any]:
@@ -138,6 +140,8 @@ class Patch:
             _expect_supported(decoder, call, mask, returns_cache)
             real = _real_tokens(call, mask, history.columns)
             history.expect_continuation(real, options)
+            if returns_cache and not history.columns:
+                history.origin = origin_of(decoder)
             if not history.keeps_past:
                 history.free_old_pages()
             columns, output = real.shape[1] - history.columns, None
@@ -185,7 +189,7 @@ class Patch:
         # Another tensor may have a part for each column, and not every recurrent layer can continue with several.
         has_others = any(isinstance(x, Tensor | list) and name not in _BY_COLUMN for name, x in call.items())
         is_unknown = not self._has_indexer and (has_others or recurrent_layers(cache))
-        return columns if is_unknown or _rope_depends_on_length(self.decoder.config) else max(STEP_ROWS // batch, 1)
+        return columns if is_unknown or not _has_steady_rope(self.decoder.config) else max(STEP_ROWS // batch, 1)
 
     def _in_steps(
         self, run: Callable[..., Any], cache: Any, history: History, call: dict[str, Any], mask: Any, real: np.ndarray

@@ -38,6 +38,10 @@ def _copied(x: Any) -> Any:
     return x.clone() if isinstance(x, Tensor) else tuple(map(_copied, x)) if isinstance(x, tuple) else x
 
 
+def _failure(error: Exception) -> str:
+    return "its capture failed: " + str(error).strip().partition("\n")[0]
+
+
 class _Key(NamedTuple):
     """All that decides which kernels a step launches, but for the weights."""
 
@@ -141,7 +145,8 @@ class Graphs:
                 decoder.training,
                 *_modes(device),
                 *history.pages,
-                history.pooled_size, history.keeps_past,
+                history.pooled_size,
+                history.keeps_past,
             ),
         )
         if key not in self._obstacles and (obstacle := self._weights.obstacle(device)):
@@ -164,7 +169,7 @@ class Graphs:
                     graph.keep(step, *recorder.capture(lambda: run(step, arguments)))
                 except Exception as error:
                     history.is_half_written = False  # nothing has run
-                    return self._give_up(key, history, error)
+                    return self._give_up(key, history, _failure(error))
             assert graph.replay is not None
             graph.replay()
             kind, fields = graph.output
@@ -186,15 +191,17 @@ class Graphs:
         except (TypeError, ValueError, NotImplementedError) as error:  # it may not take its length as a tensor
             if history.is_half_written:
                 raise
-            return self._give_up(key, history, error)
+            return self._give_up(key, history, _failure(error))
+        if watch.found and not history.is_half_written:  # it may have made up the mask that it was not given
+            return self._give_up(key, history, watch.found)
         changed = "its layers keep a state that they do not update in place" if state() != before else None
         self._obstacles[key] = watch.found or changed
         return type(output)(**{name: _copied(x) for name, x in output.items()})
 
-    def _give_up(self, key: _Key, history: History, error: Exception) -> None:
+    def _give_up(self, key: _Key, history: History, obstacle: str) -> None:
         del self._graphs[history]
         history.keep_columns(history.columns)  # gives the new token's place back
-        self._obstacles[key] = obstacle = "its capture failed: " + str(error).strip().partition("\n")[0]
+        self._obstacles[key] = obstacle
         self._decline(obstacle)
 
     def _decline(self, obstacle: str) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from keysift import PagedCache, Rows
 from keysift.hf.options import Options
+from keysift.hf.origin import Origin
 
 _PAGE_SIZE = 64
 # A window's pages outlive it by this many columns, so that a short crop is always possible.
@@ -22,8 +23,9 @@ class History:
     Layers with the same window share a `PagedCache`, whose old pages are freed. Full attention has the window None.
     """
 
-    def __init__(self, options: Options, model_type: str) -> None:
-        self.options, self.model_type = options, model_type
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.origin: Origin | None = None  # the model that filled it, if the cache was returned
         self.pooled_size = None if options.block_topk is None else options.block_size
         self.pages: dict[int | None, PagedCache] = {}
         self.sequences: dict[int | None, list[int]] = {}
