@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,14 +15,21 @@ _BROKEN: list[torch.cuda.CUDAGraph] = []
 
 
 @contextlib.contextmanager
-def _no_autocast_cache() -> Iterator[None]:
-    """The weights in that cache are freed when the caller leaves autocast, and a graph would go on reading them."""
-    was_enabled = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
+def _undisturbed() -> Iterator[None]:
+    caches_casts, collects = torch.is_autocast_cache_enabled(), gc.isenabled()
+    torch.set_autocast_cache_enabled(False)  # those weights are freed when the caller leaves autocast
+    gc.disable()  # collecting another graph would break the capture
     try:
         yield
     finally:
-        torch.set_autocast_cache_enabled(was_enabled)
+        torch.set_autocast_cache_enabled(caches_casts)
+        if collects:
+            gc.enable()
+
+
+@torch.inference_mode(False)  # the generator makes tensors here that every later capture writes
+def _begin(graph: torch.cuda.CUDAGraph, pool: Any = None) -> None:
+    graph.capture_begin(pool, capture_error_mode="thread_local")
 
 
 class Recorder:
@@ -47,8 +55,8 @@ class Recorder:
         pool = torch.cuda.graph_pool_handle() if self._latest is None else self._latest.pool()
         with torch.cuda.device(self._device):
             torch.cuda.current_blas_handle()  # a thread's first cannot be made during a capture
-        with torch.cuda.stream(self._side), _no_autocast_cache():
-            graph.capture_begin(pool, capture_error_mode="thread_local")
+        with torch.cuda.stream(self._side), _undisturbed():
+            _begin(graph, pool)
             try:
                 result = function()
                 graph.capture_end()
@@ -71,7 +79,7 @@ class Recorder:
         with contextlib.suppress(RuntimeError):
             torch.zeros(1, device=self._device)  # takes any error that CUDA has yet to report
         sound = torch.cuda.CUDAGraph()  # only a capture that ends well makes random numbers work again
-        sound.capture_begin(capture_error_mode="thread_local")
+        _begin(sound)
         torch.zeros(1, device=self._device)
         sound.capture_end()
 
