@@ -42,7 +42,7 @@ _SIZES = {
 }
 _SETTINGS = {name: size for size, names in _SIZES.items() for name in names.split()}
 _SETTINGS |= dict.fromkeys(
-    "num_hidden_layers n_layer num_layers decoder_layers encoder_layers n_layers".split(), LAYERS
+    ["num_hidden_layers", "n_layer", "num_layers", "decoder_layers", "encoder_layers", "n_layers"], LAYERS
 )
 _SETTINGS |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.2, "init_std": 0.2}
 _SETTINGS |= {"is_decoder": True, "use_cache": True, "attn_logit_softcapping": 0.5, "attention_multiplier": 0.3}

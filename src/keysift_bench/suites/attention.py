@@ -1,9 +1,7 @@
 """Sparse GQA, dense attention and sparse MLA."""
 
-import inspect
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +15,6 @@ from keysift_bench.suites.selection import QSA_BLOCK, decode, label, prefill
 from keysift_bench.workload import Call, Case, Ours, Peer, Sizes, Work, Workload, short
 
 LLAMA_PAGE = 128
-_HAS_PRECISION = "precision" in inspect.signature(keysift.sparse_attention).parameters
-FP8_PRODUCTS: dict[str, Any] = {"precision": "fp8"} if _HAS_PRECISION else {}
 
 
 def attend(q: Tensor, kv: KVCache, rows: Rows, indices: Tensor | None = None, gate: Tensor | None = None) -> Ours:

@@ -12,7 +12,7 @@ from keysift.selection.mass import Blocks, heaviest
 from keysift_bench import checks, inputs, peers, sglang
 from keysift_bench.inputs import LATENT_DIM, PAGE, ROPE_DIM, Batch, Indexer
 from keysift_bench.suites import selection
-from keysift_bench.suites.attention import FP8_PRODUCTS, attend, dense_peer, llama_inputs
+from keysift_bench.suites.attention import attend, dense_peer, llama_inputs
 from keysift_bench.workload import Call, Case, Ours, Peer, Sizes, Workload, short
 
 _LONGEST_DENSE_PREFILL = 131072  # at 1M it takes seconds a call
@@ -58,7 +58,7 @@ def _fp8_products_case(batch: Batch, k: int) -> Case:
 
     def call() -> tuple[Tensor, Tensor]:
         indices = selector.call()
-        return indices, keysift.sparse_attention(q, kv, x.rows, indices, **FP8_PRODUCTS)
+        return indices, keysift.sparse_attention(q, kv, x.rows, indices, precision="fp8")
 
     def check(result: tuple[Tensor, Tensor]) -> None:
         selector.check(result[0])

@@ -153,7 +153,7 @@ def _sparse_prefill_case(shape: Shape, heads: int, dtype: str, k: int, fp8_produ
     if not fp8_products:
         return Case(ours, attention.sparse_mla_peers(q, _packed_bf16(kv), slots), Work(bf16_flops=flops))
     check = partial(checks.attention, q, kv, rows, indices, None, tolerance=checks.FP8_TOLERANCE)
-    ours = Ours(partial(ours.call, **attention.FP8_PRODUCTS), check)
+    ours = Ours(partial(ours.call, precision="fp8"), check)
     agrees = partial(checks.same_attention, tolerance=checks.FP8_TOLERANCE)
     peer = Peer("SGLang fp8", lambda: partial(sglang.fp8_mla_prefill(q, _packed_bf16(kv)), slots), agrees)
     return Case(ours, [peer], Work(fp8_flops=flops))
