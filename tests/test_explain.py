@@ -96,10 +96,10 @@ DECLINED = {
     "kv is bfloat16, and q is not": attending(ATTENDERS["smollm"], change_q=torch.Tensor.half),
     "vectors of q": attending(ATTENDERS["smollm"], change_q=lambda q: torch.nn.functional.pad(q, (1, 0))[..., 1:]),
     "mask is given": attending(ATTENDERS["smollm"], mask=torch.zeros(1)),
-    "rows has 2 to a sequence": attending(Attender(4, 1, 64, BF16, "bf16", 16), causal((2, 70))),
+    "rows has 2 to a sequence": attending(Attender(4, 1, 128, BF16, "fp8", 16), causal((2, 70))),
     "scale is -1.0": attending(ATTENDERS["mla-8"], scale=-1.0),
     "q is bfloat16 and keys float8_e4m3fn": selecting("bf16-on-fp8"),
-    "k is 5000": lambda device: keysift.topk(torch.zeros(1, 40_000, device=device), 5000),
+    "k is 9000": lambda device: keysift.topk(torch.zeros(1, 40_000, device=device), 9000),
 }
 
 
