@@ -9,8 +9,7 @@ from tiny_models import VOCABULARY, tiny_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from keysift.cli import generate, main
-from keysift.hf import patch
-from keysift.hf.saving import load_cache, save_cache
+from keysift.hf import load_cache, patch, save_cache
 
 CONTEXT = 100
 WORDS = [f"w{number}" for number in range(VOCABULARY - 4)]
@@ -206,6 +205,26 @@ def test_several_prompts_share_a_prefill_and_get_the_answers_that_they_would_alo
         (alone,) = reports(run(*options, "--compare", model=model, prompts=[prompt]))
         assert (report["prompt"], report["answer"]) == (prompt, alone["answer"])
         assert report["kl_from_dense"] == pytest.approx(alone["kl_from_dense"], abs=1e-4)
+
+
+SMALL = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4}
+
+
+def test_a_recurrent_layer_does_not_forget_the_document(run, tmp_path):
+    layers = {"num_hidden_layers": 2, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}
+    config = transformers.JambaConfig(**SMALL, **layers, num_key_value_heads=2, initializer_range=0.2)
+    model = save(tmp_path / "jamba", transformers.JambaForCausalLM(config))
+    for report in reports(run("--json", "--compare", model=model, prompts=PROMPTS)):
+        assert report["kl_from_dense"] < 1e-5
+
+
+def test_a_model_that_keeps_its_state_to_itself_takes_one_prompt(run, tmp_path):
+    config = transformers.RecurrentGemmaConfig(**SMALL, num_hidden_layers=3, lru_width=32)
+    model = save(tmp_path / "gemma", transformers.RecurrentGemmaForCausalLM(config))
+    assert reports(run("--json", model=model))[0]["answer_tokens"] == 5
+    status, out, err = run(model=model, prompts=PROMPTS)
+    assert (status, out) == (1, "")
+    assert "takes one --prompt and no --cache" in err
 
 
 def test_answers_are_parted_by_an_empty_line(run):

@@ -14,8 +14,7 @@ from tiny_models import INDEXED, LLAMA_LIKE, VOCABULARY, K, assert_close, genera
 
 import keysift
 from keysift.cli.generator import mix
-from keysift.hf import cache_bytes, patch
-from keysift.hf.saving import load_cache, save_cache
+from keysift.hf import cache_bytes, load_cache, patch, save_cache
 
 STORED = Path(__file__).parents[1] / "stored" / "model-cache-1.safetensors"
 pytestmark = pytest.mark.large

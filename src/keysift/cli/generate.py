@@ -14,7 +14,7 @@ from keysift.cli.devices import DeviceOption, choose_device
 from keysift.cli.files import read_text
 from keysift.cli.models import MAX_CHARACTERS, context_of, load_model, load_skeleton, tokenize
 from keysift.cli.terminal import CommandError, JsonFlag, errors, expect_finite, plain, print_json
-from keysift.hf import cache_bytes, patch, versions
+from keysift.hf import cache_bytes, patch, saving, versions
 
 _EVERY_TOKEN = 1 << 20
 
@@ -54,6 +54,10 @@ def _document_cache(model: Any, tokens: list[int], path: Path | None, options: d
     digests = {} if path is None else kept_document.digests(model, tokens, options)
     if path is not None and (cache := kept_document.load(path, model, digests)) is not None:
         return cache, 0.0
+    try:
+        saving.sample_cache(model)
+    except NotImplementedError as error:
+        raise CommandError(f"{error}, so it takes one --prompt and no --cache") from None
     start, ids = time.perf_counter(), torch.tensor([tokens], device=model.device)
     result = _greedy(model, ids, 1)  # its check of the logits keeps NaN out of the file
     seconds = time.perf_counter() - start
@@ -62,7 +66,9 @@ def _document_cache(model: Any, tokens: list[int], path: Path | None, options: d
     return result.past_key_values, seconds
 
 
-def _greedy(model: Any, ids: torch.Tensor, most: int, **options: Any) -> Any:
+def _greedy(model: Any, ids: torch.Tensor, most: int, past: Any = None, **options: Any) -> Any:
+    if past is not None:
+        options[versions.argument_names(type(model).forward)[1] or "past_key_values"] = past
     model.generation_config.cache_implementation = None
     return model.generate(
         ids,
@@ -81,15 +87,29 @@ class _Progress(NamedTuple):
     """What was done for a prompt before its own `generate`."""
 
     since: float
-    cached_tokens: int = 0  # those that it takes from the file or from an earlier prompt
-    prefill_seconds: float = 0.0
+    shared_tokens: int
+    prefill_seconds: float = 0.0  # of those; 0 if they come from the file or from an earlier prompt
+
+    @property
+    def cached_tokens(self) -> int:
+        return 0 if self.prefill_seconds else self.shared_tokens
 
 
 def _answer(
-    model: Any, tokenizer: Any, tokens: list[int], most: int, progress: _Progress, *, streams: bool, **options: Any
+    model: Any,
+    tokenizer: Any,
+    tokens: list[int],
+    most: int,
+    progress: _Progress,
+    *,
+    past: Any,
+    streams: bool,
+    keeps_logits: bool,
 ) -> tuple[Any, dict]:
     """What `generate` returns, and the report on it."""
     from transformers import TextStreamer
+
+    from keysift.hf.cache_layers import recurrent_layers
 
     times = []  # of the prompt, then of each token as it reaches the host
 
@@ -102,10 +122,14 @@ def _answer(
             if streams:
                 print(plain(text), end="\n" * stream_end, flush=True)
 
-    ids = torch.tensor([tokens], device=model.device)
+    start, ids = time.perf_counter(), torch.tensor([tokens], device=model.device)
+    if past is not None and recurrent_layers(past):
+        # Some, such as Jamba's, forget their state when they are given several tokens.
+        for stop in range(progress.shared_tokens + 1, len(tokens)):
+            _greedy(model, ids[:, :stop], 1, past)
     streamer = Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    result = _greedy(model, ids, most, streamer=streamer, **options)
-    prefill_seconds = progress.prefill_seconds + times[1] - times[0]
+    result = _greedy(model, ids, most, past, streamer=streamer, output_logits=keeps_logits)
+    prefill_seconds = progress.prefill_seconds + times[1] - start
     answer = result.sequences[0, ids.shape[1] :]
     return result, {
         "answer": tokenizer.decode(answer, skip_special_tokens=True),
@@ -188,11 +212,10 @@ def generate(
     ]
     shared = _shared_tokens(encode(document), turns) if cache is not None or len(prompts) > 1 else []
     network = patch(load_model(model, where), **options)
-    cache_name = versions.argument_names(type(network).forward)[1] or "past_key_values"
 
     since = time.perf_counter()
     past, seconds = _document_cache(network, shared, cache, options) if shared else (None, 0.0)
-    progress = _Progress(since, 0 if seconds else len(shared), seconds)
+    progress = _Progress(since, len(shared), seconds)
     for number, (prompt, tokens) in enumerate(zip(prompts, turns, strict=True), 1):
         room = context_of(network) - len(tokens) + 1
         # Each continues a copy, as a crop could not bring back a window's old pages or a recurrent state.
@@ -203,8 +226,8 @@ def generate(
             min(max_new_tokens, room),
             progress,
             streams=not as_json,
-            output_logits=compare,
-            **{cache_name: past if number == len(prompts) else copy.deepcopy(past)},
+            keeps_logits=compare,
+            past=past if number == len(prompts) else copy.deepcopy(past),
         )
         if not as_json:
             errors.print(_summary(report))
