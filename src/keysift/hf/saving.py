@@ -64,11 +64,12 @@ def sample_cache(model: nn.Module) -> Any:
 def pack(cache: Any) -> tuple[dict[str, Any], dict[str, Part]]:
     """The contents and the tensors of a cache's file."""
     history = _history(cache)
-    contents, parts = _describe(cache) | {"earliest": history.earliest, "windows": []}, {"real": Part(history.real)}
+    windows, parts = [], {"real": Part(history.real)}
     for window, pages in history.pages.items():
         of_pages, tensors = snapshot.pack(pages._snapshot(), _prefix(window))
-        contents["windows"].append({"window": window, "batch": history.sequences[window], "pages": of_pages})
+        windows.append({"window": window, "batch": history.sequences[window], "pages": of_pages})
         parts |= tensors
+    contents = _describe(cache) | {"earliest": history.earliest, "windows": windows}
     return contents, parts | {name: Part(state) for name, state, _, _ in _states(cache)}
 
 
@@ -168,10 +169,10 @@ def _fill(cache: Any, file: Reader) -> None:
             holder[key] = file.read(name, like.device)
             expect_tensor(name, holder[key], [holder[key].dtype], (len(history.real), *like.shape[1:]))
     for window, (contents, batch) in saved.items():
-        like = history.pages[window]._snapshot()
-        devices = {name: store.data.device for name, store in like.stores.items()}
+        sample = history.pages[window]._snapshot()
+        devices = {name: store.data.device for name, store in sample.stores.items()}
         pages = PagedCache._from_snapshot(
-            snapshot.unpack(file, contents, _prefix(window), device=like.device, store_devices=devices)
+            snapshot.unpack(file, contents, _prefix(window), device=sample.device, store_devices=devices)
         )
         with file.parsing():
             if list(map(pages.length, batch)) != history.real.sum(1).tolist():
