@@ -39,13 +39,9 @@ def load_cache(model: nn.Module, path: FilePath) -> Any:
     versions.expect_transformers()
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a loaded transformers model")
-    if (patched := patch_of(model)) is None:
-        raise ValueError("model is not patched; call keysift.hf.patch on it, with the options that filled the cache")
     # Outside inference mode, so that the cache can be continued both inside and outside it.
-    with reading(path, FORMAT) as file, torch.inference_mode(False), torch.no_grad():
-        # Only a call shows which stores and states a model makes, and on which devices.
-        token = torch.zeros((1, 1), dtype=torch.int64, device=patched.decoder.device)
-        cache = versions.pop_cache(dict(patched.decoder(input_ids=token, use_cache=True, return_dict=True)))
+    with reading(path, FORMAT) as file, torch.inference_mode(False):
+        cache = sample_cache(model)
         with file.parsing():
             saved = {topic: dict(file.contents[topic]) for topic in ("config", "weights", "options", "shapes")}
         _expect_same(file.path, saved, _describe(cache))
@@ -53,14 +49,27 @@ def load_cache(model: nn.Module, path: FilePath) -> Any:
     return cache
 
 
+@torch.no_grad()
+def sample_cache(model: nn.Module) -> Any:
+    """The cache of one token. Only a call shows which stores and states a model makes, and on which devices."""
+    if (patched := patch_of(model)) is None:
+        raise ValueError("model is not patched; call keysift.hf.patch on it, with the options that filled the cache")
+    token = torch.zeros((1, 1), dtype=torch.int64, device=patched.decoder.device)
+    cache = versions.pop_cache(dict(patched.decoder(input_ids=token, use_cache=True, return_dict=True)))
+    if cache is None:
+        raise NotImplementedError(f"{type(model).__name__} keeps state outside its cache, which no copy brings back")
+    return cache
+
+
 def pack(cache: Any) -> tuple[dict[str, Any], dict[str, Part]]:
     """The contents and the tensors of a cache's file."""
     history = _history(cache)
-    contents, parts = _describe(cache) | {"earliest": history.earliest, "windows": []}, {"real": Part(history.real)}
+    windows, parts = [], {"real": Part(history.real)}
     for window, pages in history.pages.items():
         of_pages, tensors = snapshot.pack(pages._snapshot(), _prefix(window))
-        contents["windows"].append({"window": window, "batch": history.sequences[window], "pages": of_pages})
+        windows.append({"window": window, "batch": history.sequences[window], "pages": of_pages})
         parts |= tensors
+    contents = _describe(cache) | {"earliest": history.earliest, "windows": windows}
     return contents, parts | {name: Part(state) for name, state, _, _ in _states(cache)}
 
 
@@ -160,10 +169,10 @@ def _fill(cache: Any, file: Reader) -> None:
             holder[key] = file.read(name, like.device)
             expect_tensor(name, holder[key], [holder[key].dtype], (len(history.real), *like.shape[1:]))
     for window, (contents, batch) in saved.items():
-        like = history.pages[window]._snapshot()
-        devices = {name: store.data.device for name, store in like.stores.items()}
+        sample = history.pages[window]._snapshot()
+        devices = {name: store.data.device for name, store in sample.stores.items()}
         pages = PagedCache._from_snapshot(
-            snapshot.unpack(file, contents, _prefix(window), device=like.device, store_devices=devices)
+            snapshot.unpack(file, contents, _prefix(window), device=sample.device, store_devices=devices)
         )
         with file.parsing():
             if list(map(pages.length, batch)) != history.real.sum(1).tolist():
