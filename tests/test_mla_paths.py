@@ -16,7 +16,7 @@ from keysift.device.shares import Balance
 from keysift.runtime.operation import CALLS
 from oracles import assert_attention_close
 from poison import Guarded, assert_same_bits, poison_allocations
-from scenes import BF16, F16, PACKED, Scene, causal, decode, normal
+from scenes import BF16, F16, FP8, PACKED, Scene, causal, decode, normal
 from tuned import running
 
 pytest_plugins = ["tuned"]
@@ -147,6 +147,13 @@ def test_softcap_sink_and_gate(tuned_device, force, path):
         assert_attention_close(actual, expected, q.dtype)
 
 
+def rounded_to_e4m3(x):
+    """The latent part of each vector, with a power of two as its scale."""
+    latent, rope = x.float().split([512, 64], -1)
+    scale = 2 ** (latent.abs().amax(-1, keepdim=True).clamp_min(2**-33).log2().floor() - 7)
+    return torch.cat([(latent / scale).to(FP8).float() * scale, rope.bfloat16().float()], -1)
+
+
 def prefill_scene(device, page_size):
     count = 140 if device.type == "cuda" else 12
     spans = [*causal((count, 300)), (1, 3, 90), (0, 0, 0), (1000, 0, 9), (0, 250, 251)]
@@ -182,12 +189,13 @@ def test_products_in_fp8(tuned_device, monkeypatch, path):
         options = {"sink": sink, "return_lse": True, "out": out.tensor}
         actual, lse = keysift.sparse_attention(q, kv, scene.rows, indices, precision="fp8", **options)
     assert calls[0].kernels == ["stage_latents", "mla_fp8"]
-    expected, expected_lse = oracles.attention(scene, q, keys, values, indices, sink=sink)
-    # Each of four roundings to e4m3 adds 2.7%. No head of any row may be far from that.
-    errors, norms = (actual - expected).norm(dim=-1), expected.norm(dim=-1)
-    assert errors.norm() < 0.055 * norms.norm()
-    assert (errors <= 0.12 * norms).all()
-    torch.testing.assert_close(lse.to(expected_lse.dtype), expected_lse, atol=0.15, rtol=0.01)
+    exact = oracles.attention(scene, q, keys, values, indices, sink=sink)[0]
+    assert (actual - exact).norm() < 0.055 * exact.norm()  # each of four roundings to e4m3 adds 2.7%
+    # Given the rounded queries and latents, only the weights' rounding is left: at most 2^-4 of each.
+    q, keys = rounded_to_e4m3(q), rounded_to_e4m3(keys)
+    expected, expected_lse = oracles.attention(scene, q, keys, keys[..., :512], indices, sink=sink)
+    assert ((actual - expected).norm(dim=-1) <= 0.07 * expected.norm(dim=-1)).all()
+    torch.testing.assert_close(lse.double(), expected_lse, atol=0.03, rtol=0.003)
     out.assert_intact()
 
 

@@ -6,7 +6,7 @@
 // The `steps` of a unit that is done along with an earlier one.
 constexpr int ALREADY_COUNTED = -1;
 
-// The place before `step` of `unit`. `steps` is all that the unit has, or 0 if `step` is 0.
+// The place before `step` of `unit`. Unless that is step 0, `steps` is all that the unit has.
 struct Cut {
   u32 unit, step, steps;
 };
@@ -36,7 +36,7 @@ struct Balance {
     for (u32 unit = first; unit < min(first + each, units); unit++) own += cost(steps = steps_of(unit));
     const u32 through = sum_through_lane(own);
     if (lane_id() == 31) by_warp[warp_id()] = through;
-    if (threadIdx.x == 0) share = {{units}, {units}};
+    if (threadIdx.x == 0) share = {{units, 0, 0}, {units, 0, 0}};
     __syncthreads();
 
     const u32 of_warp = lane_id() < BLOCK_WARPS ? by_warp[lane_id()] : 0, total = __reduce_add_sync(ALL_LANES, of_warp);
@@ -47,8 +47,10 @@ struct Balance {
       if (ahead >= own) continue;
       while (each > 1 && ahead >= cost(steps = steps_of(unit))) ahead -= cost(steps), unit++;
       const u32 step = max(ahead, start) - start;
-      const Cut cut = step < least ? Cut{unit} : steps - step < least ? Cut{unit + 1} : Cut{unit, step, u32(steps)};
-      (edge == number ? share.begin : share.end) = cut;
+      // Field by field: NVRTC 13.0 leaves the omitted ones unset in a choice between `Cut{unit}` and a whole one.
+      const bool at_start = step < least, at_end = !at_start && steps - step < least;
+      Cut& cut = edge == number ? share.begin : share.end;
+      cut.unit = unit + at_end, cut.step = at_start || at_end ? 0 : step, cut.steps = steps;
     }
     __syncthreads();
   }
