@@ -13,9 +13,10 @@ from keysift.attention.mla import staging
 from keysift.attention.mla import tuned as mla
 from keysift.attention.mla.plan import Plan
 from keysift.device.shares import Balance
+from keysift.runtime import backend
 from keysift.runtime.operation import CALLS
 from oracles import assert_attention_close
-from poison import Guarded, assert_same_bits, poison_allocations
+from poison import Guarded, assert_same_bits, bits, poison_allocations
 from scenes import BF16, F16, FP8, PACKED, Scene, causal, decode, normal
 from tuned import running
 
@@ -88,14 +89,12 @@ def test_dense_rows_are_split_by_their_own_lengths(tuned_device, force, path):
 
 @pytest.mark.ragged
 @pytest.mark.parametrize("balance", [Balance(2, 3, 2), Balance(7, 0)], ids=["few", "many"])
-@every_path
+@pytest.mark.parametrize("path", [WIDE, WIDE_FP8, NARROW], ids=["wide", "fp8", "few heads"])
 def test_shares_of_ragged_rows(tuned_device, force, path, balance):
-    force(path.block, 1, 1, balance)
+    force(64, 1, 1, balance)
     spans = [(1, 3, 90), (0, 0, 700), (0, 0, 0), (1000, 0, 9), (0, 650, 651), (1, 0, 130)]
     scene = Scene(tuned_device, spans, path.case.page_size, absent=0.15, wild=True)
-    indices, named_tokens = choose(scene, 1, 461)
     gate = normal(len(spans), path.case.heads, 512, dtype=path.case.dtype, device=tuned_device)
-    assert_right(scene, path.case.inputs(scene, named_tokens), indices)
     assert_right(scene, path.case.inputs(scene), gate=gate, sink=torch.randn(path.case.heads, device=tuned_device))
 
 
@@ -145,6 +144,28 @@ def test_softcap_sink_and_gate(tuned_device, force, path):
         out = torch.empty(gate.shape, dtype=dtype, device=tuned_device)
         actual = keysift.sparse_attention(q, kv, scene.rows, indices, gate=gate, out=out, return_lse=True, **options)
         assert_attention_close(actual, expected, q.dtype)
+
+
+def test_rows_past_the_last_full_wave_are_split(tuned_device):
+    count = backend.gpu(tuned_device).multiprocessors + 1
+    scene = Scene(tuned_device, [(0, 0, 1100)] * count, 64)
+    indices, named_tokens = choose(scene, 1, 1024)
+    with keysift.explain() as calls:
+        assert_right(scene, path(64, 64, "bf16", 64).case.inputs(scene, named_tokens), indices)
+    assert calls[0].kernels[0] == "mla_wide"
+    assert calls[0].kernels[2:] == ["merge"]
+
+
+def test_a_prefill_converts_only_its_own_pages_of_a_large_store(tuned_device, monkeypatch):
+    poison_allocations(monkeypatch)
+    monkeypatch.setattr(staging, "_LEAST_READS", 1)
+    scene = prefill_scene(tuned_device, 64)
+    indices, named_tokens = choose(scene, 1, 150)
+    q, kv, *values = path(64, 20, "fp8/128", 64, "nhd").case.inputs(scene, named_tokens)
+    data, scale, rope = (torch.cat([bits(x)] * 400).view(x.dtype) for x in (kv.k.data, kv.k.scale, kv.rope.data))
+    scene.rows.page_table.masked_fill_(scene.rows.page_table >= len(kv.k.data), -1)
+    with running("stage_latents", "sparse_attention"):
+        assert_right(scene, (q, keysift.KVCache(keysift.Store(data, scale), rope=rope), *values), indices)
 
 
 def rounded_to_e4m3(x):

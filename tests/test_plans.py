@@ -62,7 +62,7 @@ def test_mla_splits_only_to_fill_the_gpu(gpu):
     for rows, heads, width, quantised, drafts in shapes:
         plan = plan_mla(gpu, rows, heads, Length(width), quantised, False, drafts)
         assert plan.heads in ((8, 16, 64) if quantised else (8, 16, 32, 64))
-        assert heads > 16 or plan.run_rows > 1 or plan.heads < 2 * max(heads, 8)
+        assert heads > 16 or plan.balance or plan.heads < 2 * max(heads, 8)
         assert 1 <= plan.parts <= -(-width // 64)
         assert plan.parts % plan.cluster == 0
         assert plan.parts == 1 or rows * plan.parts <= 4 * gpu.multiprocessors
@@ -119,7 +119,7 @@ def test_a_plan_holds_for_every_length_in_its_range(rows):
 
 def test_mla_takes_no_more_parts_than_its_longest_needs():
     for rows, tiles in itertools.product((1, 3, 20), range(200, 2000, 7)):
-        most = 132 // rows
+        most = 132 // rows // 2 * 2
         plan = plan_mla(H100, rows, 64, Length(64 * tiles), False, False, 99)
         assert plan.parts == -(-tiles // -(-tiles // most))
 

@@ -1,12 +1,12 @@
-// What a block of a decode kernel attends to. Without BALANCED that is one part of one row. With it, the block goes
-// through a share of all rows' steps, in a segment for each run of rows that the share touches. See segments.py.
+// What a block of a decode kernel attends to. Without BALANCED that is one part of one row. With it, a dense block
+// goes through a share of all rows' steps, in a segment for each run of rows that the share touches.
 #pragma once
+#include "attention/positions.cuh"
 #include "attention/result.cuh"
-#include "device/rows.cuh"
 #include "device/shares.cuh"
 
-constexpr u32 STEP = 64, TO_THE_END = 0x7fffffff;  // in tokens, or columns of the indices
-static_assert(BALANCED || RUN_ROWS == 1);
+constexpr u32 STEP = 64, TO_THE_END = 0x7fffffff;  // in tokens
+static_assert(BALANCED ? !SPARSE : RUN_ROWS == 1);
 
 // Adjacent rows of one sequence, inside one aligned stretch of RUN_ROWS. They read their keys together.
 struct Run {
@@ -50,12 +50,12 @@ struct Segments {
   Continued* continued;
   Balance balance;
 
-  // A whole block finds share blockIdx.y. Rows attend to at most `width` tokens.
+  // A whole block finds share blockIdx.y.
   template <int BLOCK_WARPS>
-  DEVICE void find(Share& share, int (&scratch)[BLOCK_WARPS], const Rows& rows, u32 width) const {
+  DEVICE void find(Share& share, int (&scratch)[BLOCK_WARPS], const Rows& rows) const {
     balance.find(share, scratch, blockIdx.y, rows.count, [&](u32 row) {
       const Run run = Run::at(rows, row);
-      return run.rows ? int(ceil_div(min(u32(run.range.end - run.range.start), width), STEP)) : ALREADY_COUNTED;
+      return run.rows ? int(ceil_div(u32(run.range.end - run.range.start), STEP)) : ALREADY_COUNTED;
     });
     if (blockIdx.x == 0 && threadIdx.x == 0)
       continued[blockIdx.y] = {share.begin.unit, share.begin.step ? u32(Run::at(rows, share.begin.unit).rows) : 0};

@@ -16,6 +16,7 @@ from keysift.sizes import ceil_div
 STEP = 64  # tokens
 MOST_DRAFT_ROWS = 8  # a batch with more rows to a sequence is a prefill
 _MOST_ROWS = 8192  # every block reads the ends of all
+_FEW_STEPS = 4  # for a share, or in a row
 _MERGE_THREADS = 128
 _MERGE_VECTORS = 2 * _MERGE_THREADS  # for one block, of a run in two parts
 
@@ -34,6 +35,11 @@ class MergeSharesConfig(Config):
 
 def can_balance(rows: int, length: Length) -> bool:
     return rows <= _MOST_ROWS and not length.exceeds(MOST_STEPS // rows * STEP)
+
+
+def repays_balancing(rows: int, shares: int, length: Length) -> bool:
+    """With few steps in all, no division of them is slow, and a fixed one starts and merges sooner."""
+    return length.exceeds(max(_FEW_STEPS * shares // rows, _FEW_STEPS) * STEP) and can_balance(rows, length)
 
 
 def draft_rows(job: Attention) -> int:

@@ -153,3 +153,22 @@ struct Selector {
     return {counts.in_block, floor};
   }
 };
+
+// Ranks a row of at most COUNT slots a thread, and writes its result. A barrier must have followed the selector's reset.
+template <int COUNT>
+DEVICE void rank_short_row(const Row& row, Selector& selector, u16* order) {
+  const int candidates = row.end - row.begin;
+  const bool all_win = candidates <= row.job.k && !row.job.absent;
+  int found = candidates;
+  if (!all_win) {
+    Tile<COUNT> tile;
+    if (tile.warp_slot() < row.end) {
+      row.load(tile, 0, row.end);
+      turn_into_keys(tile, row.candidates<COUNT>(0, row.end), row.job.absent);
+    }
+    Counter count{selector.totals};
+    found = selector.select(tile, row.end, row.job.k, order, count).count;
+  }
+  row.write(found, [&](int at) { return all_win ? row.begin + at : order[at]; });
+  row.release();
+}

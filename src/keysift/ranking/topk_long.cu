@@ -28,29 +28,32 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
   Shared& shared = shared_memory<Shared>();
   let_next_kernel_start();
   shared.selector.reset();
+  __syncthreads();
   wait_for_earlier_kernel();
 
   const int rank = CLUSTERED ? cluster_rank() : 0;
   const u32 index = CLUSTERED ? blockIdx.y : blockIdx.x;
   if (args.wanted && !args.wanted[index]) return;
   const Row row(args.job, index);
-  const bool sampled = row.end > CAPACITY, split = CLUSTERED && sampled;
-  const bool draws = sampled && threadIdx.x < Sampler::SAMPLERS;
+  if (row.end <= CAPACITY) {
+    if (rank == 0) rank_short_row<CAPACITY / THREADS>(row, shared.selector, shared.order);
+    return;
+  }
+  const bool draws = threadIdx.x < Sampler::SAMPLERS;
   Sampler::Batch samples;
   if (draws) samples.load(row, 0);
-  if (rank && !split) return;
-  const int share = split ? __umulhi(row.end - 1, u32(args.share)) + 128 & ~127 : row.end;
+  const int share = CLUSTERED ? __umulhi(row.end - 1, u32(args.share)) + 128 & ~127 : row.end;
   Sieve sieve{shared, row, {shared.selector.totals}, rank * share, min(rank * share + share, row.end)};
 
   // The first tile is on its way while the threshold is chosen.
   Tile<ITEMS> tile;
   row.load(tile, sieve.at, sieve.stop);
-  if (split) sieve.announce();
+  if (CLUSTERED) sieve.announce();
   const Sampler::Sample best = draws ? Sampler::draw(samples, row) : Sampler::Sample{};
-  if (sampled) sieve.threshold = shared.sampler.choose(best, args.depth);
+  sieve.threshold = shared.sampler.choose(best, args.depth);
   while (sieve.sift(tile) && sieve.at < sieve.stop) row.load(tile, sieve.at, sieve.stop);
 
-  const bool joined = split && sieve.join();
+  const bool joined = CLUSTERED && sieve.join();
   sieve.at = joined ? row.end : min(sieve.at, sieve.stop);
   // With a joined list of k or more and no values to write, no block reads the row again, and the idle ones discard it.
   const bool discardable = DISCARD && joined && !sieve.is_short() && !args.job.values;
@@ -60,6 +63,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
     if (joined) shared.slots_landed.wait(0);
     return recover(args.job, row.row, sieve.at, sieve.size, sieve.threshold);
   }
-  sieve.write_best(sampled ? shared.sampler.window() : Window{}, joined);
+  sieve.write_best(shared.sampler.window(), joined);
   if (!discardable) row.release();
 }

@@ -74,12 +74,12 @@ def _even_splits(multiprocessors: int, tiles: int, stages: int) -> int:
     )
 
 
-def _balance(gpu: Gpu, tiles: int, groups: int, length: int, sets: int) -> Balance | None:
+def _balance(gpu: Gpu, tiles: int, groups: int, length: int) -> Balance | None:
     """With few stages for each block, no division of them is slow, and a fixed one starts sooner."""
     shares = gpu.multiprocessors // groups
     if tiles == 1 or tiles * groups * length <= 8 * gpu.multiprocessors or shares * groups < 0.9 * gpu.multiprocessors:
         return None
-    return Balance(shares, _ITEM_STAGES if sets > 1 else 1)
+    return Balance(shares, _ITEM_STAGES)
 
 
 def tuned_plan(
@@ -105,7 +105,7 @@ def tuned_plan(
     whole, splits = tiles * groups - rest, _even_splits(gpu.multiprocessors, rest, length) if rest else 1
     blocks = min(whole + rest * splits, gpu.multiprocessors)
     latency_bound = sets == 1 and not streams and blocks == rest * splits
-    balance = _balance(gpu, tiles, groups, length, sets) if ragged and count * length < MOST_STEPS else None
+    balance = _balance(gpu, tiles, groups, length) if ragged and count * length < MOST_STEPS else None
     if balance:
         blocks, latency_bound = balance.shares * groups, False
     return TunedPlan(

@@ -62,6 +62,18 @@ struct alignas(1024) QueryTile {
     }
   }
 
+  // Asks L2 for what `load` will copy.
+  DEVICE static void prefetch(const Queries& queries, i64 first_row, int rows, int group) {
+    const int at = threadIdx.x % (CONSUMERS / SETS), row = at / HEADS, member = at % HEADS;
+    if (row >= min(rows, ROWS) || member >= queries.heads) return;
+    const i64 head = group * queries.heads + member, weight = (first_row + row) * queries.weight_stride + head;
+#pragma unroll
+    for (int line = 0; line < KEY_BYTES; line += 128)
+      prefetch_line(queries.q + (first_row + row) * queries.row_stride + head * queries.head_stride + line);
+    if (WEIGHTS != NO_WEIGHTS && member % 32 == 0)
+      prefetch_line(static_cast<const u8*>(queries.weights) + weight * (WEIGHTS == F32_WEIGHTS ? 4 : 2));
+  }
+
   // Twice the sum of w relu(q . key) is that of w |q . key|, plus (the sum of w q) . key. The first takes half the
   // instructions. For the second, one warp writes a row's summed query as four more columns: its digits in base 32,
   // which e4m3 holds exactly, weighted by their place values.

@@ -141,6 +141,10 @@ DEVICE void consume(const Args& args, Shared& shared, int warpgroup) {
 
   for (int round = 0; args.schedule.has_item(shared.share, round); round++) {
     const Item item = args.schedule.item(shared.share, round);
+    if (BALANCED && args.schedule.has_item(shared.share, round + 1)) {
+      const int next = item.first_row + TILE_ROWS + set * ROWS;
+      QueryTile::prefetch(args.queries, next, int(args.rows.count) - next, item.group);
+    }
     begin_item(args, shared, item, set);
     products.take_weights(shared.tiles[set]);
     for (Pass pass{FAR}; (pass = next_pass(shared, pass.sequence, item)).sequence >= 0; stage += pass.stages()) {

@@ -115,7 +115,7 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
     stream.prefetch_lookups(args.rows, min(blockIdx.y * 32, u32(args.rows.count) - 1));
     wait_for_earlier_kernel();
     let_next_kernel_start();
-    args.segments.find(shared.share, shared.scratch, args.rows, TO_THE_END);
+    args.segments.find(shared.share, shared.scratch, args.rows);
     for (u32 row = shared.share.begin.unit; shared.share.reaches(row); row++) {
       const auto [rows, range] = Run::at(args.rows, row);
       const int queries = min(rows * GROUP - int(first_query), HEADS);

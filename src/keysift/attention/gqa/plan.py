@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from keysift.attention.plan import fitting_rows
-from keysift.attention.segments import can_balance
+from keysift.attention.segments import can_balance, repays_balancing
 from keysift.device.shares import Balance
 from keysift.runtime.backend import Gpu
 from keysift.runtime.program import Length
@@ -30,7 +30,6 @@ class DecodePlan(NamedTuple):
 _DECODE_WARPS = 8  # on one multiprocessor
 _DECODE_TILE = 16
 _BALANCED_WARPS = 4  # in a block
-_LEAST_BALANCED_LENGTH = 512
 
 
 def _share_out(gpu: Gpu, programs: int, length: Length) -> tuple[int, int, int]:
@@ -54,8 +53,9 @@ def _stages_and_bytes(warps: int, dim: int, itemsize: int) -> tuple[int, int]:
 def _balance(gpu: Gpu, rows: int, run_rows: int, query_tiles: int, length: Length) -> Balance | None:
     """Half of the blocks can keep memory busy, so two rows need no balancing."""
     shares = max(_DECODE_WARPS // _BALANCED_WARPS * gpu.multiprocessors // query_tiles, 1)
-    may_be_ragged = rows > 2 and shares > 2 and length.exceeds(_LEAST_BALANCED_LENGTH)
-    return Balance(shares, 1) if (run_rows > 1 or may_be_ragged) and can_balance(rows, length) else None
+    if run_rows > 1:
+        return Balance(shares, 1) if can_balance(rows, length) else None
+    return Balance(shares, 1) if rows > 2 and shares > 2 and repays_balancing(rows, shares, length) else None
 
 
 def plan_balanced(

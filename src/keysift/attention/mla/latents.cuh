@@ -1,7 +1,6 @@
 // Gathers tiles of MLA latents into shared memory, for mla_wide.cu and mla_narrow.cu. tuned.py packs these structs.
 // With the macro QUANTISED, a latent is 512 e4m3 codes and four float32 scales.
 #pragma once
-#include "attention/positions.cuh"
 #include "attention/segments.cuh"
 #include "attention/softmax.cuh"
 
@@ -33,8 +32,6 @@ struct Latents {
   i64 index_stride, width, parts;
   i64 part_columns;  // of the indices, in whole tiles; 1 with no indices
   Strided k, scale, rope;
-
-  DEVICE u32 most_tokens() const { return SPARSE ? u32(width) : TO_THE_END; }
 
   // Without BALANCED. Parts that merge in a cluster have one `target`.
   DEVICE Segment part_of(u32 row, u32 part, u32 target) const {

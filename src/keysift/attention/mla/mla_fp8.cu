@@ -133,10 +133,7 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
 #pragma unroll
     for (int step = 0; step < LATENT_DIM / 32; step++)
       wgmma<Operand::e4m3>(dots, queries + 4 * step, keys + (step / 4 * SLAB_BYTES + step % 4 * 32), step);
-    wgmma_commit();
-    wgmma_wait<0>();  // products of another type may not overlap on the same sums
-    pin(dots);
-    wgmma_fence();
+    wgmma_fence();  // products of another shape need it
 #pragma unroll
     for (int step = 0; step < 4; step++)
       wgmma<Operand::bf16>(dots, query_rope + 32 * step, keys + (CODE_SLABS * SLAB_BYTES + 32 * step));

@@ -5,7 +5,7 @@
 
 constexpr int THREADS = 2 * WARPGROUP, WARPS = WARPGROUP / 32;  // of one role
 constexpr int HEAD_SLAB_BYTES = HEADS * TILE_ROW_BYTES;
-static_assert(RUN_ROWS == 1);
+static_assert(!BALANCED);
 constexpr int OWN = HEADS / 4;  // the heads of which a thread has a share
 
 struct Args {
@@ -24,7 +24,6 @@ struct Shared {
   float by_warp[HEADS][WARPS], factors[HEADS];
   u32 present[WARPS];
   int scratch[THREADS / 32];
-  Share share;
 };
 
 enum Named { ATTENDERS = 1, LOADED, RELEASED };
@@ -177,8 +176,29 @@ DEVICE void load(const Latents& latents, Shared& shared, u32 row, const Columns&
   }
 }
 
-DEVICE void attend(const Args& args, Shared& shared, const Segment& segment, int first_head, int tiles) {
-  if (BALANCED) tiles = __shfl_sync(ALL_LANES, tiles, 0);  // shows the compiler that the loop is uniform
+extern "C" __global__ __launch_bounds__(THREADS, 2) void mla_narrow(const __grid_constant__ Args args) {
+  Shared& shared = shared_memory<Shared>();
+  const u32 heads = args.segments.whole.heads, head_blocks = ceil_div(heads, u32(HEADS)), parts = args.latents.parts;
+  const u32 row = blockIdx.x / head_blocks / parts, part = blockIdx.x / head_blocks % parts;
+  const int first_head = blockIdx.x % head_blocks * HEADS;
+  const bool loads = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
+  const Segment segment = args.latents.part_of(row, part, part);
+  wait_for_earlier_kernel();
+  let_next_kernel_start();
+  const Columns columns = args.latents.columns(segment, shared.scratch, [&] {
+    if (loads) return;
+    copy_queries<HEADS>(args.q, row, first_head, heads, heads, shared.queries[0], shared.queries[ROPE_SLAB]);
+    commit_copies();
+  });
+  const int tiles = __shfl_sync(ALL_LANES, ceil_div(u32(columns.count), u32(TILE)), 0);
+  if (loads) {
+    if constexpr (HEADS == 32) shrink_registers<56>();
+    if constexpr (QUANTISED) grow_registers<136>();
+    return load(args.latents, shared, row, columns, tiles);
+  }
+
+  if constexpr (HEADS == 32) grow_registers<200>();
+  if constexpr (QUANTISED) shrink_registers<120>();
   Sums sums;
 #pragma unroll
   for (float& peak : sums.peak) peak = NO_PEAK;
@@ -190,47 +210,5 @@ DEVICE void attend(const Args& args, Shared& shared, const Segment& segment, int
     if (tile + 1 < tiles) arrive_named(RELEASED, THREADS);
   }
   sync_named(ATTENDERS, WARPGROUP);  // all have read the last tile
-  sums.write(shared, args.segments.result(segment), segment.target, first_head);
-}
-
-// A BALANCED grid is blocks of heads x shares. Any other is rows x parts x blocks of heads, on one axis.
-extern "C" __global__ __launch_bounds__(THREADS, 2) void mla_narrow(const __grid_constant__ Args args) {
-  Shared& shared = shared_memory<Shared>();
-  const u32 heads = args.segments.whole.heads, head_blocks = ceil_div(heads, u32(HEADS)), parts = args.latents.parts;
-  const u32 part = blockIdx.x / head_blocks % parts;
-  const int first_head = blockIdx.x % head_blocks * HEADS;
-  const bool loads = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
-  Segment segment = args.latents.part_of(blockIdx.x / head_blocks / parts, part, part);
-  Columns columns;
-  int tiles;
-  const auto begin = [&](u32 row) {
-    if constexpr (BALANCED) {
-      if (!shared.share.reaches(row)) return false;
-      segment = Segments::of(shared.share, row);
-    }
-    columns = args.latents.columns(segment, shared.scratch, [&] {
-      if (loads) return;
-      copy_queries<HEADS>(args.q, row, first_head, heads, heads, shared.queries[0], shared.queries[ROPE_SLAB]);
-      commit_copies();
-    });
-    tiles = __shfl_sync(ALL_LANES, ceil_div(u32(columns.count), u32(TILE)), 0);
-    return true;
-  };
-  const auto goes_on = [&] { return BALANCED && (__syncthreads(), begin(segment.row + 1)); };
-
-  wait_for_earlier_kernel();
-  let_next_kernel_start();
-  if (BALANCED) args.segments.find(shared.share, shared.scratch, args.latents.rows, args.latents.most_tokens());
-  if (!begin(BALANCED ? shared.share.begin.unit : segment.row)) return;
-  if (loads) {
-    if constexpr (HEADS == 32) shrink_registers<56>();
-    if constexpr (QUANTISED) grow_registers<136>();
-    do load(args.latents, shared, segment.row, columns, tiles);
-    while (goes_on());
-  } else {
-    if constexpr (HEADS == 32) grow_registers<200>();
-    if constexpr (QUANTISED) shrink_registers<120>();
-    do attend(args, shared, segment, first_head, tiles);
-    while (goes_on());
-  }
+  sums.write(shared, args.segments.whole, segment.target, first_head);
 }

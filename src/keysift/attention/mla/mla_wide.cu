@@ -330,7 +330,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_c
   wait_for_earlier_kernel();
   let_next_kernel_start();
   if constexpr (BALANCED) {
-    args.segments.find(shared.share, shared.scratch, args.latents.rows, args.latents.most_tokens());
+    args.segments.find(shared.share, shared.scratch, args.latents.rows);
     work = {shared.share.begin.unit, blockIdx.x * HEADS};
   }
   if (!begin(args, shared, work, role == 2)) return;

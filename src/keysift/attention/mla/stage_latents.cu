@@ -10,7 +10,7 @@ constexpr int THREADS = 256;
 struct Args {
   Rows rows;
   Strided k, scale, rope;
-  i64 positions;  // of one sequence, or of a packed store
+  i64 positions;  // of one sequence or, with no table, of the whole store
   u32 *latents, *ropes;
   float2* scales;  // each with its logarithm
   int* table;
@@ -22,8 +22,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void stage_latents(const __grid
   wait_for_earlier_kernel();
   let_next_kernel_start();
   if (position >= args.positions) return;
-  Place place{int(position), 0};
-  if constexpr (PAGE_SIZE > 0) {
+  Place place{int(position / PAGE_DIVISOR), int(position % PAGE_DIVISOR)};
+  if (PAGE_SIZE > 0 && args.table) {
     place = args.rows.locate(blockIdx.y, position, position < args.rows.limit);
     if (place.slot == 0 && lane == 0) args.table[token / PAGE_DIVISOR] = place.present() ? token / PAGE_DIVISOR : -1;
     if (!place.present()) return;

@@ -6,7 +6,7 @@ import torch
 
 from keysift.arguments import FP8
 from keysift.attention.job import Attention
-from keysift.attention.mla.plan import TILE, WIDE, plan_mla
+from keysift.attention.mla.plan import TILE, WIDE, plan_mla, rows_in_last_wave
 from keysift.attention.mla.staging import staged
 from keysift.attention.segments import SegmentsConfig, draft_rows, segments
 from keysift.attention.softmax import SoftmaxConfig, scaling_struct
@@ -22,7 +22,7 @@ from keysift.device.struct_args import (
 from keysift.formats import Format
 from keysift.runtime.nvrtc import Config
 from keysift.runtime.program import Length, Program, Struct, require
-from keysift.sizes import ceil_div
+from keysift.sizes import ceil_div, pieces
 
 _VECTOR_BYTES = 2 * (512 + 64)
 _QUANTISED = Format(FP8, 512, 4, torch.float32)
@@ -120,4 +120,7 @@ def attend(program: Program, job: Attention) -> None:
         return _attend_in_fp8(program, coded)
     if is_prefill and job.k.scale is not None:
         job = staged(program, job, to_codes=False) or job
-    _attend_in_16_bits(program, job)
+    width = 0 if job.indices is None or job.batch_invariant else job.indices.shape[2]
+    last = rows_in_last_wave(program.gpu, count, heads, width, job.k.scale is not None)
+    for part in pieces(count, count - last):
+        _attend_in_16_bits(program, job.cut(part))
