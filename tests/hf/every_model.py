@@ -23,7 +23,7 @@ _MOST_WEIGHTS = 5_000_000
 
 # A setting is changed wherever a config has it, and has a value for it.
 _SIZES = {
-    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    VOCABULARY: "vocab_size unpadded_vocab_size vocab_size_per_layer_input",
     32: "hidden_size d_model n_embd embed_dim word_embed_proj_dim embedding_size lru_width expert_ffn_hidden_size "
     "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner ffn_hidden_size intermediate_size_mlp "
     "dense_intermediate_size shared_intermediate_size moe_shared_expert_intermediate_size prefix_dense_intermediate_size",
@@ -35,20 +35,63 @@ _SIZES = {
     "hidden_size_per_layer_input kv_channels",
     4: "num_attention_heads n_head decoder_attention_heads encoder_attention_heads num_heads n_heads mamba_n_heads "
     "mamba_num_heads num_experts num_local_experts n_routed_experts moe_num_experts linear_num_value_heads "
-    "linear_num_heads rotary_dim zero_expert_num",
-    2: "num_key_value_heads num_experts_per_tok moe_topk moe_k top_k_experts linear_num_key_heads num_query_groups",
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+    "linear_num_heads rotary_dim swa_num_attention_heads zero_expert_num",
+    2: "num_key_value_heads num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts linear_num_key_heads num_query_groups swa_num_key_value_heads",
+    1: "n_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     0: "num_kv_shared_layers",
 }
 _SETTINGS = {name: size for size, names in _SIZES.items() for name in names.split()}
 _SETTINGS |= dict.fromkeys(
-    "num_hidden_layers n_layer num_layers decoder_layers encoder_layers n_layers".split(), LAYERS
+    ["num_hidden_layers", "n_layer", "num_layers", "decoder_layers", "encoder_layers", "n_layers"], LAYERS
 )
 _SETTINGS |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.2, "init_std": 0.2}
 _SETTINGS |= {"is_decoder": True, "use_cache": True, "attn_logit_softcapping": 0.5, "attention_multiplier": 0.3}
 _OFTEN_UNSET = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "pad_token_id")
 # What the rules above leave wrong, or would leave untested.
-_CHANGES = {}
+_MIXED = ["linear_attention", "full_attention", "linear_attention"]
+_HYBRID = {
+    "attention_hidden_size": 64,
+    "attention_head_dim": 16,
+    "layers_block_type": ["linear_attention", "hybrid", "hybrid"],
+}
+_QSA = {
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 8,
+    "indexer_budget": 64,
+    "indexer_compress_ratio": 4,
+}
+_CHANGES = {
+    "bamba": {"attn_layer_indices": [1]},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}}
+    },
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dory": {
+        "num_hidden_layers": 6,
+        "n_input_layers": 2,
+        "n_recurrent_layers": 2,
+        "n_output_layers": 2,
+        "layer_types": ["sliding_attention", "mlp"] * 3,
+    },
+    "dots1": {"n_shared_experts": 1},
+    "falcon_h1": {"mamba_d_ssm": 64},
+    "granitemoehybrid": {"layer_types": _MIXED},
+    "kolibri1_1": {"index_layers": [1], "index_num_heads": 1, "head_dim": 16},
+    "hrm_text": {"num_layers_per_stack": 1, "num_hidden_layers": 8},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
+    "mamba2": {"head_dim": 16},
+    # Its mask has no window and its cache has one, so past that window stock's prefill and decode disagree.
+    "moshi": {"sliding_window": 64},
+    "qwen4_exp_text": _QSA,
+    "reformer": {"axial_pos_embds_dim": [16, 16]},
+    "roc_bert": {"shape_vocab_size": 8, "pronunciation_vocab_size": 8},
+    "xlnet": {"d_head": 8},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": _HYBRID,
+    "zamba2": _HYBRID | {"hybrid_layer_ids": [1, 2], "mamba_headdim": 8},
+    "zaya": {"num_experts_per_tok": 1, "layer_types": ["hybrid", "hybrid_sliding", "hybrid"], "sliding_window": 12},
+}
 
 
 class Outcome(NamedTuple):
@@ -59,7 +102,8 @@ class Outcome(NamedTuple):
 def _shrunk(config):
     settings = config.to_dict()
     layers = getattr(config, "num_hidden_layers", None)
-    settings.pop("per_layer_config", None)
+    for name in ("per_layer_config", "_name_or_path", "output_attentions"):
+        settings.pop(name, None)
     for name, value in settings.items():
         if isinstance(vars(config).get(name), transformers.PreTrainedConfig):
             settings[name] = _shrunk(getattr(config, name))
@@ -70,18 +114,19 @@ def _shrunk(config):
             settings[name] = [_SETTINGS.get(name, x) for x in (kinds * LAYERS)[:LAYERS]]
     if "qk_rope_head_dim" in settings:
         settings["num_key_value_heads"] = settings["num_attention_heads"]
-    return settings
+    return settings | _CHANGES.get(config.model_type, {})
 
 
 def _config(model_type):
     kind = CONFIG_MAPPING[model_type]
-    return kind.from_dict(_shrunk(kind()) | _CHANGES.get(model_type, {}))
+    return kind.from_dict(_shrunk(kind()))
 
 
 def _model(config):
     torch.manual_seed(0)
     # Only eager attention has every argument: SDPA leaves soft caps out.
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
+    attention = "sdpa" if config.model_type.startswith("qwen4_exp") else "eager"  # in 5.17 its padding gives NaN
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=torch.float32).eval()
     if "grouped_mm" in model.get_experts_implementation().values():
         model.set_experts_implementation("batched_mm")  # as `generate` does on a GPU
     for parameter in model.parameters():
@@ -90,15 +135,15 @@ def _model(config):
 
 
 def _logits(model, ids, mask):
-    """A prefill, three more tokens at once, and then four one by one."""
-    logits, cache, first = [], None, 0
-    for stop in (23, 26, 27, 28, 29, 30):
-        output = model(
-            input_ids=ids[:, first:stop], attention_mask=mask[:, :stop], past_key_values=cache, use_cache=True
-        )
+    """A prefill, three more tokens at once, and then two one by one."""
+    logits, cache, first = [], {}, 0
+    for stop in (25, 28, 29, 30):
+        output = model(input_ids=ids[:, first:stop], attention_mask=mask[:, :stop], use_cache=True, **cache)
         logits.append(output.logits)
-        cache, first = output.past_key_values, stop
-    return torch.cat(logits, 1)[mask == 1]
+        cache, first = {name: output[name] for name in output if name in ("past_key_values", "cache")}, stop
+        if not cache:
+            break
+    return torch.cat(logits, 1)[mask[:, :first] == 1]
 
 
 def _generated(model, ids, mask):

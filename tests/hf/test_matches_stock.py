@@ -1,6 +1,9 @@
 """With default options a patched model is the stock model, within rounding."""
 
 import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -198,6 +201,43 @@ def test_latents_are_absorbed_through_a_layer_with_no_plain_weight():
         layer.self_attn.kv_b_proj = torch.nn.Sequential(torch.nn.Linear(32, 32, bias=False), project)
     stock = model(ids).logits
     assert_close(patch(model)(ids).logits, stock)
+
+
+class Halved(torch.Tensor):
+    """As torchao's weights do, it holds other numbers than it stands for, and only a linear layer can use it."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs)
+        return 2 * result.as_subclass(torch.Tensor) if function is torch.nn.functional.linear else result
+
+
+def test_latents_are_absorbed_through_a_quantised_weight():
+    model, (ids, _) = tiny_model("deepseek"), prompts(40)
+    stock = model(ids).logits
+    for layer in model.model.layers:
+        project = layer.self_attn.kv_b_proj
+        project.weight = torch.nn.Parameter((project.weight.detach() / 2).as_subclass(Halved))
+    assert_close(patch(model)(ids).logits, stock)
+
+
+def test_threads_share_a_model():
+    model, batches = tiny_model("qwen2"), [prompts(30 + row, 9) for row in range(4)]
+    stock = [generate(model, *batch) for batch in batches]
+    with ThreadPoolExecutor(4) as threads:
+        for ours, expected in zip(
+            threads.map(partial(generate, patch(model)), *zip(*batches, strict=True)), stock, strict=True
+        ):
+            assert_same_generation(ours, expected)
+    assert model.config._attn_implementation == "sdpa"
+
+
+def test_a_patched_model_is_pickled_and_compiled():
+    model, (ids, _) = patch(tiny_model("qwen2"), k=K, sparse_prefill=True), prompts(40)
+    expected = model(ids).logits
+    assert torch.equal(pickle.loads(pickle.dumps(model))(ids).logits, expected)
+    with torch.no_grad():
+        assert torch.equal(torch.compile(model, backend="eager")(ids).logits, expected)
 
 
 def test_qwen_with_an_image():

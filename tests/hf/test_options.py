@@ -1,5 +1,6 @@
 """What each option of `patch` does, and what a patched model allocates."""
 
+import warnings
 from functools import partial
 
 import pytest
@@ -8,7 +9,8 @@ from tiny_models import INDEXED, LLAMA_LIKE, K, assert_close, assert_same_genera
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface, DynamicCache
 
-from keysift.hf import cache_bytes, decoder, patch
+import keysift
+from keysift.hf import cache_bytes, decoder, patch, unpatch
 from keysift.selection import mass
 
 HISA = {"selector": "hisa", "block_size": 4, "block_topk": 7}
@@ -23,36 +25,82 @@ def decode(model, ids, mask, steps):
     return torch.cat(logits, 1)
 
 
-def masked_attention(score, module, q, k, v, mask, scaling, sliding_window=None, **kwargs):
+def masked_attention(candidates, module, q, k, v, mask, scaling, sliding_window=None, softcap=None, s_aux=None, **_):
     """The definition of decoding with no indexer, at k = 16: the first 4 tokens, the last 8 and the best 4."""
+
+    def softmax(logits):
+        sinks = logits.new_full((q.shape[1],), -torch.inf) if s_aux is None else s_aux
+        sinks = sinks.view(k.shape[1], -1, 1, 1).expand(*logits.shape[:-1], 1)
+        return torch.cat([logits, sinks], -1).softmax(-1)[..., :-1]
+
+    raw = scaling * q.unflatten(1, (k.shape[1], -1)) @ k[:, :, None].mT
+    logits = raw if softcap is None else softcap * (raw / softcap).tanh()
     if q.shape[2] > 1:
         distance = torch.arange(q.shape[2])[:, None] - torch.arange(q.shape[2])
         seen = (distance >= 0) & (distance < (sliding_window or q.shape[2]))
     else:
-        scores = score(scaling * q.unflatten(1, (k.shape[1], -1)) @ k[:, :, None].mT).sum(2)
+        scores = softmax(logits.masked_fill(~candidates(raw), -torch.inf)).sum(2, keepdim=True)
         scores[..., :4] = scores[..., -8:] = torch.inf
-        seen = (scores >= scores.topk(K).values[..., -1:]).repeat_interleave(q.shape[1] // k.shape[1], 1)
-    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, scale=scaling, enable_gqa=True)
-    return out.transpose(1, 2), None
+        seen = the_best(scores)
+    return (softmax(logits.masked_fill(~seen, -torch.inf)) @ v[:, :, None]).flatten(1, 2).transpose(1, 2), None
 
 
-def softmax_of_the_best(logits):
-    return logits.masked_fill(logits < logits.topk(K).values[..., -1:], -torch.inf).softmax(-1)
+def the_best(scores):
+    return scores >= scores.topk(K).values[..., -1:]
 
 
 @pytest.mark.parametrize(
-    ("options", "score"),
-    [({}, partial(torch.softmax, dim=-1)), ({"selector": "hisa"}, softmax_of_the_best)],
-    ids=["exact", "hisa"],
+    ("options", "candidates"), [({}, torch.isfinite), ({"selector": "hisa"}, the_best)], ids=["exact", "hisa"]
 )
-@pytest.mark.parametrize("name", LLAMA_LIKE)
-def test_with_no_indexer_each_kv_head_selects_by_its_keys(name, options, score):
-    AttentionInterface.register("masked", partial(masked_attention, score))
+@pytest.mark.parametrize("name", [*LLAMA_LIKE, "gemma2", "gpt_oss"])
+def test_with_no_indexer_each_kv_head_selects_by_its_keys(name, options, candidates):
+    AttentionInterface.register("masked", partial(masked_attention, candidates))
     oracle, (ids, mask) = tiny_model(name), prompts(66)
     oracle.config._attn_implementation = "masked"
     cache = oracle(ids[:, :-3]).past_key_values  # it keeps only each layer's window
     expected = torch.cat([oracle(token, past_key_values=cache).logits for token in ids[:, -3:].split(1, 1)], 1)
     assert_close(decode(patch(tiny_model(name), k=K, **options), ids, mask, 3), expected)
+
+
+def test_dense_logits_past_k_warn_once():
+    model, (ids, mask) = tiny_model("llama"), prompts(40)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        patch(model, k=K, sparse_prefill=True)(ids)
+        patch(tiny_model("deepseek"))(ids)
+        generate(patch(model, k=K), ids, mask, 2)
+        model(ids[:, :K])
+        assert not [each for each in caught if "keysift" in str(each.message)]
+        model(ids), model(ids)
+    (message,) = [str(each.message) for each in caught if "keysift" in str(each.message)]
+    assert "all 40 tokens" in message
+    assert "sparse_prefill=True" in message
+
+
+def test_a_model_prints_its_options():
+    model = tiny_model("llama")
+    stock = str(model)
+    assert "patched by keysift: k=8, selector='exact', kv_dtype=torch.int8" in str(patch(model, k=8, kv_dtype="int8"))
+    assert str(patch(model, selector="hisa")).count("keysift") == 1
+    assert str(unpatch(model)) == stock
+
+
+@pytest.mark.parametrize("options", [{}, HISA], ids=["select", "hisa_select"])
+def test_fp8_index_keys_are_scored_with_fp8_queries(options, monkeypatch):
+    name, seen = "hisa_select" if options else "select", []
+    select = getattr(keysift, name)
+
+    def spy(q, *args, weights, **others):
+        seen.append((q, weights))
+        return select(q, *args, weights=weights, **others)
+
+    monkeypatch.setattr(keysift, name, spy)
+    model, (ids, _) = tiny_model("deepseek", num_hidden_layers=1), prompts(40)
+    for kv_dtype in (None, "fp8"):
+        patch(model, kv_dtype=kv_dtype, **options)(ids)
+    assert seen[1][0].dtype == torch.float8_e4m3fn
+    exact, rounded = (q.float() * weights[..., None] for q, weights in seen)
+    assert ((rounded - exact).norm(dim=2) <= 2**-4 * exact.norm(dim=2)).all()
 
 
 @pytest.mark.parametrize("options", [{}, HISA], ids=["exact", "hisa"])

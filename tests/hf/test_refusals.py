@@ -31,13 +31,27 @@ def test_an_unsupported_version(version, monkeypatch):
 def test_unsupported_models():
     with pytest.raises(TypeError, match="model is a str"):
         patch("gpt2")
-    with pytest.raises(NotImplementedError, match="model is a GPT2Model"):
-        patch(transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=12)))
-    model = tiny_model("llama")
+    with pytest.raises(NotImplementedError, match="model is a BloomModel, which has no decoder"):
+        patch(transformers.BloomModel(transformers.BloomConfig(n_layer=1, hidden_size=8, vocab_size=8)))
+    with torch.device("meta"), pytest.raises(NotImplementedError, match="attends to an encoder"):
+        patch(transformers.BartModel(transformers.BartConfig(encoder_layers=1, decoder_layers=1)))
+    with pytest.raises(NotImplementedError, match="has 2 decoders"):
+        patch(torch.nn.ModuleList([tiny_model("llama"), tiny_model("qwen3")]))
+    model = tiny_model("deepseek")
     model.model.layers[1].self_attn.sinks = torch.nn.Parameter(torch.zeros(4))
     with pytest.raises(NotImplementedError, match="does not know: sinks"):
         patch(model)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_a_cache_of_a_model_with_other_layers():
+    ids, _ = prompts(5)
+    cache = patch(tiny_model("llama"))(ids).past_key_values
+    with pytest.raises(ValueError, match="no layer with a window of 40"):
+        patch(tiny_model("mistral"))(ids, past_key_values=cache)
+    with pytest.raises(ValueError, match="nothing for layer 0"):
+        patch(tiny_model("deepseek"))(ids, past_key_values=cache)
+    assert cache.get_seq_length() == 5
 
 
 @pytest.mark.parametrize(
@@ -68,6 +82,7 @@ def test_a_bad_option_keeps_the_last_patch(name, options, message):
         ({"is_causal": False}, NotImplementedError, "not causal"),
         ({"attention_mask": torch.ones(1, 1, 4, 10)}, NotImplementedError, r"not \[batch, tokens\]"),
         ({"cu_seq_lens_q": torch.tensor([0, 2, 4])}, NotImplementedError, "packed"),
+        ({"alibi_slopes": torch.ones(4)}, NotImplementedError, "LlamaAttention gives .* not know: alibi_slopes"),
         ({"attention_mask": torch.ones(1, 4)}, ValueError, r"must be \[1, 10\]"),
         ({"attention_mask": (torch.arange(10) > 0)[None]}, ValueError, "cannot hide or reveal"),
         ({"input_ids": torch.ones(2, 4, dtype=torch.long)}, ValueError, "has 2 sequences"),
@@ -133,7 +148,7 @@ def failing(owner, name, after=0):
 @pytest.mark.parametrize(
     ("name", "changes", "options", "fault"),
     [
-        ("qwen4", {}, {}, (torch.Tensor, "new_zeros", 0)),
+        ("qwen4", {}, {}, (keysift.PagedCache, "grow", 0)),
         ("qwen4", {}, {}, (decoder, "Step", 0)),
         ("qwen4", ONLY_FULL_ATTENTION, {}, (keysift, "sparse_attention", 2)),
         ("deepseek", {}, {"selector": "hisa", "block_size": 4, "block_topk": 7}, (keysift, "sparse_attention", 3)),

@@ -68,6 +68,11 @@ _CONFIGS = {
     "mistral": ("MistralConfig", {**_GQA, "sliding_window": 40}),
     "qwen2": ("Qwen2Config", {**_GQA, "use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
     "qwen3": ("Qwen3Config", _GQA),
+    "gemma2": (
+        "Gemma2Config",
+        {**_GQA, "sliding_window": 40, "attn_logit_softcapping": 4.0, "query_pre_attn_scalar": 9},
+    ),
+    "gpt_oss": ("GptOssConfig", {**_GQA, "sliding_window": 40, "num_local_experts": 2, "num_experts_per_tok": 2}),
 }
 
 

@@ -51,7 +51,7 @@ def patch(
     indexer = family and family.indexer(decoder.config)
     options = make_options(indexer, selector, kv_dtype, k, block_size, block_topk, sparse_prefill, cuda_graphs)
     if family is None:
-        cache_layers.expect_plain_layers(decoder.config)
+        cache_layers.expect_plain_cache(decoder)
     else:
         for module in modules:
             family.expect_known(module)
@@ -78,7 +78,7 @@ def patch_of(model: nn.Module) -> "Patch | None":
     from keysift.hf.decoder import Patch
 
     owners = (getattr(function, "__self__", None) for module in model.modules() for function in replacements(module))
-    return next((owner for owner in owners if isinstance(owner, Patch)), None)
+    return next((owner for owner in owners if isinstance(owner, Patch) and owner.is_in_force), None)
 
 
 def unpatch(model: Model) -> Model:

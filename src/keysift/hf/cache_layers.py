@@ -1,12 +1,13 @@
 """A `History` inside transformers' `DynamicCache`, whose attention layers it replaces."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, cache_utils
+from transformers import Cache, DynamicCache, cache_utils
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin, LinearAttentionLayer
 
 from keysift.hf.history import History
@@ -121,17 +122,23 @@ def history_of(cache: Any) -> History | None:
 
 def recurrent_layers(cache: Any) -> list[Any]:
     """The layers with states of their own, which each step overwrites."""
-    return [layer for layer in cache.layers if type(layer) is not PagedLayer and _is_recurrent(layer)]
+    return [layer for layer in cache.layers if _is_recurrent(layer)]
 
 
 def _is_recurrent(layer: Any) -> bool:
-    return isinstance(layer, LinearAttentionCacheLayerMixin)
+    # Every token asks this of every layer, and an abstract class is slow to say no.
+    return type(layer) is not PagedLayer and isinstance(layer, LinearAttentionCacheLayerMixin)
 
 
-def expect_plain_layers(config: Any) -> None:
+def expect_plain_cache(decoder: Any) -> None:
     """For a model whose own attention modules run, and could ask the cache for more than keys and values."""
-    layers = DynamicCache(config=config).layers
-    for layer in layers:
+    config, source = decoder.config, type(decoder).__module__
+    for kind in vars(sys.modules[source]).values():
+        if isinstance(kind, type) and issubclass(kind, Cache) and kind.__module__ == source:
+            raise NotImplementedError(
+                f"{config.model_type} has a cache of its own, {kind.__name__}, which keysift cannot page"
+            )
+    for layer in DynamicCache(config=config).layers:
         if isinstance(layer, CacheLayerMixin) and type(layer) not in _PLAIN + _HYBRID:
             raise NotImplementedError(
                 f"{config.model_type} caches more than keys and values, in a {type(layer).__name__}; "

@@ -8,10 +8,12 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache
 
 from keysift.hf import anatomy, fusions, interface, versions
 from keysift.hf.cache_layers import adopted, recurrent_layers
+from keysift.hf.forwards import replacements
 from keysift.hf.graphs import Graphs
 from keysift.hf.history import History
 from keysift.hf.masks import padding_of
@@ -105,12 +107,17 @@ class Patch:
         self._rope_sources = fusions.rope_sources(modules)
         self._dense_columns, self._has_warned = 0, False
 
+    @property
+    def is_in_force(self) -> bool:
+        """False once the decoder alone has been unpatched, or patched again."""
+        return self.describe in replacements(self.decoder)
+
     def describe(self, stock: Callable[[], str]) -> str:
         return "\n".join(filter(None, [stock(), f"patched by keysift: {self.options}"]))
 
     def surround(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """For a model around the decoder, which may make the decoder's masks."""
-        with overridden(self._overrides()):
+        with overridden(self._overrides() if self.is_in_force else []):
             return stock(*args, **kwargs)
 
     def head(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -180,14 +187,16 @@ class Patch:
         finally:
             RUNNING.reset(token)
         versions.forget_positions(cache)
+        name = type(self.decoder).__name__
         if step.owes_attention or not step.attended:
-            name = type(self.decoder).__name__
             raise NotImplementedError(f"{name} has a layer that does not attend through the attention interface")
+        if versions.pop_cache(dict(output)) is not cache:
+            raise NotImplementedError(f"{name} does not return its cache, so it may keep a state elsewhere")
         return output
 
     def _step_columns(self, cache: Any, call: dict[str, Any], batch: int, columns: int) -> int:
         # Another tensor may have a part for each column, and not every recurrent layer can continue with several.
-        has_others = any(isinstance(x, Tensor | list) and name not in _BY_COLUMN for name, x in call.items())
+        has_others = any(isinstance(x, Tensor) for name in call.keys() - _BY_COLUMN for x in tree_leaves(call[name]))
         is_unknown = not self._has_indexer and (has_others or recurrent_layers(cache))
         return columns if is_unknown or not _has_steady_rope(self.decoder.config) else max(STEP_ROWS // batch, 1)
 

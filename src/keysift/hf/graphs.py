@@ -31,7 +31,7 @@ def _capacity(length: int, k: int) -> int:
 
 
 def _facts(x: Any) -> Any:
-    return (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else tuple(x) if isinstance(x, list) else x
+    return (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x
 
 
 def _copied(x: Any) -> Any:
@@ -70,7 +70,7 @@ class _Graph:
         for window, rows in self.rows.items():
             history.reserve_token(window, rows)
         for window, starts in self.starts.items():
-            starts.copy_(torch.from_numpy(history.window_starts(window).astype("int32")), non_blocking=True)
+            starts.copy_(torch.from_numpy(history.window_starts(window)), non_blocking=True)
         for name, x in self.inputs.items():
             x.copy_(call[name])
         self.past.fill_(history.columns)
@@ -133,7 +133,8 @@ class Graphs:
         for name, x in call.items():
             if not (x.device == device if isinstance(x, Tensor) else isinstance(x, int | float | str | None)):
                 return self._decline(f"its argument {name} is neither a number nor a tensor on {device}")
-        state_slots = list(slots([cache, *recurrent_layers(cache)]))
+        recurrent = recurrent_layers(cache)
+        state_slots = list(slots([cache, *recurrent]))
         states = [container[name] for container, name in state_slots]
         key = _Key(
             recorder,
@@ -171,6 +172,7 @@ class Graphs:
                     history.is_half_written = False  # nothing has run
                     return self._give_up(key, history, _failure(error))
             assert graph.replay is not None
+            history.is_half_written = bool(recurrent)
             graph.replay()
             kind, fields = graph.output
             return kind(**{name: cache if x is None else _copied(x) for name, x in fields.items()})

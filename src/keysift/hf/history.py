@@ -97,8 +97,9 @@ class History:
             pages.extend(sequences, 1, out=out)
 
     def window_starts(self, window: int) -> np.ndarray:
-        """The first position that each sequence's next token sees."""
-        return np.count_nonzero(self.real.numpy()[:, : max(self.columns + 1 - window, 0)], axis=1)
+        """The first position that each sequence's reserved token sees."""
+        lengths = np.fromiter(map(self.pages[window].length, self.sequences[window]), np.int32)
+        return lengths - 1 - self.real.numpy()[:, max(self.columns + 1 - window, 0) :].sum(1, dtype=np.int32)
 
     def longest(self) -> int:
         window, pages = next(iter(self.pages.items()))
