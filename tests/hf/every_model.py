@@ -26,7 +26,8 @@ _SIZES = {
     VOCABULARY: "vocab_size unpadded_vocab_size vocab_size_per_layer_input",
     32: "hidden_size d_model n_embd embed_dim word_embed_proj_dim embedding_size lru_width expert_ffn_hidden_size "
     "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner ffn_hidden_size intermediate_size_mlp "
-    "dense_intermediate_size shared_intermediate_size moe_shared_expert_intermediate_size prefix_dense_intermediate_size",
+    "dense_intermediate_size shared_intermediate_size moe_shared_expert_intermediate_size "
+    "prefix_dense_intermediate_size",
     16: "moe_intermediate_size shared_expert_intermediate_size kv_lora_rank q_lora_rank mamba_d_head mamba_head_dim "
     "qk_head_dim",
     12: "sliding_window attention_chunk_size attention_window_size sliding_window_size",
@@ -36,7 +37,8 @@ _SIZES = {
     4: "num_attention_heads n_head decoder_attention_heads encoder_attention_heads num_heads n_heads mamba_n_heads "
     "mamba_num_heads num_experts num_local_experts n_routed_experts moe_num_experts linear_num_value_heads "
     "linear_num_heads rotary_dim swa_num_attention_heads zero_expert_num",
-    2: "num_key_value_heads num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts linear_num_key_heads num_query_groups swa_num_key_value_heads",
+    2: "num_key_value_heads num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts "
+    "linear_num_key_heads num_query_groups swa_num_key_value_heads",
     1: "n_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     0: "num_kv_shared_layers",
 }

@@ -1,7 +1,7 @@
 """A CUDA graph's stand-in on the CPU: it records a step's operators once, and replays them on the same tensors.
 
-As on a GPU, a capture has no effect and fails if it reads a tensor on the host, no Python of the model runs in a replay,
-and each replay overwrites the results of the last.
+As on a GPU, a capture has no effect and fails if it reads a tensor on the host, no Python of the model runs in a
+replay, and each replay overwrites the results of the last.
 """
 
 import contextlib

@@ -1,8 +1,8 @@
-"""The fused RMSNorm and RoPE against transformers' own."""
+"""The fused RMSNorm, RoPE and projections against transformers' own."""
 
 import pytest
 import torch
-from tiny_models import generate, prompts, tiny_model
+from tiny_models import assert_same_generation, generate, prompts, tiny_model
 from transformers.models.cohere import modeling_cohere
 from transformers.models.gemma2 import modeling_gemma2
 from transformers.models.llama import modeling_llama
@@ -39,6 +39,32 @@ def test_rope_gives_the_same_bits(batch, angles, columns, heads, dim, dtype):
     torch.testing.assert_close(triton_layers.rotate(q, k, cos, sin), expected, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("dim", "counts", "has_bias"), [(4096, [32, 16, 16], False), (2100, [7, 1, 4], True), (40, [5], True)]
+)
+def test_projections_are_rounded_once(dim, counts, has_bias, dtype):
+    x = torch.randn(1, 1, dim).to(PLACE, dtype)
+    layers = [torch.nn.Linear(dim, count, has_bias, PLACE, dtype).requires_grad_(False) for count in counts]
+    ours = triton_layers.project(x, [layer.weight for layer in layers], [layer.bias for layer in layers])
+    for result, layer in zip(ours, layers, strict=True):
+        assert result.dtype == dtype
+        torch.testing.assert_close(
+            result.double(), layer.double()(x.double()), atol=1e-6, rtol=torch.finfo(dtype).eps / 2
+        )
+
+
+@pytest.mark.skipif(PLACE == "cuda", reason="the GPU has a test of its own")
+@pytest.mark.parametrize("name", ["qwen2", "qwen3"])
+def test_a_model_gives_the_same_logits_through_the_interpreted_kernels(name, monkeypatch):
+    model, (ids, mask), used = patch(tiny_model(name, num_hidden_layers=1)), prompts(3), []
+    expected, launched = generate(model, ids, mask, 2), fusions._launched
+    monkeypatch.setattr(fusions, "_fusible", lambda *tensors: True)
+    monkeypatch.setattr(fusions, "_launched", lambda name, *arguments: used.append(name) or launched(name, *arguments))
+    assert_same_generation(generate(model, ids, mask, 2), expected)
+    assert (used.count("rotate"), used.count("project")) == (2, 2)
+
+
 def test_only_the_same_arithmetic_is_replaced():
     assert fusions.is_rms_norm(modeling_qwen3.Qwen3RMSNorm(8))
     assert not fusions.is_rms_norm(modeling_gemma2.Gemma2RMSNorm(8))
@@ -58,15 +84,15 @@ def test_a_models_module_gets_its_own_rope_back():
 
 
 @pytest.mark.gpu
-def test_a_model_uses_both_and_goes_on_without_them_if_they_cannot_be_built(monkeypatch):
-    model, (ids, mask), used = patch(tiny_model("qwen3").to("cuda", torch.float16)), prompts(20, device="cuda"), set()
+def test_a_model_uses_each_and_goes_on_without_them_if_they_cannot_be_built(monkeypatch):
+    model, (ids, _), used = patch(tiny_model("qwen3").to("cuda", torch.float16)), prompts(20, device="cuda"), set()
     launched = fusions._launched
     monkeypatch.setattr(fusions, "_launched", lambda name, *arguments: used.add(name) or launched(name, *arguments))
-    fused = generate(model, ids, mask, 1).logits[0]
-    assert used == {"rms_norm", "rotate"}
+    fused = model(ids[:, -1:], past_key_values=model(ids[:, :-1]).past_key_values).logits
+    assert used == {"rms_norm", "rotate", "project"}
 
     monkeypatch.setattr(fusions, "_is_broken", False)
     monkeypatch.setattr(triton_layers, "_rms_norm", None)
     with pytest.warns(UserWarning, match="the model's own RMSNorm"):
-        plain = generate(model, ids, mask, 1).logits[0]
+        plain = model(ids[:, -1:], past_key_values=model(ids[:, :-1]).past_key_values).logits
     assert (fused - plain).norm() < 2**-7 * plain.norm()

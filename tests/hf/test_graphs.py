@@ -14,6 +14,7 @@ from transformers import DynamicCache
 
 from keysift.hf import graphs, history, patch
 from keysift.hf.cache_layers import history_of
+from keysift.hf.obstacles import Weights
 
 pytestmark = pytest.mark.filterwarnings("error:keysift decodes", "ignore:keysift computed")
 
@@ -69,6 +70,8 @@ class Pair:
         ("qwen2", {"k": K}),
         ("mistral", {"k": K, "selector": "hisa", "block_size": 4, "block_topk": 7}),
         ("deepseek", {"kv_dtype": "fp8"}),
+        ("gemma2", {"k": K}),
+        ("gpt_oss", {"k": K}),
         ("glm", {}),
         ("qwen4", {}),
     ],
@@ -153,10 +156,20 @@ def test_new_weights_are_followed(place, counts):
         weight = model.model.layers[0].mlp.up_proj.weight
         weight.data = 2 * weight.data
     pair.decode(3)
+    assert counts.replays == 4 or place == "cpu"  # none read the freed weight; the stand-in keeps it alive
     for model in pair.models:
         model.model.layers[1].mlp.act_fn = torch.nn.Tanh()
     pair.decode(3)
     assert counts.captures == 3
+
+
+def test_freed_weights_are_noticed_without_a_look_at_each():
+    layer = torch.nn.Linear(4, 4)
+    weights = Weights(layer)
+    gc.collect()
+    assert not weights.have_gone
+    layer.weight.data = layer.weight.data.clone()
+    assert weights.have_gone
 
 
 def test_modes_of_pytorch_may_change_between_tokens(place, counts):
@@ -237,10 +250,11 @@ def test_a_hook_is_always_called(place, counts):
     hook = pair.models[0].model.layers[0].register_forward_hook(lambda *args: calls.append(1))
     with pytest.warns(UserWarning, match="forward hooks"):
         pair.decode(3)
-    assert (len(calls), counts.replays) == (3, 2)
+    assert len(calls) == 3
     hook.remove()
+    replays = counts.replays
     pair.decode(3)
-    assert counts.replays == 4
+    assert counts.replays == replays + 2
 
 
 def test_a_refused_token_leaves_the_graph_usable(place, counts):

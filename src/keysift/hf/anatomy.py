@@ -11,15 +11,13 @@ from keysift.hf import versions
 
 
 @functools.cache
-def _calls_interface(kind: type[nn.Module]) -> bool:
+def _calls_interface(kind: Any) -> bool:
     forwards = [inspect.unwrap(vars(base)["forward"]) for base in kind.__mro__ if "forward" in vars(base)]
-    return any(
-        "ALL_ATTENTION_FUNCTIONS" in getattr(x, "__code__", x).co_names for x in filter(inspect.isfunction, forwards)
-    )
+    return any("ALL_ATTENTION_FUNCTIONS" in each.__code__.co_names for each in forwards if inspect.isfunction(each))
 
 
-def attention_modules(module: nn.Module) -> list[Any]:
-    return [part for part in module.modules() if _calls_interface(type(part))]
+def attention_modules(module: Any) -> list[Any]:
+    return [part for part in module.modules() if _calls_interface(part.__class__)]
 
 
 def transformers_models(module: nn.Module) -> list[Any]:

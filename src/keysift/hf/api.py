@@ -66,6 +66,9 @@ def patch(
         for module in modules:
             replace(module, functools.partial(family.forward, module))
     else:
+        groups = {layer: group for module in modules for group in fusions.projections(module) for layer in group}
+        for layer, group in groups.items():
+            replace(layer, functools.partial(fusions.project, layer, group))
         for module in anatomy.mask_makers(model, decoder):
             replace(module, patched.surround)
         if (head := anatomy.output_layer(model)) is not None:

@@ -31,7 +31,7 @@ class PagedLayer(CacheLayerMixin):
         self.history = history
         self.is_first = is_first
 
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """Gives back only the new tokens. The attention function stores them, in whatever form they reach it."""
         step = RUNNING.get()
         if step is None:
@@ -42,7 +42,7 @@ class PagedLayer(CacheLayerMixin):
             raise NotImplementedError("the model makes cache layers of its own, which keysift cannot page")
         step.updated.add(self)
         step.owes_attention = True
-        return keys, values
+        return key_states, value_states
 
     def lazy_initialization(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("the pages of a patched model's cache cannot be allocated ahead of a call")

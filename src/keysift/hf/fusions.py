@@ -1,4 +1,4 @@
-"""One kernel each for the usual RMSNorm and RoPE, which take eight and ten in PyTorch. They round where those do."""
+"""One kernel each for the usual RMSNorm, RoPE and projections of attention. They round where PyTorch does."""
 
 import functools
 import importlib.util
@@ -6,7 +6,7 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +46,9 @@ def _launched(name: str, *arguments: Any) -> Any:
         raise
     except Exception as error:
         _is_broken = True
-        warnings.warn(f"keysift is falling back to the model's own RMSNorm and RoPE: {error}", stacklevel=2)
+        warnings.warn(
+            f"keysift is falling back to the model's own RMSNorm, RoPE and projections: {error}", stacklevel=2
+        )
         return None
 
 
@@ -65,6 +67,27 @@ def rms_norm(module: Any, stock: Callable[..., Tensor], hidden_states: Tensor) -
     if _fusible(hidden_states, weight) and weight.shape == hidden_states.shape[-1:]:
         out = _launched("rms_norm", hidden_states, weight, module.variance_epsilon)
     return stock(hidden_states) if out is None else out
+
+
+def projections(attention: nn.Module) -> list[list[nn.Linear]]:
+    """Its plain linear layers, in groups that take the same input."""
+    groups = [[getattr(attention, f"{name}_proj", None) for name in names] for names in ("qkv", "o")]
+    return [cast(list[nn.Linear], group) for group in groups if all(type(layer) is nn.Linear for layer in group)]
+
+
+def project(layer: nn.Linear, group: list[nn.Linear], stock: Callable[..., Tensor], input: Tensor) -> Tensor:
+    """For a single token, the first of a group computes all. cuBLAS takes two kernels for each, too small for a GPU."""
+    step = RUNNING.get()
+    if step is None or input.numel() != layer.in_features or torch.is_autocast_enabled():
+        return stock(input)
+    if layer is group[0]:
+        weights, biases = [each.weight for each in group], [each.bias for each in group]
+        is_plain = _fusible(input, *weights, *[bias for bias in biases if bias is not None])
+        if is_plain and all(weight.stride(0) == weight.shape[1] == layer.in_features for weight in weights):
+            results = _launched("project", input, weights, biases) or ()
+            step.projected = {each: (input, result) for each, result in zip(group, results, strict=False)}
+    given, result = step.projected.pop(layer, (None, input))
+    return result if given is input else stock(input)
 
 
 def _rotate(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

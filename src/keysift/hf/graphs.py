@@ -99,6 +99,13 @@ class _Graph:
         used = [(window, item) for (_, window), context in step.contexts.items() for item in context.used.items()]
         self._stores = [(window, name, weakref.ref(store)) for window, (name, store) in used]
 
+    def run(self, cache: Any) -> Any:
+        assert self.replay is not None
+        kind, fields = self.output
+        with self.key.recorder.lock:
+            self.replay()
+            return kind(**{name: cache if x is None else _copied(x) for name, x in fields.items()})
+
     def is_current(self, history: History) -> bool:
         """Stores move when a cache grows."""
         pages = history.pages
@@ -126,10 +133,6 @@ class Graphs:
         recorder = capture.recorder(device)
         if recorder is None or is_in_torch_dispatch_mode():
             return None
-        if self._weights is None or self._weights.have_changed():
-            self._weights = Weights(decoder)
-            self._graphs.clear()
-            self._obstacles.clear()
         for name, x in call.items():
             if not (x.device == device if isinstance(x, Tensor) else isinstance(x, int | float | str | None)):
                 return self._decline(f"its argument {name} is neither a number nor a tensor on {device}")
@@ -141,16 +144,24 @@ class Graphs:
             _capacity(history.longest() + 1, options.k),
             tuple((name, _facts(x)) for name, x in call.items()),
             tuple(map(_facts, states)),
-            (
-                *versions.settings(decoder.config),
-                decoder.training,
-                *_modes(device),
-                *history.pages,
-                history.pooled_size,
-                history.keeps_past,
-            ),
+            _settings(decoder, history, device),
         )
-        if key not in self._obstacles and (obstacle := self._weights.obstacle(device)):
+
+        # Looking at every weight takes as long as a layer, so the replay goes first if it can be taken back.
+        graph, weights = self._graphs.get(history), self._weights
+        if graph and weights and graph.key == key and graph.replay and not recurrent and not weights.have_gone:
+            graph.refill(history, call, state_slots)
+            if graph.is_current(history):
+                output = graph.run(cache)
+                if not weights.have_changed():
+                    return output
+            history.keep_columns(history.columns)
+
+        if weights is None or weights.have_gone or weights.have_changed():
+            self._weights = weights = Weights(decoder)
+            self._graphs.clear()
+            self._obstacles.clear()
+        if key not in self._obstacles and (obstacle := weights.obstacle(device)):
             self._obstacles[key] = obstacle
         if obstacle := self._obstacles.get(key):
             self._graphs.pop(history, None)
@@ -160,22 +171,19 @@ class Graphs:
         if graph is None or graph.key != key:
             graph = self._graphs[history] = _Graph(key, history, call, states, device)
         graph.refill(history, call, state_slots)
-        with recorder.lock:
-            if not graph.is_current(history):
-                step = Step(history, options, graph.past, 1, graph.rows_of, is_decode=True)
-                arguments = {**call, **graph.inputs}
-                if key not in self._obstacles:
-                    return self._rehearse(key, lambda: run(step, arguments), cache, history)
-                try:
+        if not graph.is_current(history):
+            step = Step(history, options, graph.past, 1, graph.rows_of, is_decode=True)
+            arguments = {**call, **graph.inputs}
+            if key not in self._obstacles:
+                return self._rehearse(key, lambda: run(step, arguments), cache, history)
+            try:
+                with recorder.lock:
                     graph.keep(step, *recorder.capture(lambda: run(step, arguments)))
-                except Exception as error:
-                    history.is_half_written = False  # nothing has run
-                    return self._give_up(key, history, _failure(error))
-            assert graph.replay is not None
-            history.is_half_written = bool(recurrent)
-            graph.replay()
-            kind, fields = graph.output
-            return kind(**{name: cache if x is None else _copied(x) for name, x in fields.items()})
+            except Exception as error:
+                history.is_half_written = False  # nothing has run
+                return self._give_up(key, history, _failure(error))
+        history.is_half_written = bool(recurrent)
+        return graph.run(cache)
 
     def _rehearse(self, key: _Key, step: Callable[[], Any], cache: Any, history: History) -> Any:
         """Runs a step as a graph would have it. That builds its kernels, and shows whether it can be captured."""
@@ -212,6 +220,7 @@ class Graphs:
             warnings.warn(f"keysift decodes this model without a CUDA graph, because {obstacle}", stacklevel=2)
 
 
-def _modes(device: torch.device) -> tuple[Any, ...]:
+def _settings(decoder: Any, history: History, device: torch.device) -> tuple[Any, ...]:
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-    return autocast, torch.is_inference_mode_enabled()
+    modes = (autocast, torch.is_inference_mode_enabled(), decoder.training)
+    return *modes, *versions.settings(decoder.config), *history.pages, history.pooled_size, history.keeps_past

@@ -1,5 +1,6 @@
 """Finds what would keep a decode step out of a graph, or make its replay wrong."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -56,6 +57,9 @@ class Weights:
         self._hooks = [x for each in self._modules[1:] for x in (each._forward_hooks, each._forward_pre_hooks)]
         self._hooks += [module_hooks._global_forward_hooks, module_hooks._global_forward_pre_hooks]
         self._fingerprint = self._take_fingerprint()
+        self.have_gone: list[Any] = []  # not empty once the memory of a weight is freed, when no replay is safe
+        storages = [x.untyped_storage() for named in self._tensors for x in named.values() if x is not None]
+        self._watches = [weakref.ref(storage, self.have_gone.append) for storage in storages]
 
     def _take_fingerprint(self) -> list[Any]:
         return [

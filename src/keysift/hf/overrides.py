@@ -16,8 +16,8 @@ _ACTIVE: dict[tuple[int, str], tuple[Any, int]] = {}
 def overridden(overrides: Sequence[Override]) -> Iterator[None]:
     with _LOCK:
         for owner, name, value in overrides:
-            own, users = _ACTIVE.get((id(owner), name)) or (vars(owner)[name], 0)
-            _ACTIVE[id(owner), name], vars(owner)[name] = (own, users + 1), value
+            own, users = _ACTIVE.get((id(owner), name)) or (owner.__dict__[name], 0)
+            _ACTIVE[id(owner), name], owner.__dict__[name] = (own, users + 1), value
     try:
         yield
     finally:
@@ -27,4 +27,4 @@ def overridden(overrides: Sequence[Override]) -> Iterator[None]:
                 if users > 1:
                     _ACTIVE[id(owner), name] = own, users - 1
                 else:
-                    vars(owner)[name] = own
+                    owner.__dict__[name] = own

@@ -95,6 +95,7 @@ class Step:
         self.updated: set[object] = set()  # the layers of the cache that have been given this step's keys
         self.attended = 0  # calls of the attention function
         self.owes_attention = False  # whether keys were given since the last of those
+        self.projected: dict[object, tuple[Tensor, Tensor]] = {}  # by linear layer: an input, and its early result
         self._rows = rows
         self._may_select = is_decode or options.sparse_prefill
 

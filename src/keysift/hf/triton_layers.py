@@ -1,4 +1,4 @@
-"""The kernels of fusions.py. Every product and sum is rounded to the tensors' dtype, as PyTorch rounds it."""
+"""The kernels of fusions.py. They round to the tensors' dtype wherever PyTorch would store a result."""
 
 import torch
 import triton
@@ -114,3 +114,60 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tens
         enable_fp_fusion=False,
     )
     return q_out, k_out
+
+
+@triton.jit
+def _project_rows(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    tile: tl.tensor,
+    count: tl.tensor,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    row = tile * ROWS + tl.arange(0, ROWS)
+    sums = tl.zeros((ROWS, CHUNK), tl.float32)
+    for first in tl.static_range(0, DIM, CHUNK):
+        column = first + tl.arange(0, CHUNK)[None, :]
+        inside = (row[:, None] < count) & (column < DIM)
+        weights = tl.load(weight + row[:, None].to(tl.int64) * DIM + column, inside, 0.0, eviction_policy="evict_first")
+        sums += weights.to(tl.float32) * tl.load(x + column, column < DIM, 0.0).to(tl.float32)
+    total = tl.sum(sums, 1)
+    if bias is not None:
+        total += tl.load(bias + row, row < count, 0.0).to(tl.float32)
+    tl.store(out + row, total, row < count)
+
+
+@triton.jit
+def _project(
+    x: tl.tensor,
+    weights: tl.tuple,
+    biases: tl.tuple,
+    outs: tl.tuple,
+    counts: tl.tuple,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """Programs take tiles of rows of the first matrix, and then those of the next."""
+    tile = tl.program_id(0)
+    for at in tl.static_range(len(weights)):
+        if (tile >= 0) & (tile * ROWS < counts[at]):
+            _project_rows(x, weights[at], biases[at], outs[at], tile, counts[at], DIM, ROWS, CHUNK)
+        tile -= (counts[at] + ROWS - 1) // ROWS
+
+
+PROJECTION_TILE = (2, 2048, 4)  # rows, columns and warps
+
+
+def project(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) -> tuple[Tensor, ...]:
+    """One vector through several linear layers, whose weights are contiguous."""
+    (*outer, dim), (rows, chunk, warps) = x.shape, PROJECTION_TILE
+    counts = [weight.shape[0] for weight in weights]
+    outs = tuple(x.new_empty((*outer, count)) for count in counts)
+    tensors, sizes = (x, tuple(weights), tuple(biases), outs), (dim, rows, min(chunk, ceil_pow2(dim)))
+    _project[(sum(ceil_div(count, rows) for count in counts),)](*tensors, tuple(counts), *sizes, num_warps=warps)
+    return outs

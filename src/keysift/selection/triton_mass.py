@@ -13,7 +13,7 @@ from keysift.selection.mass_sum import Summing
 from keysift.sizes import ceil_div, ceil_pow2, round_length
 
 _CHUNK = 2048  # logits with one peak and one sum
-_TILE_ELEMENTS = 4096
+_TILE_ELEMENTS = 2048
 _LOWEST = tl.constexpr(-3e38)  # finite, so that the difference of two peaks is never NaN
 
 
