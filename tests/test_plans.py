@@ -119,7 +119,7 @@ def test_a_plan_holds_for_every_length_in_its_range(rows):
 
 def test_mla_takes_no_more_parts_than_its_longest_needs():
     for rows, tiles in itertools.product((1, 3, 20), range(200, 2000, 7)):
-        most = 132 // rows // 2 * 2
+        most = min(132 // rows // 2 * 2, -(-tiles // 4))
         plan = plan_mla(H100, rows, 64, Length(64 * tiles), False, False, 99)
         assert plan.parts == -(-tiles // -(-tiles // most))
 

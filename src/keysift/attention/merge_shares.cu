@@ -13,25 +13,54 @@ struct Args {
   Result result;
 };
 
-// Vectors `begin` to `end` of the run at `row`, whose `parts` begin in `first_share`. `1 << lane_bits` adjacent lanes
-// take each vector, and a lane has CHUNK loads in flight.
-template <int CHUNK>
-DEVICE void merge(const Args& args, u32 row, u32 first_share, u32 parts, u32 begin, u32 end, u32 lane_bits) {
-  const u32 heads = args.result.heads, slot_softmaxes = u32(args.run_rows) * heads, lanes = 1 << lane_bits;
-  const u32 lane = threadIdx.x & lanes - 1, step = THREADS >> lane_bits;
-  for (u32 first = begin + blockIdx.x * step; first < end; first += gridDim.x * step) {
-    const u32 own = first + (threadIdx.x >> lane_bits), vector = min(own, end - 1), softmax = vector / VECTORS_PER_HEAD;
-    Sum sum{{0, 0, 0, 0}, NO_PEAK, 0};
-    for (u32 round = 0; round < parts; round += CHUNK * lanes) {
-      Sum terms[CHUNK];
+// One share's piece of a run: vectors `begin` to `end`, of four dimensions each.
+struct Piece {
+  const Args& args;
+  u32 row, first_share, parts, begin, end;
+
+  DEVICE Sum load(u32 part, u32 vector) const {
+    if (part >= parts || vector >= end) return {{0, 0, 0, 0}, minus_infinity(), 0};
+    const u32 first = (2 * (first_share + part) + (part == 0)) * u32(args.run_rows) * u32(args.result.heads);
+    return {__ldcs(args.outs + first * VECTORS_PER_HEAD + vector), args.lses[first + vector / VECTORS_PER_HEAD], 0};
+  }
+
+  DEVICE void store(u32 vector, const Sum& sum) const {
+    if (vector >= end) return;
+    const u32 heads = args.result.heads, softmax = vector / VECTORS_PER_HEAD, dim = vector % VECTORS_PER_HEAD * 4;
+    const u32 target = row + softmax / heads, head = softmax % heads;
+    args.result.store(target, head, dim, sum.values, args.result.factor(head, sum.peak, sum.total));
+    if (dim == 0) args.result.store_lse(target, head, sum.peak, sum.total);
+  }
+};
+
+// The usual case. A thread has the loads of four vectors in flight.
+DEVICE void merge_two(const Piece& piece) {
+  constexpr int BATCH = 4;
+  for (u32 first = blockIdx.x * BATCH * THREADS + threadIdx.x; first < piece.end; first += gridDim.x * BATCH * THREADS) {
+    Sum terms[BATCH][2];
 #pragma unroll
-      for (int i = 0; i < CHUNK; i++) {
-        const u32 part = round + i * lanes + lane, slot = 2 * (first_share + part) + (part == 0);
-        terms[i] = {{0, 0, 0, 0}, minus_infinity()};
-        if (part >= parts) continue;
-        terms[i].values = __ldcs(args.outs + slot * slot_softmaxes * VECTORS_PER_HEAD + vector);
-        terms[i].peak = args.lses[slot * slot_softmaxes + softmax];
-      }
+    for (int i = 0; i < 2 * BATCH; i++) terms[i / 2][i % 2] = piece.load(i % 2, first + i / 2 * THREADS);
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) {
+      Sum sum{{0, 0, 0, 0}, NO_PEAK, 0};
+      absorb(sum, {as_term(terms[i][0]), as_term(terms[i][1])});
+      piece.store(first + i * THREADS, sum);
+    }
+  }
+}
+
+// Adjacent lanes share each vector, and a lane has the loads of eight parts in flight.
+DEVICE void merge_many(const Piece& piece) {
+  constexpr int BATCH = 8;
+  const u32 lane_bits = min(32 - __clz((piece.parts - 1) / BATCH), 4), lanes = 1 << lane_bits;
+  const u32 lane = threadIdx.x & lanes - 1, step = THREADS >> lane_bits;
+  for (u32 first = piece.begin + blockIdx.x * step; first < piece.end; first += gridDim.x * step) {
+    const u32 vector = first + (threadIdx.x >> lane_bits);
+    Sum sum{{0, 0, 0, 0}, NO_PEAK, 0};
+    for (u32 round = 0; round < piece.parts; round += BATCH * lanes) {
+      Sum terms[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) terms[i] = piece.load(round + i * lanes + lane, vector);
 #pragma unroll
       for (Sum& term : terms) term = as_term(term);
       absorb(sum, terms);
@@ -41,10 +70,7 @@ DEVICE void merge(const Args& args, u32 row, u32 first_share, u32 parts, u32 beg
       const float4 x = sum.values;
       absorb(sum, {Sum{{other(x.x), other(x.y), other(x.z), other(x.w)}, other(sum.peak), other(sum.total)}});
     }
-    if (lane || own >= end) continue;
-    const u32 target = row + softmax / heads, head = softmax % heads, dim = vector % VECTORS_PER_HEAD * 4;
-    args.result.store(target, head, dim, sum.values, args.result.factor(head, sum.peak, sum.total));
-    if (dim == 0) args.result.store_lse(target, head, sum.peak, sum.total);
+    if (lane == 0) piece.store(vector, sum);
   }
 }
 
@@ -61,8 +87,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void merge_shares(const __grid_
   if (own.y == 0) return;
   before = __reduce_add_sync(ALL_LANES, before), continuing = __reduce_add_sync(ALL_LANES, continuing);
 
-  const u32 vectors = own.y * u32(args.result.heads) * VECTORS_PER_HEAD, piece = ceil_div(vectors, 8 * continuing) * 8;
-  const u32 begin = before * piece, end = min(begin + piece, vectors), first_share = blockIdx.y - before - 1;
-  if (continuing == 1) merge<2>(args, own.x, first_share, 2, begin, end, 0);
-  else merge<8>(args, own.x, first_share, continuing + 1, begin, end, min(32 - __clz(continuing / 8), 4));
+  const u32 vectors = own.y * u32(args.result.heads) * VECTORS_PER_HEAD, each = ceil_div(vectors, 8 * continuing) * 8;
+  const Piece piece{args, own.x, blockIdx.y - before - 1, continuing + 1, before * each, min((before + 1) * each, vectors)};
+  if (continuing == 1) merge_two(piece);
+  else merge_many(piece);
 }

@@ -18,7 +18,7 @@ MOST_DRAFT_ROWS = 8  # a batch with more rows to a sequence is a prefill
 _MOST_ROWS = 8192  # every block reads the ends of all
 _FEW_STEPS = 4  # for a share, or in a row
 _MERGE_THREADS = 128
-_MERGE_VECTORS = 2 * _MERGE_THREADS  # for one block, of a run in two parts
+_MERGE_VECTORS = 4 * _MERGE_THREADS  # for one block, of a run in two parts
 
 
 @dataclass(frozen=True)

@@ -44,10 +44,11 @@ def sample_depth(k: int, capacity: int) -> int:
     return max(round(1 / 3 + chance * (32 + 1 / 3)), 4)
 
 
-def _plan_short(width: int, few_rows: bool) -> Plan:
-    slots = max(ceil_pow2(width), 256)
-    threads = max(min(slots // 8, 512), slots // 32) if few_rows else max(slots // 32, 32)
-    return Plan(False, threads, slots // threads, 1 if few_rows else 1024 // threads)
+def _plan_short(gpu: Gpu, rows: int, width: int) -> Plan:
+    """A row has as many threads as let all rows run at once, with 8 to 32 scores for each."""
+    slots, together = max(ceil_pow2(width), 256), ceil_pow2(ceil_div(rows, gpu.multiprocessors))
+    threads = max(min(slots // 8, 512, 1024 // together), slots // 32, 32)
+    return Plan(False, threads, slots // threads, 1 if together == 1 else 1024 // threads)
 
 
 def _cluster_size(gpu: Gpu, rows: int, width: int) -> int:
@@ -69,7 +70,7 @@ def plan_ranking(gpu: Gpu, rows: int, width: int, k: int) -> Plan | None:
     """`width` counts from the aligned address before a row's start. None leaves the call to the portable kernel."""
     few_rows, capacity = rows <= gpu.multiprocessors, CAPACITY if k <= CAPACITY // 2 else 2 * CAPACITY
     if width <= 2 * capacity:
-        return _plan_short(width, few_rows)
+        return _plan_short(gpu, rows, width)
     if k > MOST_K:
         return None
     if not few_rows and capacity == CAPACITY:

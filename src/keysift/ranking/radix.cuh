@@ -157,18 +157,20 @@ struct Selector {
 // Ranks a row of at most COUNT slots a thread, and writes its result. A barrier must have followed the selector's reset.
 template <int COUNT>
 DEVICE void rank_short_row(const Row& row, Selector& selector, u16* order) {
-  const int candidates = row.end - row.begin;
-  const bool all_win = candidates <= row.job.k && !row.job.absent;
-  int found = candidates;
-  if (!all_win) {
-    Tile<COUNT> tile;
-    if (tile.warp_slot() < row.end) {
-      row.load(tile, 0, row.end);
-      turn_into_keys(tile, row.candidates<COUNT>(0, row.end), row.job.absent);
-    }
+  const u32 absent = row.job.absent;
+  const bool is_busy = Tile<COUNT>::warp_slot() < row.end;
+  bool all_win = row.end - row.begin <= row.job.k;
+  Tile<COUNT> tile;
+  if (is_busy && (absent || !all_win)) row.load(tile, 0, row.end);
+  const u32 candidates = row.candidates<COUNT>(0, row.end);
+  if (all_win && absent)
+    all_win = !__syncthreads_or(is_busy && candidates & tile.where([=](u32 bits) { return bits == absent; }));
+  if (all_win) {
+    row.write(row.end - row.begin, [&](int at) { return row.begin + at; });
+  } else {
+    if (is_busy) turn_into_keys(tile, candidates, absent);
     Counter count{selector.totals};
-    found = selector.select(tile, row.end, row.job.k, order, count).count;
+    row.write(selector.select(tile, row.end, row.job.k, order, count).count, [&](int at) { return order[at]; });
   }
-  row.write(found, [&](int at) { return all_win ? row.begin + at : order[at]; });
   row.release();
 }

@@ -153,8 +153,11 @@ struct Row {
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         const int at = first + i * THREADS;
-        const int number = at < found ? int(slot_of(at)) - begin : 0;
-        numbers[i] = at < found && number <= largest ? number + offset : -1;
+        numbers[i] = at < found ? int(u32(slot_of(at)) + (u32(offset) - begin)) : -1;
+      }
+      if (end > largest) {
+#pragma unroll
+        for (int& number : numbers) number = int(u32(number) - offset) > largest || largest < 0 ? -1 : number;
       }
       if (page_size) {
         PendingInt pages[BATCH];

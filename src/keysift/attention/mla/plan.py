@@ -12,9 +12,11 @@ TILE = 64  # tokens
 WIDE = 64  # queries in a block of mla_wide.cu
 
 _MOST_RUN_QUERIES = 256
-_START_COST = 4  # of a segment, in tiles
+_START_COST = 6  # of a segment, in tiles
 _LEAST_TILES = 2  # in a segment
 _MOST_NARROW_TILES = 4  # up to which one narrow block on each multiprocessor is fastest
+_LEAST_WIDE_TILES = 4  # in a part, to repay merging it
+_LEAST_SPLIT_WIDTH = 1024
 _MOST_WAVES = 8  # past which a last, short wave costs little
 
 
@@ -51,7 +53,7 @@ def _in_parts(gpu: Gpu, block: int, rows: int, heads: int, width: Length) -> Pla
     most = gpu.multiprocessors * (1 if block == WIDE or is_short else 2) // (rows * ceil_div(heads, block))
     if block == WIDE and most > 3:
         most -= most % 2  # pairs merge faster than one more part helps
-    parts = tiles_over(1, max(most, 1))
+    parts = tiles_over(_LEAST_WIDE_TILES if block == WIDE else 1, max(most, 1))
     # Fewer parts may do with as many tiles in each. From `parts` tiles in each on, they never do.
     if (each := tiles_over(parts, parts)) < parts:
         parts = tiles_over(each, parts)
@@ -72,5 +74,5 @@ def rows_in_last_wave(gpu: Gpu, rows: int, heads: int, width: int, quantised: bo
     """Those of a sparse batch that would leave half of the GPU idle at its end. A launch of their own splits them."""
     wave = max(gpu.multiprocessors // ceil_div(heads, WIDE), 1)
     waves, rest = divmod(rows, wave)
-    is_slow = _block(heads, quantised) == WIDE and width >= 4 * _START_COST * TILE
+    is_slow = _block(heads, quantised) == WIDE and width >= _LEAST_SPLIT_WIDTH
     return rest if is_slow and 1 <= waves <= _MOST_WAVES and 2 * rest <= wave else 0
