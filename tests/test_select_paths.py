@@ -11,7 +11,7 @@ from keysift.ranking import tuned as ranking
 from keysift.ranking.plan import CAPACITY
 from keysift.scoring import plan
 from keysift.scoring import tuned as scoring
-from keysift.selection import matrix, sifting
+from keysift.selection import sifting
 from oracles import assert_equal
 from poison import poison_allocations
 from scenes import Scene, causal, decode
@@ -27,6 +27,7 @@ def retried(monkeypatch):
     """Sends even a few rows through the lists, and gathers which of them had to be scored again."""
     poison_allocations(monkeypatch)
     monkeypatch.setattr(sifting, "_L2_SCORES", 0)
+    monkeypatch.setattr(sifting, "_LEAST_LENGTH", 0)
     rows, rank_lists = [], ranking.rank_lists
 
     def record(program, job, lists, sizes, retry_ends):
@@ -93,11 +94,11 @@ def test_l2_holds_only_the_scores_that_top_k_discards(tuned_device, monkeypatch,
 
 @pytest.mark.ragged
 @pytest.mark.parametrize("return_scores", [False, True])
-@pytest.mark.parametrize(("room", "sifted"), [(3000, True), (4000, False)])
-def test_the_actual_lengths_decide_between_lists_and_l2(
-    tuned_device, retried, monkeypatch, room, sifted, return_scores
+@pytest.mark.parametrize(("least", "sifted"), [(750, True), (1000, False)])
+def test_the_actual_lengths_decide_between_lists_and_a_matrix(
+    tuned_device, retried, monkeypatch, least, sifted, return_scores
 ):
-    monkeypatch.setattr(sifting, "_L2_SCORES", room)
+    monkeypatch.setattr(sifting, "_LEAST_LENGTH", least)
     spans = [(0, 0, 2000), (1, 0, 0), (2, 4000, 5200), (3, 0, 1)]
     scene = Scene(tuned_device, spans, 64, **LONG)
     q, store, keys, options = INDEXERS["v32"].inputs(scene)
@@ -105,18 +106,6 @@ def test_the_actual_lengths_decide_between_lists_and_l2(
     expected = oracles.select(scene, q, keys, 50, **options)
     assert_equal(actual, expected if return_scores else expected[0])
     assert retried == ([False] * 4 if sifted else [True, False, True, True])
-
-
-@pytest.mark.ragged
-def test_short_rows_go_in_pieces_that_l2_can_hold(tuned_device, retried, monkeypatch):
-    monkeypatch.setattr(sifting, "L2_BYTES", 1 << 19)
-    sizes, rank = [], matrix.rank
-    monkeypatch.setattr(matrix, "rank", lambda program, job: sizes.append(job.scores.nbytes) or rank(program, job))
-    scene = Scene(tuned_device, causal((13, 300), (4, 70)), 64, absent=0.1, capacity=2 * CAPACITY, max_query_length=16)
-    assert_exact(scene, INDEXERS["glm"].inputs(scene), 50)
-    assert len(sizes) == 3
-    assert max(sizes) <= 1 << 19
-    assert not retried
 
 
 def test_a_row_that_could_not_be_scored_again_in_the_scratch_is_not_sifted(tuned_device, retried):

@@ -1,12 +1,11 @@
 """Compiles the kernels of many workloads side by side, so that the GPU does not wait for them one after another."""
 
 import contextlib
-import os
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from keysift.runtime.loader import compilers
 from keysift.runtime.program import Build
 from keysift.runtime.warm_up import WARMING, Request
 from keysift_bench.workload import Workload
@@ -39,7 +38,7 @@ def _builds(workload: Workload, device: torch.device) -> set[Build]:
 def prebuild(workloads: Iterable[Workload], device: torch.device) -> None:
     """It only fills the cache on disk. Whatever fails here fails again in its own row, which reports it."""
     submitted: set[Build] = set()
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with compilers() as pool:
         for workload in workloads:
             with contextlib.suppress(Exception):
                 for build in _builds(workload, device) - submitted:

@@ -154,23 +154,30 @@ struct Selector {
   }
 };
 
-// Ranks a row of at most COUNT slots a thread, and writes its result. A barrier must have followed the selector's reset.
+// Whether a row of at most COUNT slots a thread has no more than k candidates, and none of them is absent.
+template <int COUNT>
+DEVICE bool all_win(const Row& row) {
+  if (__any_sync(ALL_LANES, row.end - row.begin > row.job.k)) return false;  // the vote shows that it is uniform
+  const u32 absent = row.job.absent;
+  if (!absent) return true;
+  Tile<COUNT> tile;
+  row.load(tile, 0, row.end);
+  return !__syncthreads_or(row.candidates<COUNT>(0, row.end) & tile.where([=](u32 bits) { return bits == absent; }));
+}
+
+// Ranks such a row, and writes its result. A barrier must have followed the selector's reset.
 template <int COUNT>
 DEVICE void rank_short_row(const Row& row, Selector& selector, u16* order) {
-  const u32 absent = row.job.absent;
-  const bool is_busy = Tile<COUNT>::warp_slot() < row.end;
-  bool all_win = row.end - row.begin <= row.job.k;
-  Tile<COUNT> tile;
-  if (is_busy && (absent || !all_win)) row.load(tile, 0, row.end);
-  const u32 candidates = row.candidates<COUNT>(0, row.end);
-  if (all_win && absent)
-    all_win = !__syncthreads_or(is_busy && candidates & tile.where([=](u32 bits) { return bits == absent; }));
-  if (all_win) {
+  if (all_win<COUNT>(row)) {
     row.write(row.end - row.begin, [&](int at) { return row.begin + at; });
-  } else {
-    if (is_busy) turn_into_keys(tile, candidates, absent);
-    Counter count{selector.totals};
-    row.write(selector.select(tile, row.end, row.job.k, order, count).count, [&](int at) { return order[at]; });
+    return row.release();
   }
+  Tile<COUNT> tile;
+  if (tile.warp_slot() < row.end) {
+    row.load(tile, 0, row.end);
+    turn_into_keys(tile, row.candidates<COUNT>(0, row.end), row.job.absent);
+  }
+  Counter count{selector.totals};
+  row.write(selector.select(tile, row.end, row.job.k, order, count).count, [&](int at) { return order[at]; });
   row.release();
 }

@@ -24,6 +24,13 @@ class Function(NamedTuple):
     shared_bytes: int
 
 
+def compilers() -> ThreadPoolExecutor:
+    """Threads for builds, which all use Triton's cache."""
+    with contextlib.suppress(ImportError):  # each build then reports it
+        import triton  # noqa: F401  (threads that first import it together find it half made)
+    return ThreadPoolExecutor(os.cpu_count())
+
+
 class Loader:
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -40,7 +47,7 @@ class Loader:
             return True
         with self._lock, torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
             new = {build for build, _ in distinct} - self.functions.keys() - self.failures.keys()
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
+            with compilers() as pool:
                 compiling = {build: pool.submit(build.compile) for build in new}
             for build, compiled in compiling.items():
                 if error := compiled.exception():

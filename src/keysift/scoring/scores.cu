@@ -178,13 +178,13 @@ DEVICE void prefetch_all_lookups(const Rows& rows) {
   }
 }
 
-// The stages of tokens that all rows see, or at least 2^20 if there are more.
+// The stages of tokens that all rows see, or at least 2^22 if there are more.
 DEVICE u32 count_stages(const Rows& rows, Shared& shared) {
   u32 stages = 0;
 #pragma unroll 4
   for (int row = threadIdx.x; row < rows.count; row += THREADS) {
     const Range range = rows.range(row);
-    stages = min(stages + ceil_div(range.end - range.start, STAGE_KEYS), 1u << 20);
+    stages = min(stages + ceil_div(range.end - range.start, STAGE_KEYS), 1u << 22);
   }
   stages = __reduce_add_sync(ALL_LANES, stages);
   if (lane_id() == 0) shared.stages_by_warp[0][warp_id()] = stages;

@@ -30,6 +30,7 @@ _OPERANDS = {FP8: "Operand::e4m3", torch.bfloat16: "Operand::bf16", torch.float1
 _WEIGHTS = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
 _LEAST_BOX = 16
 _LEAST_FOLDED_LENGTH = 16384
+MOST_COUNTED = 1 << 29
 _NO_MAP = (0,) * 16
 
 
@@ -129,7 +130,7 @@ def score(program: Program, job: Scoring, sifting: Sifting | None = None, *, lea
     """With `sifting.lists`, `job.out` gives only a shape.
 
     If the rows see fewer than `least_scores` tokens in all, each counted in whole stages, none is scored. Samples and
-    lists are then empty, and otherwise not even the ranges are written. `least_scores` is at most 2^27.
+    lists are then empty, and otherwise not even the ranges are written. `least_scores` is at most `MOST_COUNTED`.
     """
     query, keys, (count, groups, width) = job.query, job.keys, job.out.shape
     require_covered(query, keys)

@@ -49,7 +49,8 @@ def ranking_of(job: Scoring, indices: Buffer, values: Buffer | None) -> Ranking:
     assert job.ranges is not None
     scores, best = job.out.flatten(2), (indices.flatten(2), values and values.flatten(2))
     starts, lengths, numbers = job.ranges[0], job.ranges[1], job.ranges[2]
-    ranking = Ranking(scores, *best, lengths, starts, numbers, skip_absent=True, discardable=scores.nbytes <= L2_BYTES)
+    is_in_l2 = scores.nbytes <= 2 * L2_BYTES  # for the most part
+    ranking = Ranking(scores, *best, lengths, starts, numbers, skip_absent=True, discardable=is_in_l2)
     if job.blocks is None:
         return ranking
     # The list of blocks is a page table from columns to positions.

@@ -1,4 +1,4 @@
-"""Exact selection on Hopper that keeps scores out of memory when they outgrow L2. See docs/kernels/select.md."""
+"""Exact selection on Hopper that keeps the scores of a long prefill out of memory. See docs/kernels/select.md."""
 
 import math
 
@@ -12,13 +12,12 @@ from keysift.runtime.program import Program, require
 from keysift.scoring import tuned as scoring
 from keysift.scoring.job import Columns, Scoring
 from keysift.selection.job import Selection, ranking_of, with_ranges
-from keysift.selection.matrix import best_columns
 from keysift.selection.plan import Pieces, plan_pieces
 from keysift.sizes import ceil_div, pieces, round_length
 
 _L2_SCORES = L2_BYTES // 4
 _STRIDE = 64  # tokens to a sample
-_LEAST_LENGTH = 3 * CAPACITY  # below this, lists are hardly shorter than rows
+_LEAST_LENGTH = 48 << 10  # of the rows, on average. Shorter ones are faster through a matrix.
 _LEAST_QUERY_LENGTH = 16  # with fewer rows to read each key, the scores are a small part of the traffic
 _MOST_LIST_BYTES = 1 << 34  # the kernel numbers entries in 32 bits
 _LEAST_PIECE = 512  # cutting rows any finer does not repay the extra launches
@@ -31,25 +30,26 @@ def _depth(k: int) -> int:
 
 
 def _sift_and_rank(program: Program, job: Selection, width: int, retry_ends: Buffer) -> None:
-    """Only the GPU knows the lengths. If L2 can hold their scores after all, every row is left to the retry."""
+    """Only the GPU knows the lengths. If they are short after all, every row is left to the retry."""
     count, _, k = job.indices.shape
+    least = min(max(_L2_SCORES + 1, count * _LEAST_LENGTH), scoring.MOST_COUNTED)
     blocks, scores = (program.scratch((count, 1, _depth(k)), dtype) for dtype in (torch.int32, torch.float32))
     sifting = scoring.Sifting(blocks, scores, _STRIDE, None, program.scratch((count, 32), torch.int32))
     samples = program.scratch((count, 1, ceil_div(width // _STRIDE, 32) * 32), torch.float32)
     sample = with_ranges(
         program, Scoring(job.query, job.keys, samples, samples.shape[2], Columns.SAMPLED_TOKENS, _STRIDE)
     )
-    scoring.score(program, sample, sifting, least_scores=_L2_SCORES + 1)
+    scoring.score(program, sample, sifting, least_scores=least)
     ranking.rank(program, ranking_of(sample, blocks, scores))
 
     lists = program.scratch((count, CAPACITY, 2), torch.int32)
     sift = with_ranges(program, Scoring(job.query, job.keys, scores.as_strided((count, 1, width), (0, 0, 0)), width))
-    scoring.score(program, sift, sifting._replace(lists=lists), least_scores=_L2_SCORES + 1)
+    scoring.score(program, sift, sifting._replace(lists=lists), least_scores=least)
     ranking.rank_lists(program, ranking_of(sift, job.indices, job.values), lists, sifting.sizes, retry_ends)
 
 
 def _retry(program: Program, job: Selection, piece: Pieces) -> None:
-    """Through a matrix of scores. Nearly always, either every end is 0 or the rows are short and L2 holds them all."""
+    """Through a matrix of scores. Nearly always, either every end is 0 or none is, as the rows are short."""
     count = job.query.rows.size
     scratch = program.scratch((min(piece.rows, count), 1, piece.columns), torch.float32)
     for cut in map(job.cut, pieces(count, piece.rows)):
@@ -61,11 +61,9 @@ def _retry(program: Program, job: Selection, piece: Pieces) -> None:
 
 def flat(program: Program, job: Selection) -> None:
     count, groups, k = job.indices.shape
-    require(groups == 1 and job.query.q.shape[1] > 16 and program.length.exceeds(_L2_SCORES // count))
+    require(groups == 1 and job.query.q.shape[1] > 16 and program.length.exceeds(max(_L2_SCORES // count, _LEAST_LENGTH)))
     require(job.query.rows.query_length >= _LEAST_QUERY_LENGTH)
     scoring.require_covered(job.query, job.keys)
-    if not program.length.exceeds(_LEAST_LENGTH - 1):
-        return best_columns(program, job._replace(scratch_bytes=min(job.scratch_bytes, L2_BYTES)))
     # A row needs room for its samples, and then for its list.
     width = program.length.ask(round_length)
     piece = plan_pieces(count, 1, max(width // _STRIDE, 2 * CAPACITY), k, min(job.scratch_bytes, _MOST_LIST_BYTES))

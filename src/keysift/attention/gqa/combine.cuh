@@ -35,14 +35,18 @@ struct Inbox {
   }
 };
 
-// Where a block's `queries` lie among those of a run, whose first row of the result is `first_row`.
+// A block's queries, among those that a run has for one KV head.
+struct QueryTile {
+  int kv_head, first, count;
+
+  DEVICE int row_in_run(int query) const { return RUN_ROWS > 1 ? u32(first + query) / GROUP : 0; }
+  DEVICE int head(int query) const { return kv_head * GROUP + first + query - row_in_run(query) * GROUP; }
+};
+
 struct Target {
   const Result& result;
-  u32 first_row, kv_head, first_query;
-  int queries;
-
-  DEVICE u32 row_in_run(u32 query) const { return RUN_ROWS > 1 ? (first_query + query) / GROUP : 0; }
-  DEVICE u32 head(u32 query) const { return kv_head * GROUP + first_query + query - row_in_run(query) * GROUP; }
+  i64 first_row;
+  QueryTile queries;
 };
 
 DEVICE void publish(Partial& partial, const Softmax& softmax) {
@@ -101,8 +105,8 @@ struct Blend {
 template <int VECTORS, class MakeBlend, class Get>
 DEVICE void finish(const Target& target, MakeBlend make_blend, int first_vector, Get values) {
   constexpr int STEPS = ceil_div(VECTORS, LANES_PER_HEAD);
-  const int head = target.head(threadIdx.x / LANES_PER_HEAD), lane = threadIdx.x % LANES_PER_HEAD;
-  const i64 row = target.first_row + target.row_in_run(threadIdx.x / LANES_PER_HEAD);
+  const int head = target.queries.head(threadIdx.x / LANES_PER_HEAD), lane = threadIdx.x % LANES_PER_HEAD;
+  const i64 row = target.first_row + target.queries.row_in_run(threadIdx.x / LANES_PER_HEAD);
   if (lane >= VECTORS) return;
   Result result = target.result;
   if (!BALANCED) result.out.format = OUT_FORMAT;
@@ -133,7 +137,7 @@ DEVICE void finish(const Target& target, MakeBlend make_blend, int first_vector,
 DEVICE void combine(const WarpMemory (&warps)[WARPS], Inbox& inbox, const Target& target) {
   const int head = threadIdx.x / LANES_PER_HEAD, lane = threadIdx.x % LANES_PER_HEAD;
   if constexpr (CLUSTER > 1) cluster_wait();
-  if (head >= target.queries) return;
+  if (head >= target.queries.count) return;
   const auto blend_warps = [&] {
     Blend<WARPS> blend([&](int i) { return float2{warps[i].partial.peaks[head], warps[i].partial.totals[head]}; });
 #pragma unroll

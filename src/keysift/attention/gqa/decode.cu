@@ -30,17 +30,17 @@ DEVICE u32 seen_by(Range range, u32 position) {
   return below(range.end) & ~below(range.start);
 }
 
-DEVICE void attend(const Args& args, Shared& shared, Stream stream, u32 row, Range range, const Target& target) {
+DEVICE void attend(const Args& args, Shared& shared, int warp, Stream& stream, int row, Range range, const QueryTile& queries) {
   Buffers& buffers = stream.buffers;
   Position positions[BATCH / 2];
   stream.list_positions(positions, 0);
-  const auto existing = [&](int query) { return min(query, target.queries - 1); };
-  const int own_query = existing(threadIdx.x / QUERY_LANES), own_head = target.head(own_query);
-  const RawQueries raw(args.q, row + target.row_in_run(own_query), own_head);
+  const auto existing = [&](int query) { return min(query, queries.count - 1); };
+  const int own_query = existing(threadIdx.x / QUERY_LANES), own_head = queries.head(own_query);
+  const RawQueries raw(args.q, row + queries.row_in_run(own_query), own_head);
   Range ranges[2];
 #pragma unroll
   for (int i = 0; RUN_ROWS > 1 && i < 2; i++)
-    ranges[i] = args.rows.range(row + target.row_in_run(existing(lane_id() / 4 + 8 * i)));
+    ranges[i] = args.rows.range(row + queries.row_in_run(existing(lane_id() / 4 + 8 * i)));
   stream.look_up<true>(positions, args.rows, range, 0);
   ScaleBits scales;
   stream.load_scales(0, scales);
@@ -96,9 +96,8 @@ DEVICE void attend(const Args& args, Shared& shared, Stream stream, u32 row, Ran
     if constexpr (!PACED) stream.copy(ahead, stage, true);
   }
 
-  publish(shared.warps[warp_id()].partial, softmax);
+  publish(shared.warps[warp].partial, softmax);
   __syncthreads();
-  combine(shared.warps, shared.inbox, target);
 }
 
 // A BALANCED grid is tiles of queries x shares. Any other is splits x tiles of queries x rows, but many rows of a
@@ -106,39 +105,42 @@ DEVICE void attend(const Args& args, Shared& shared, Stream stream, u32 row, Ran
 extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __grid_constant__ Args args) {
   constexpr u32 QUERY_TILES = ceil_div(QUERIES, HEADS);
   Shared& shared = shared_memory<Shared>();
-  const int warp = __shfl_sync(ALL_LANES, warp_id(), 0);
+  const int warp = __shfl_sync(ALL_LANES, int(threadIdx.x / 32), 0);
   const u32 query_tile = BALANCED ? blockIdx.x : HEAD_MAJOR ? blockIdx.z : blockIdx.y;
-  const u32 kv_head = query_tile / QUERY_TILES, first_query = query_tile % QUERY_TILES * HEADS;
-  Stream stream{shared.warps[warp].buffers, args.keys, args.values, nullptr, int(kv_head)};
+  const int kv_head = query_tile / QUERY_TILES, first_query = query_tile % QUERY_TILES * HEADS;
+  Buffers& buffers = shared.warps[warp].buffers;
 
   if constexpr (BALANCED) {
+    Stream stream{buffers, args.keys, args.values, nullptr, kv_head, 0, WARPS * TILE, 0};
     stream.prefetch_lookups(args.rows, min(blockIdx.y * 32, u32(args.rows.count) - 1));
     wait_for_earlier_kernel();
     let_next_kernel_start();
     args.segments.find(shared.share, shared.scratch, args.rows);
     for (u32 row = shared.share.begin.unit; shared.share.reaches(row); row++) {
       const auto [rows, range] = Run::at(args.rows, row);
-      const int queries = min(rows * GROUP - int(first_query), HEADS);
-      if (queries <= 0) continue;
+      const QueryTile queries{kv_head, first_query, min(rows * GROUP - first_query, HEADS)};
+      if (queries.count <= 0) continue;
       const Segment segment = Segments::of(shared.share, row);
-      stream.first = range.start + segment.first + warp * TILE, stream.step = WARPS * TILE;
+      stream.first = range.start + segment.first + warp * TILE;
       stream.stop = min(range.start + segment.stop, u32(range.end));
-      attend(args, shared, stream, row, range,
-             {args.segments.result(segment), segment.target, kv_head, first_query, queries});
+      attend(args, shared, warp, stream, row, range, queries);
+      combine(shared.warps, shared.inbox, {args.segments.result(segment), segment.target, queries});
       __syncthreads();
     }
   } else {
-    const u32 row = HEAD_MAJOR ? blockIdx.y : blockIdx.z, target = blockIdx.x / CLUSTER * u32(args.rows.count) + row;
-    const int queries = min(GROUP - int(first_query), HEADS);
-    if constexpr (CLUSTER > 1) shared.inbox.open(queries);
+    const int row = HEAD_MAJOR ? blockIdx.y : blockIdx.z;
+    const QueryTile queries{kv_head, first_query, min(GROUP - first_query, HEADS)};
+    if constexpr (CLUSTER > 1) shared.inbox.open(queries.count);
     // Tiles are dealt to the warps of all splits round-robin, which balances any length and any padding.
-    stream.list = args.indices + row * args.index_row_stride + kv_head * args.index_head_stride;
-    stream.first = (blockIdx.x * WARPS + warp) * TILE, stream.step = gridDim.x * WARPS * TILE, stream.stop = args.width;
+    const Position* list = args.indices + row * args.index_row_stride + kv_head * args.index_head_stride;
+    const u32 first = (blockIdx.x * WARPS + warp) * TILE, step = gridDim.x * WARPS * TILE;
+    Stream stream{buffers, args.keys, args.values, list, kv_head, first, step, u32(args.width)};
     stream.prefetch_lookups(args.rows, row);
     wait_for_earlier_kernel();
     let_next_kernel_start();
     const Range range = args.rows.range(row);
     if constexpr (!SPARSE) stream.first += range.start / TILE * TILE, stream.stop = range.end;
-    attend(args, shared, stream, row, range, {args.segments.whole, target, kv_head, first_query, queries});
+    attend(args, shared, warp, stream, row, range, queries);
+    combine(shared.warps, shared.inbox, {args.segments.whole, blockIdx.x / CLUSTER * args.rows.count + row, queries});
   }
 }
