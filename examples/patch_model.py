@@ -33,7 +33,7 @@ def generate():
 
 print("stock:        ", generate()[0])
 
-keysift.hf.patch(model)
+keysift.hf.patch(model)  # on a GPU, its decode steps now replay from a CUDA graph
 tokens, cache = generate()
 print("patched:      ", tokens, f"cache of {keysift.hf.cache_bytes(cache) >> 10} KiB")
 

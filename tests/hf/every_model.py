@@ -15,7 +15,7 @@ from tiny_models import VOCABULARY, assert_close, prompts
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from keysift.hf import decoder, patch
+from keysift.hf import cpu, decoder, patch
 
 MODEL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 LAYERS = 3
@@ -79,6 +79,7 @@ _CHANGES = {
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_ssm": 64},
     "granitemoehybrid": {"layer_types": _MIXED},
+    "jamba": {"attn_layer_offset": 1},
     "kolibri1_1": {"index_layers": [1], "index_num_heads": 1, "head_dim": 16},
     "hrm_text": {"num_layers_per_stack": 1, "num_hidden_layers": 8},
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
@@ -183,9 +184,12 @@ def outcome(model_type):
     with pytest.MonkeyPatch.context() as patches, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         patches.setattr(decoder, "STEP_ROWS", 32)
-        counts = Counts(patches)
         try:
-            actual = [run(patch(model), ids, mask) for run in (_logits, _generated)]
+            with pytest.MonkeyPatch.context() as on_cpu:
+                on_cpu.setattr(cpu, "FUSED_ROWS", 8)
+                assert_close(_logits(patch(model), ids, mask), expected[0])
+            counts = Counts(patches)
+            actual = [run(model, ids, mask) for run in (_logits, _generated)]
         except NotImplementedError as error:
             return Outcome("refused", _first_line(error))
     for ours, stock in zip(actual, expected, strict=True):

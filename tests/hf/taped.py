@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from keysift.hf import capture
+from keysift.hf import capture, gqa
 
 _TOLIST = torch.Tensor.tolist
 
@@ -92,6 +92,7 @@ class Counts:
         self.captures = self.replays = 0
         taped, on_gpu = TapedRecorder(), capture.recorder
         monkeypatch.setattr(capture, "recorder", lambda device: taped if device.type == "cpu" else on_gpu(device))
+        monkeypatch.setattr(gqa, "_decodes_by_pages", lambda *args: False)  # the CPU takes the GPU's path
         for kind in (TapedRecorder, capture.Recorder):
             monkeypatch.setattr(kind, "capture", self._counted(kind.capture))
 

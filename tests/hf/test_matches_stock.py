@@ -24,7 +24,7 @@ from tiny_models import (
 )
 from transformers import DynamicCache
 
-from keysift.hf import cache_bytes, decoder, gqa, patch, unpatch
+from keysift.hf import cache_bytes, cpu, decoder, patch, unpatch
 
 every_family = pytest.mark.parametrize("name", INDEXED + LLAMA_LIKE)
 each_kind = pytest.mark.parametrize("name", [*INDEXED, "mistral"])
@@ -83,7 +83,7 @@ def test_a_long_dense_prefill_on_the_cpu_equals_a_short_one(kv_dtype, monkeypatc
     model, (ids, mask) = patch(tiny_model("mistral", num_hidden_layers=1), kv_dtype=kv_dtype), prompts(70, 45, 3)
     monkeypatch.setattr(decoder, "STEP_ROWS", 3 * 35)
     expected = model(ids, attention_mask=mask).logits
-    monkeypatch.setattr(gqa, "FUSED_ROWS", 16)
+    monkeypatch.setattr(cpu, "FUSED_ROWS", 16)
     monkeypatch.delattr("keysift.paged_attention")
     assert_close(model(ids, attention_mask=mask).logits, expected)
 
@@ -123,7 +123,7 @@ def test_other_modes_of_generate(mode):
 @pytest.mark.parametrize("chunk", [1, 2])
 @every_family
 def test_chunks_of_nothing_but_padding_before_anything_is_cached(name, chunk, monkeypatch):
-    monkeypatch.setattr(gqa, "FUSED_ROWS", 2)
+    monkeypatch.setattr(cpu, "FUSED_ROWS", 2)
     model, ids = tiny_model(name), torch.tensor([[0, 0, 5, 6], [0, 0, 0, 7]])
     mask = ids.sign()
     # Whole, as in a chunk of one token stock lets padding into its linear-attention layers.
@@ -164,7 +164,7 @@ def test_a_cache_is_cropped_repeated_selected_and_reset():
 @every_state
 @pytest.mark.parametrize("name", ["deepseek", "qwen4", "qwen2"])
 def test_pytorchs_defaults_change_no_logit(name, state, monkeypatch):
-    monkeypatch.setattr(gqa, "FUSED_ROWS", 8)
+    monkeypatch.setattr(cpu, "FUSED_ROWS", 8)
     model = tiny_model(name, **(ONLY_FULL_ATTENTION if name == "qwen4" else {}))
     (ids, mask), rows = prompts(K, 9), torch.tensor([3, 0])
 
@@ -189,7 +189,7 @@ def test_autocast_does_not_round_a_long_dense_prefill(monkeypatch):
     model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(lambda module, args: mixed.append(args[0]))
     with torch.autocast("cpu"):
         model(ids)
-        monkeypatch.setattr(gqa, "FUSED_ROWS", 8)
+        monkeypatch.setattr(cpu, "FUSED_ROWS", 8)
         model(ids)
     assert_close(*mixed)
 

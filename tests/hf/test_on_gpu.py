@@ -94,6 +94,7 @@ class Comparison:
             return indices
 
         with pytest.MonkeyPatch.context() as patches:
+            patches.setattr(gqa, "_decodes_by_pages", lambda *args: False)  # the CPU takes the GPU's path
             for owner, name in SELECTORS:
                 patches.setattr(owner, name, partial(select, getattr(owner, name)))
             return prefill_and_decode(self.model, *self.prompts)

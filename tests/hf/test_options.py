@@ -104,7 +104,7 @@ def test_fp8_index_keys_are_scored_with_fp8_queries(options, monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{}, HISA], ids=["exact", "hisa"])
-@pytest.mark.parametrize("name", ["glm", "qwen2"])
+@pytest.mark.parametrize("name", ["glm", "qwen2", "gemma2", "gpt_oss"])
 def test_decoding_equals_sparse_prefill(name, options, monkeypatch):
     monkeypatch.setattr(mass, "MOST_LOGITS", 4000)  # 14 rows at a time
     model, (ids, mask) = patch(tiny_model(name), k=K, sparse_prefill=True, **options), prompts(67, 38)

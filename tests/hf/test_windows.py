@@ -5,7 +5,7 @@ import torch
 from tiny_models import K, assert_close, assert_same_generation, generate, tiny_model
 from transformers import DynamicCache
 
-from keysift.hf import cache_bytes, decoder, gqa, history, patch
+from keysift.hf import cache_bytes, cpu, decoder, history, patch
 
 
 def batch(length):
@@ -19,7 +19,7 @@ def batch(length):
 @torch.no_grad()
 def test_a_long_context_gives_stocks_logits(name, fused_rows, monkeypatch):
     monkeypatch.setattr(decoder, "STEP_ROWS", 200)
-    monkeypatch.setattr(gqa, "FUSED_ROWS", fused_rows)
+    monkeypatch.setattr(cpu, "FUSED_ROWS", fused_rows)
     model, (ids, mask) = tiny_model(name), batch(600)
     stock, cache = model(ids, attention_mask=mask).logits, DynamicCache()
     calls = [(0, 450), (450, 598), (598, 599), (599, 600)]
