@@ -13,10 +13,11 @@ from keysift.attention.mla import staging
 from keysift.attention.mla import tuned as mla
 from keysift.attention.mla.plan import Plan
 from keysift.device.shares import Balance
+from keysift.runtime import backend
 from keysift.runtime.operation import CALLS
 from oracles import assert_attention_close
-from poison import Guarded, assert_same_bits, poison_allocations
-from scenes import BF16, F16, PACKED, Scene, causal, decode, normal
+from poison import Guarded, assert_same_bits, bits, poison_allocations
+from scenes import BF16, F16, FP8, PACKED, Scene, causal, decode, normal
 from tuned import running
 
 pytest_plugins = ["tuned"]
@@ -88,14 +89,12 @@ def test_dense_rows_are_split_by_their_own_lengths(tuned_device, force, path):
 
 @pytest.mark.ragged
 @pytest.mark.parametrize("balance", [Balance(2, 3, 2), Balance(7, 0)], ids=["few", "many"])
-@every_path
+@pytest.mark.parametrize("path", [WIDE, WIDE_FP8, NARROW], ids=["wide", "fp8", "few heads"])
 def test_shares_of_ragged_rows(tuned_device, force, path, balance):
-    force(path.block, 1, 1, balance)
+    force(64, 1, 1, balance)
     spans = [(1, 3, 90), (0, 0, 700), (0, 0, 0), (1000, 0, 9), (0, 650, 651), (1, 0, 130)]
     scene = Scene(tuned_device, spans, path.case.page_size, absent=0.15, wild=True)
-    indices, named_tokens = choose(scene, 1, 461)
     gate = normal(len(spans), path.case.heads, 512, dtype=path.case.dtype, device=tuned_device)
-    assert_right(scene, path.case.inputs(scene, named_tokens), indices)
     assert_right(scene, path.case.inputs(scene), gate=gate, sink=torch.randn(path.case.heads, device=tuned_device))
 
 
@@ -147,6 +146,35 @@ def test_softcap_sink_and_gate(tuned_device, force, path):
         assert_attention_close(actual, expected, q.dtype)
 
 
+def test_rows_past_the_last_full_wave_are_split(tuned_device):
+    count = backend.gpu(tuned_device).multiprocessors + 1
+    scene = Scene(tuned_device, [(0, 0, 1100)] * count, 64)
+    indices, named_tokens = choose(scene, 1, 1024)
+    with keysift.explain() as calls:
+        assert_right(scene, path(64, 64, "bf16", 64).case.inputs(scene, named_tokens), indices)
+    assert calls[0].kernels[0] == "mla_wide"
+    assert calls[0].kernels[2:] == ["merge"]
+
+
+def test_a_prefill_converts_only_its_own_pages_of_a_large_store(tuned_device, monkeypatch):
+    poison_allocations(monkeypatch)
+    monkeypatch.setattr(staging, "_LEAST_READS", 1)
+    scene = prefill_scene(tuned_device, 64)
+    indices, named_tokens = choose(scene, 1, 150)
+    q, kv, *values = path(64, 20, "fp8/128", 64, "nhd").case.inputs(scene, named_tokens)
+    data, scale, rope = (torch.cat([bits(x)] * 400).view(x.dtype) for x in (kv.k.data, kv.k.scale, kv.rope.data))
+    scene.rows.page_table.masked_fill_(scene.rows.page_table >= len(kv.k.data), -1)
+    with running("stage_latents", "sparse_attention"):
+        assert_right(scene, (q, keysift.KVCache(keysift.Store(data, scale), rope=rope), *values), indices)
+
+
+def rounded_to_e4m3(x):
+    """The latent part of each vector, with a power of two as its scale."""
+    latent, rope = x.float().split([512, 64], -1)
+    scale = 2 ** (latent.abs().amax(-1, keepdim=True).clamp_min(2**-33).log2().floor() - 7)
+    return torch.cat([(latent / scale).to(FP8).float() * scale, rope.bfloat16().float()], -1)
+
+
 def prefill_scene(device, page_size):
     count = 140 if device.type == "cuda" else 12
     spans = [*causal((count, 300)), (1, 3, 90), (0, 0, 0), (1000, 0, 9), (0, 250, 251)]
@@ -182,12 +210,13 @@ def test_products_in_fp8(tuned_device, monkeypatch, path):
         options = {"sink": sink, "return_lse": True, "out": out.tensor}
         actual, lse = keysift.sparse_attention(q, kv, scene.rows, indices, precision="fp8", **options)
     assert calls[0].kernels == ["stage_latents", "mla_fp8"]
-    expected, expected_lse = oracles.attention(scene, q, keys, values, indices, sink=sink)
-    # Each of four roundings to e4m3 adds 2.7%. No head of any row may be far from that.
-    errors, norms = (actual - expected).norm(dim=-1), expected.norm(dim=-1)
-    assert errors.norm() < 0.055 * norms.norm()
-    assert (errors <= 0.12 * norms).all()
-    torch.testing.assert_close(lse.to(expected_lse.dtype), expected_lse, atol=0.15, rtol=0.01)
+    exact = oracles.attention(scene, q, keys, values, indices, sink=sink)[0]
+    assert (actual - exact).norm() < 0.055 * exact.norm()  # each of four roundings to e4m3 adds 2.7%
+    # Given the rounded queries and latents, only the weights' rounding is left: at most 2^-4 of each.
+    q, keys = rounded_to_e4m3(q), rounded_to_e4m3(keys)
+    expected, expected_lse = oracles.attention(scene, q, keys, keys[..., :512], indices, sink=sink)
+    assert ((actual - expected).norm(dim=-1) <= 0.07 * expected.norm(dim=-1)).all()
+    torch.testing.assert_close(lse.double(), expected_lse, atol=0.03, rtol=0.003)
     out.assert_intact()
 
 
