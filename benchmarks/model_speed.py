@@ -1,6 +1,6 @@
 """Prefill time, decode time and peak memory of patched models against stock transformers, on a GPU.
 
-    python benchmarks/model_speed.py [--models llama deepseek qwen] [--settings NAME ...]
+    python benchmarks/model_speed.py [--models llama deepseek qwen] [--settings NAME ...] [--lengths N ...]
 
 Each model has random bfloat16 weights. Llama has the whole shape of Llama-3-8B. The others have their real attention
 geometry, few layers and a small MLP. Times are by the wall clock, through a second `generate` at batch 1: kernels are
@@ -8,7 +8,9 @@ built by then, but a patched model's capture of its graph is part of its decode 
 """
 
 import argparse
+import functools
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -60,20 +62,21 @@ class Model(NamedTuple):
     settings: dict[str, Setting]
 
 
+COMPILED = Setting(generate={"cache_implementation": "static"})  # `generate` then compiles
 MODELS = {
     "llama": Model(
         transformers.LlamaConfig(**LLAMA),
         [8192, 32768],
         {
+            "stock, compiled": COMPILED,
             "stock": Setting(tokens=16),
-            "stock, compiled": Setting(generate={"cache_implementation": "static"}),  # `generate` then compiles
             "exact": Setting({}),
-            "exact, no graph": Setting({"cuda_graphs": False}, tokens=16),
+            "exact, no graph": Setting({"cuda_graphs": False}, tokens=16, longest=8192),
         },
     ),
     "deepseek": Model(
         transformers.DeepseekV32Config(**SMALL, num_hidden_layers=4, first_k_dense_replace=4, intermediate_size=1024),
-        [8192, 32768, 131072],
+        [8192, 131072],
         {
             "stock": Setting(tokens=16, longest=8192),  # it is out of memory by 11,264 tokens
             "exact": Setting({}),
@@ -153,31 +156,53 @@ def measure(model, ids, setting):
     return tokens, first.at - start, (end - first.at) / (len(tokens) - 1), torch.cuda.max_memory_allocated()
 
 
+@functools.lru_cache(1)
+def compile_stock(model, length):
+    """A static cache's size is compiled in, so this takes the whole answer."""
+    torch.compiler.reset()  # or a second length would be compiled for dynamic shapes
+    generate(keysift.hf.unpatch(model), prompt(model, length), COMPILED)
+
+
+def warm_up(model, length, setting):
+    apply(model, setting)
+    if setting is COMPILED:
+        compile_stock(model, length)
+    else:
+        generate(model, prompt(model, length), Setting(tokens=4))
+
+
 def row(model, length, name, setting):
     ids, eager = prompt(model, length), None
     if setting.patch is not None:
         eager = generate(keysift.hf.patch(model, **setting.patch | {"cuda_graphs": False}), ids, Setting(tokens=6))
-    # A static cache's size is compiled in, so that setting must warm up at its full length.
-    generate(apply(model, setting), ids, setting if setting.generate else setting._replace(tokens=4))
+    warm_up(model, length, setting)
     tokens, prefill, decode, peak = measure(model, ids, setting)
     if eager is not None and not torch.equal(tokens[:6], eager[0, length:]):
         raise RuntimeError(f"{name} gives other tokens from a graph than without one, at {length} tokens")
     return f"| {length} | {name} | {prefill * 1e3:.0f} | {decode * 1e3:.2f} | {1 / decode:.0f} | {peak / 2**30:.1f} |"
 
 
-def table(config, lengths, settings):
+def table(config, lengths, settings, gate=None):
     model = build(config)
+    rows = [(length, *each) for length in lengths for each in settings.items() if length <= each[1].longest]
     for setting in settings.values():
         if setting.patch is not None:
             check_against_stock(model, setting)
+    if gate is not None:
+        for length, _, setting in reversed(rows):
+            if setting.patch is not None or setting is COMPILED:
+                warm_up(model, length, setting)
+        torch.cuda.empty_cache()
+        print(f"waiting for {gate}", flush=True)
+        while not gate.exists():
+            time.sleep(0.1)
     print("| Tokens | Setting | Prefill, ms | Decode, ms a token | Tokens a second | Peak GiB |")
     print("| ---: | --- | ---: | ---: | ---: | ---: |")
-    for name, setting in settings.items():
-        for length in lengths:
-            if length <= setting.longest:
-                print(row(model, length, name, setting), flush=True)
+    for each in rows:
+        print(row(model, *each), flush=True)
         vars(model).pop("_cache", None)  # where `generate` keeps a static cache
         torch.cuda.empty_cache()
+    compile_stock.cache_clear()  # it holds the model
 
 
 @torch.no_grad()
@@ -185,7 +210,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     names = sorted({name for model in MODELS.values() for name in model.settings})
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--settings", nargs="+", choices=names, default=names, help="compiling stock takes minutes")
+    parser.add_argument("--settings", nargs="+", choices=names, default=names)
+    parser.add_argument("--lengths", nargs="+", type=int, help="of the prompt; by default each model's own")
+    parser.add_argument(
+        "--wait-for", type=Path, help="compile, and time once this file exists, so that runs can overlap"
+    )
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
@@ -193,7 +222,8 @@ def main():
     for name in arguments.models:
         print(f"\n{name}\n")
         config, lengths, settings = MODELS[name]
-        table(config, lengths, {name: each for name, each in settings.items() if name in arguments.settings})
+        settings = {name: each for name, each in settings.items() if name in arguments.settings}
+        table(config, arguments.lengths or lengths, settings, arguments.wait_for)
 
 
 if __name__ == "__main__":

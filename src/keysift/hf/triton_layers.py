@@ -160,14 +160,11 @@ def _project(
         tile -= (counts[at] + ROWS - 1) // ROWS
 
 
-PROJECTION_TILE = (2, 2048, 4)  # rows, columns and warps
-
-
 def project(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) -> tuple[Tensor, ...]:
     """One vector through several linear layers, whose weights are contiguous."""
-    (*outer, dim), (rows, chunk, warps) = x.shape, PROJECTION_TILE
+    (*outer, dim), rows, chunk = x.shape, 8, 1024
     counts = [weight.shape[0] for weight in weights]
     outs = tuple(x.new_empty((*outer, count)) for count in counts)
     tensors, sizes = (x, tuple(weights), tuple(biases), outs), (dim, rows, min(chunk, ceil_pow2(dim)))
-    _project[(sum(ceil_div(count, rows) for count in counts),)](*tensors, tuple(counts), *sizes, num_warps=warps)
+    _project[(sum(ceil_div(count, rows) for count in counts),)](*tensors, tuple(counts), *sizes, num_warps=8)
     return outs
