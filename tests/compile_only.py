@@ -57,7 +57,7 @@ def deepseek_selection():
 
 
 def long_prefill_selection():
-    ks.select(queries(512, 64, 128, FP8), store(1, 128, FP8, 1), paged_rows(512, 1, 32768), 2048)
+    ks.select(queries(512, 64, 128, FP8), store(1, 128, FP8, 1), paged_rows(512, 1, 65536), 2048)
 
 
 def qwen_selection():

@@ -79,7 +79,8 @@ def test_a_draft_token_that_is_not_finite_reaches_only_rows_that_see_it(tuned_de
     scene = Scene(tuned_device, causal((drafts, 200), (drafts, 9)), case.page_size)
     q, kv, _, _ = case.inputs(scene)
     before = keysift.paged_attention(q, kv, scene.rows)
-    kv.v.data[scene.address(scene.slots[0, 199:])] = fault
+    last = scene.address(scene.slots[0, 199:])
+    kv.k.data[last], kv.v.data[last] = 9 * q[drafts - 1, :1], fault
     after, sees_it = keysift.paged_attention(q, kv, scene.rows), torch.arange(2 * drafts) == drafts - 1
     assert_same_bits(after[~sees_it], before[~sees_it])
     assert after[sees_it].isnan().all()

@@ -100,4 +100,6 @@ def test_the_snippets_on_formats():
 def test_the_reference_lists_every_parameter_in_order(name):
     (listed,) = re.findall(rf"^{name}\((.*?)\)", "\n".join(python_blocks("docs/api.md")), re.MULTILINE | re.DOTALL)
     parameters = [part.split("=")[0].strip() for part in listed.split(",")]
-    assert [part for part in parameters if part != "*"] == list(inspect.signature(getattr(keysift, name)).parameters)
+    assert [part for part in parameters if part not in ("*", "")] == list(
+        inspect.signature(getattr(keysift, name)).parameters
+    )

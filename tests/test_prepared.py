@@ -101,11 +101,14 @@ def test_other_tensors_of_the_same_shapes_are_not_planned_again(tuned_device, pl
 @pytest.mark.ragged
 def test_a_sifted_selection_is_prepared_once_with_its_retries(tuned_device, planned, monkeypatch):
     monkeypatch.setattr(sifting, "_L2_SCORES", 0)
+    monkeypatch.setattr(sifting, "_LEAST_LENGTH", 0)
     monkeypatch.setattr(sifting, "_depth", lambda k: 1)
     for _ in range(2):
-        scene = Scene(tuned_device, decode(2000, 30), 64, capacity=32768)
+        scene = Scene(tuned_device, decode(2000, 30), 64, capacity=32768, max_query_length=128)
         q, store, keys, options = INDEXERS["v32"].inputs(scene)
-        actual = keysift.select(q, store, scene.rows, 500, return_scores=True, **options)
+        with keysift.explain() as calls:
+            actual = keysift.select(q, store, scene.rows, 500, return_scores=True, **options)
+        assert "topk_list" in calls[0].kernels
         oracles.assert_equal(actual, oracles.select(scene, q, keys, 500, **options))
     assert planned.call_count == 1
 

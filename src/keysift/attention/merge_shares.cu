@@ -36,7 +36,8 @@ struct Piece {
 // The usual case. A thread has the loads of four vectors in flight.
 DEVICE void merge_two(const Piece& piece) {
   constexpr int BATCH = 4;
-  for (u32 first = blockIdx.x * BATCH * THREADS + threadIdx.x; first < piece.end; first += gridDim.x * BATCH * THREADS) {
+  const u32 step = gridDim.x * BATCH * THREADS;
+  for (u32 first = blockIdx.x * BATCH * THREADS + threadIdx.x; first < piece.end; first += step) {
     Sum terms[BATCH][2];
 #pragma unroll
     for (int i = 0; i < 2 * BATCH; i++) terms[i / 2][i % 2] = piece.load(i % 2, first + i / 2 * THREADS);
@@ -88,7 +89,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void merge_shares(const __grid_
   before = __reduce_add_sync(ALL_LANES, before), continuing = __reduce_add_sync(ALL_LANES, continuing);
 
   const u32 vectors = own.y * u32(args.result.heads) * VECTORS_PER_HEAD, each = ceil_div(vectors, 8 * continuing) * 8;
-  const Piece piece{args, own.x, blockIdx.y - before - 1, continuing + 1, before * each, min((before + 1) * each, vectors)};
+  const u32 begin = before * each;
+  const Piece piece{args, own.x, blockIdx.y - before - 1, continuing + 1, begin, min(begin + each, vectors)};
   if (continuing == 1) merge_two(piece);
   else merge_many(piece);
 }

@@ -223,7 +223,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_con
   }
   if constexpr (BALANCED) {
     const auto stages = [&](u32 tile) { return stages_of_tile(args.rows, args.window, tile); };
-    args.schedule.balance.find(shared.share, shared.stages_by_warp[1], blockIdx.x / GROUPS, args.schedule.tiles, stages);
+    const Schedule& schedule = args.schedule;
+    schedule.balance.find(shared.share, shared.stages_by_warp[1], blockIdx.x / GROUPS, schedule.tiles, stages);
   }
   if (warpgroup < SETS * TEAMS) {
     if constexpr (SETS == 3) grow_registers<152>();

@@ -61,7 +61,9 @@ def _retry(program: Program, job: Selection, piece: Pieces) -> None:
 
 def flat(program: Program, job: Selection) -> None:
     count, groups, k = job.indices.shape
-    require(groups == 1 and job.query.q.shape[1] > 16 and program.length.exceeds(max(_L2_SCORES // count, _LEAST_LENGTH)))
+    require(
+        groups == 1 and job.query.q.shape[1] > 16 and program.length.exceeds(max(_L2_SCORES // count, _LEAST_LENGTH))
+    )
     require(job.query.rows.query_length >= _LEAST_QUERY_LENGTH)
     scoring.require_covered(job.query, job.keys)
     # A row needs room for its samples, and then for its list.

@@ -30,7 +30,8 @@ DEVICE u32 seen_by(Range range, u32 position) {
   return below(range.end) & ~below(range.start);
 }
 
-DEVICE void attend(const Args& args, Shared& shared, int warp, Stream& stream, int row, Range range, const QueryTile& queries) {
+DEVICE void attend(const Args& args, Shared& shared, int warp, Stream& stream, int row, Range range,
+                   const QueryTile& queries) {
   Buffers& buffers = stream.buffers;
   Position positions[BATCH / 2];
   stream.list_positions(positions, 0);

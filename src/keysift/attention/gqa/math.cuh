@@ -177,6 +177,8 @@ struct Softmax {
         float peak = fmaxf(peaks[row], tops[row]);
         peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, 1));
         peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, 2));
+        // In a run, a token that only another row sees must not change this one's bits.
+        if (RUN_ROWS > 1 && !(peak - peaks[row] > PEAK_SLACK)) peak = peaks[row];
         const float decay = fast_exp2(peaks[row] - peak), change = decay * unit_change;
         peaks[row] = peak, totals[row] *= decay;
 #pragma unroll

@@ -203,7 +203,8 @@ struct Gather {
 struct Query {
   u32 row_in_run, head;
 
-  DEVICE Query(u32 number, u32 heads) : row_in_run(RUN_ROWS > 1 ? number / heads : 0), head(number - row_in_run * heads) {}
+  DEVICE Query(u32 number, u32 heads)
+      : row_in_run(RUN_ROWS > 1 ? number / heads : 0), head(number - row_in_run * heads) {}
 };
 
 // A warpgroup starts copying COUNT queries of the run at `row`, with zeros for those past its `queries`.

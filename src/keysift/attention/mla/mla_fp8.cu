@@ -69,7 +69,8 @@ DEVICE float load_query(const uint4* from, int r, u32 (&codes)[LATENT_DIM / 8], 
   const float inverse = power_of_two(-exponent);
 #pragma unroll
   for (int piece = 0; piece < 4 * GROUPS; piece++)
-    codes[2 * piece + r] = word_of_codes(piece % 4, inverse, [&](int i) { return unpack_operand(words[piece / 4][i]); });
+    codes[2 * piece + r] =
+        word_of_codes(piece % 4, inverse, [&](int i) { return unpack_operand(words[piece / 4][i]); });
   const auto rope = [&](int i) {
     const float2 pair = unpack_operand(words[GROUPS][i]);
     return pack_bf16(pair.x * inverse, pair.y * inverse);
@@ -83,7 +84,8 @@ DEVICE float load_query(const uint4* from, int r, u32 (&codes)[LATENT_DIM / 8], 
 
 // A weight includes its token's scale, so that it multiplies codes. Peaks are those of such weights, and totals are of
 // the weights without it. A token that is not there has a scale of 0.
-DEVICE void weigh(Softmax& softmax, float (&dots)[TILE / 2], const float2* scales, const float (&outer)[2], float* decays) {
+DEVICE void weigh(Softmax& softmax, float (&dots)[TILE / 2], const float2* scales, const float (&outer)[2],
+                  float* decays) {
   float inverses[TILE / 4], tops[2] = {minus_infinity(), minus_infinity()};
 #pragma unroll
   for (int i = 0; i < TILE / 2; i += 4) {
@@ -176,7 +178,8 @@ DEVICE void request(const Latents& latents, Shared& shared, int stage, Place own
 #pragma unroll
   for (int pass = 0; pass < Lanes::PASSES; pass++) {
     const Place place = Lanes::place_in(pass, own);
-    const u8 *codes = latents.k.at(place, 0) + lane_id() % 8 * 16, *rope = latents.rope.at(place, 0) + lane_id() % 8 * 16;
+    const u8* codes = latents.k.at(place, 0) + lane_id() % 8 * 16;
+    const u8* rope = latents.rope.at(place, 0) + lane_id() % 8 * 16;
 #pragma unroll
     for (int slab = 0; slab <= CODE_SLABS; slab++)
       copy_async(shared.stages[stage][slab] + Lanes::own_piece(pass), slab < CODE_SLABS ? codes + 128 * slab : rope,
@@ -211,7 +214,8 @@ DEVICE void rescale(Sums& sums, const float* decays) {
   for (int i = 0; i < HEADS / 2; i += 4) {
     const float2 decay = pairs[i + lane_id() % 4];
 #pragma unroll
-    for (auto& piece : sums) piece[i] *= decay.x, piece[i + 1] *= decay.y, piece[i + 2] *= decay.x, piece[i + 3] *= decay.y;
+    for (auto& piece : sums)
+      piece[i] *= decay.x, piece[i + 1] *= decay.y, piece[i + 2] *= decay.x, piece[i + 3] *= decay.y;
   }
 }
 
@@ -288,7 +292,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_fp8(const __grid_co
   const Columns columns = args.latents.columns({work.row, 0, TO_THE_END}, shared.scratch, [&] {
 #pragma unroll
     for (int i = 0; scores && i < 6; i++)
-      if (const int line = i / 2 * 4 + lane_id() % 4; line < SLABS) prefetch_line(query_of(args, work, i % 2) + 8 * line);
+      if (const int line = i / 2 * 4 + lane_id() % 4; line < SLABS)
+        prefetch_line(query_of(args, work, i % 2) + 8 * line);
   });
   if (threadIdx.x == 0) shared.columns = columns;
   work.tiles = __shfl_sync(ALL_LANES, ceil_div(u32(columns.count), u32(TILE)), 0);

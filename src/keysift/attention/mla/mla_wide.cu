@@ -72,8 +72,8 @@ DEVICE void hide_absent(float (&dots)[TILE / 2], const u8* bytes) {
     if (!(mine >> column_of(i) & 1)) dots[i] = minus_infinity();
 }
 
-// The two queries of a thread may see less than their run does. This hides the rest of the tile at `position`, and gives
-// whether any dot product there was not finite. It applies the soft cap too.
+// The two queries of a thread may see less than their run does. This hides the rest of the tile at `position`, and
+// gives whether any dot product there was not finite. It applies the soft cap too.
 DEVICE bool hide_unseen(float (&dots)[TILE / 2], const Range (&ranges)[2], int position, float inner) {
   bool finite = true;
 #pragma unroll
@@ -143,9 +143,12 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
     pin(dots);
 
     bool meets_fault = false;
-    if (RUN_ROWS > 1 && (tile < plain_tiles.x || tile >= plain_tiles.y))
-      meets_fault = hide_unseen(dots, {range_of(0), range_of(1)}, shared.columns.first + tile * TILE, args.scaling.inner);
-    else apply_softcap(dots, args.scaling.inner);
+    if (RUN_ROWS > 1 && (tile < plain_tiles.x || tile >= plain_tiles.y)) {
+      const int position = shared.columns.first + tile * TILE;
+      meets_fault = hide_unseen(dots, {range_of(0), range_of(1)}, position, args.scaling.inner);
+    } else {
+      apply_softcap(dots, args.scaling.inner);
+    }
     hide_absent(dots, shared.present[stage]);
     const float2 decay = softmax.weigh(dots, args.scaling.outer);
     if (threadIdx.x % 4 == 0) shared.decays[stage][pair] = decay;

@@ -73,7 +73,7 @@ struct Loader {
     ring.loaded[iteration % STAGES].arrive_after_copies();
   }
 
-  // Zeroes the values that are not finite once they have landed, and gives a bit for each of the warp's tokens with any.
+  // Once the values have landed, zeroes those that are not finite. It gives a bit for each token that had any.
   DEVICE static u32 clean(Tile& tile) {
     commit_copies();
     wait_copies<0>();
