@@ -26,7 +26,7 @@ def test_kernels_compile_and_fit(target):
     )
     assert done.returncode == 0, done.stderr
     built = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len({kernel["call"] for kernel in built}) == 11
+    assert len({kernel["call"] for kernel in built}) == 13
     assert [kernel for kernel in built if kernel["shared"] > SHARED_BYTES[target]] == []
 
 

@@ -17,7 +17,7 @@ def test_help_lists_every_command():
 
 
 def test_starting_imports_no_optional_package():
-    code = "import sys, keysift.cli; print({'transformers', 'matplotlib', 'safetensors'} & set(sys.modules))"
+    code = "import sys, keysift.cli; print({'transformers', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

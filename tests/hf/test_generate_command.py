@@ -218,15 +218,6 @@ def test_a_recurrent_layer_does_not_forget_the_document(run, tmp_path):
         assert report["kl_from_dense"] < 1e-5
 
 
-def test_a_model_that_keeps_its_state_to_itself_takes_one_prompt(run, tmp_path):
-    config = transformers.RecurrentGemmaConfig(**SMALL, num_hidden_layers=3, lru_width=32)
-    model = save(tmp_path / "gemma", transformers.RecurrentGemmaForCausalLM(config))
-    assert reports(run("--json", model=model))[0]["answer_tokens"] == 5
-    status, out, err = run(model=model, prompts=PROMPTS)
-    assert (status, out) == (1, "")
-    assert "takes one --prompt and no --cache" in err
-
-
 def test_answers_are_parted_by_an_empty_line(run):
     assert run(prompts=PROMPTS)[1] == "\n".join(run(prompts=[prompt])[1] for prompt in PROMPTS)
 

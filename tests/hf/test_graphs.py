@@ -107,7 +107,7 @@ def test_a_context_that_grows_past_k_its_pages_and_its_capacity(place, counts, m
 
 def test_a_window_frees_its_pages_under_a_graph(place, counts, monkeypatch):
     monkeypatch.setattr(history, "CROP_ROOM", 0)
-    pair = Pair("mistral", place, 120, {"num_hidden_layers": 1})
+    pair = Pair("mistral", place, 120, {"num_hidden_layers": 1}, free_windows=True)
     pages = history_of(pair.caches[0]).pages[40]
     pair.decode(3)
     pair.decode(72)

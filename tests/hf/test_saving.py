@@ -85,7 +85,7 @@ def test_a_quantised_cache_with_pooled_keys(copier, name, kv_dtype, path):
 
 
 def test_a_file_has_only_the_pages_that_a_window_still_holds(path):
-    model = patch(tiny_model("qwen2"), k=K)
+    model = patch(tiny_model("qwen2"), k=K, free_windows=True)
     ids = torch.randint(3, VOCABULARY, (1, 600))
     cache = generate(model, ids, torch.ones_like(ids), 2).past_key_values
     loaded = through_file(model, cache, path)

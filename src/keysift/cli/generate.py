@@ -14,7 +14,7 @@ from keysift.cli.devices import DeviceOption, choose_device
 from keysift.cli.files import read_text
 from keysift.cli.models import MAX_CHARACTERS, context_of, load_model, load_skeleton, tokenize
 from keysift.cli.terminal import CommandError, JsonFlag, errors, expect_finite, plain, print_json
-from keysift.hf import cache_bytes, patch, saving, versions
+from keysift.hf import cache_bytes, patch, versions
 
 _EVERY_TOKEN = 1 << 20
 
@@ -54,10 +54,6 @@ def _document_cache(model: Any, tokens: list[int], path: Path | None, options: d
     digests = {} if path is None else kept_document.digests(model, tokens, options)
     if path is not None and (cache := kept_document.load(path, model, digests)) is not None:
         return cache, 0.0
-    try:
-        saving.sample_cache(model)
-    except NotImplementedError as error:
-        raise CommandError(f"{error}, so it takes one --prompt and no --cache") from None
     start, ids = time.perf_counter(), torch.tensor([tokens], device=model.device)
     result = _greedy(model, ids, 1)  # its check of the logits keeps NaN out of the file
     seconds = time.perf_counter() - start

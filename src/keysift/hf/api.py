@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 Model = TypeVar("Model", bound=nn.Module)
 
+# Programs rely on cropping these models' caches to any length.
+_CROPPED_ANYWHERE = ("mistral", "qwen2", "qwen3")
+
 
 def patch(
     model: Model,
@@ -26,12 +29,13 @@ def patch(
     block_topk: int | None = None,
     sparse_prefill: bool = False,
     cuda_graphs: bool = True,
+    free_windows: bool | None = None,
 ) -> Model:
     """Makes a transformers model select and attend with keysift, over a paged cache. Returns the same model.
 
     DeepSeek V3.2, GLM (`glm_moe_dsa`) and Qwen (`qwen4_exp`) select with their own indexers. Any other decoder on
     transformers' attention interface prefills densely and then selects per KV head by its keys, which is an
-    approximation. Patching again replaces the options. Weights and config are never changed.
+    approximation. Patching again replaces the options. Weights are never changed.
 
     Args:
         selector: `"exact"` or `"hisa"`, the hierarchical selection. `qwen4_exp` takes only the first.
@@ -41,6 +45,8 @@ def patch(
             or, with no indexer, `2 * k` for each query head in blocks of 16.
         sparse_prefill: without an indexer, select in calls of several tokens too, as decoding one by one would.
         cuda_graphs: on a GPU, replay each call of one token for each sequence from a CUDA graph.
+        free_windows: free the pages that a sliding window has left, which limits how far a cache can be cropped. By
+            default it is on, except for Mistral, Qwen2 and Qwen3.
     """
     expect_transformers()
     from keysift.hf import anatomy, cache_layers, families, fusions
@@ -50,6 +56,9 @@ def patch(
     family, modules = families.family_of(decoder), anatomy.attention_modules(decoder)
     indexer = family and family.indexer(decoder.config)
     options = make_options(indexer, selector, kv_dtype, k, block_size, block_topk, sparse_prefill, cuda_graphs)
+    if free_windows is None:
+        free_windows = decoder.config.model_type not in _CROPPED_ANYWHERE
+    options = options._replace(free_windows=bool(free_windows))
     if family is None:
         cache_layers.expect_plain_cache(decoder)
     else:

@@ -70,7 +70,8 @@ class History:
         if not past:
             self._replace_sequences(window, [pages.add() for _ in real])
         # Growing copies every store, so do it once for all the steps of a call, unless they free pages as they go.
-        self._make_room(window, (real[:, past:] if window is None else new).sum(1).tolist(), 1)
+        frees = window is not None and self.options.free_windows
+        self._make_room(window, (new if frees else real[:, past:]).sum(1).tolist(), 1)
         found = pages.extend(self.sequences[window], new.sum(1).tolist())
         ends, starts = np.zeros(new.shape, np.int32), None
         ends[new] = found.ends.numpy()
@@ -108,7 +109,7 @@ class History:
     def free_old_pages(self) -> None:
         """Frees the pages that every window has left."""
         earliest = self.columns - CROP_ROOM
-        if earliest < self.earliest + _PAGE_SIZE:
+        if not self.options.free_windows or earliest < self.earliest + _PAGE_SIZE:
             return
         for window, pages in self.pages.items():
             if window is not None and window < earliest:
@@ -120,7 +121,7 @@ class History:
         if 0 < columns < self.earliest:
             raise ValueError(
                 f"the cache cannot be cropped to {columns} tokens, only to {self.earliest} or more, as pages that its "
-                "sliding windows have left are freed; copy it, or call its activate_past_recording() beforehand"
+                "sliding windows have left are freed; copy it beforehand, or patch with free_windows=False"
             )
         self.real, self.earliest = self.real[:, :columns], self.earliest if columns else 0
         lengths = self.real.sum(1).tolist()

@@ -33,6 +33,7 @@ class Options(NamedTuple):
     keep_last: int
     sparse_prefill: bool
     cuda_graphs: bool = True
+    free_windows: bool = True
 
     @property
     def layout(self) -> str:

@@ -41,7 +41,7 @@ def load_cache(model: nn.Module, path: FilePath) -> Any:
         raise TypeError(f"model is a {type(model).__name__}; it must be a loaded transformers model")
     # Outside inference mode, so that the cache can be continued both inside and outside it.
     with reading(path, FORMAT) as file, torch.inference_mode(False):
-        cache = sample_cache(model)
+        cache = _sample_cache(model)
         with file.parsing():
             saved = {topic: dict(file.contents[topic]) for topic in ("config", "weights", "options", "shapes")}
         _expect_same(file.path, saved, _describe(cache))
@@ -50,15 +50,12 @@ def load_cache(model: nn.Module, path: FilePath) -> Any:
 
 
 @torch.no_grad()
-def sample_cache(model: nn.Module) -> Any:
+def _sample_cache(model: nn.Module) -> Any:
     """The cache of one token. Only a call shows which stores and states a model makes, and on which devices."""
     if (patched := patch_of(model)) is None:
         raise ValueError("model is not patched; call keysift.hf.patch on it, with the options that filled the cache")
     token = torch.zeros((1, 1), dtype=torch.int64, device=patched.decoder.device)
-    cache = versions.pop_cache(dict(patched.decoder(input_ids=token, use_cache=True, return_dict=True)))
-    if cache is None:
-        raise NotImplementedError(f"{type(model).__name__} keeps state outside its cache, which no copy brings back")
-    return cache
+    return versions.pop_cache(dict(patched.decoder(input_ids=token, use_cache=True, return_dict=True)))
 
 
 def pack(cache: Any) -> tuple[dict[str, Any], dict[str, Part]]:
