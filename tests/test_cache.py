@@ -17,10 +17,11 @@ from keysift import KVCache, PagedCache
 
 def stored(cache, name, sequence, block_size=1):
     """The first value of each of a sequence's entries, but for those on absent pages."""
-    table = cache.rows([sequence], 0).page_table[0]
+    table = cache.rows([sequence], 0).page_table[0].cpu()
     last = torch.arange(cache.length(sequence) // block_size) * block_size + block_size - 1
     last = last[table[last // cache.page_size] >= 0]
-    return cache[name].dequantize()[table[last // cache.page_size], last % cache.page_size // block_size, 0, 0].tolist()
+    values = cache[name].dequantize().cpu()
+    return values[table[last // cache.page_size], last % cache.page_size // block_size, 0, 0].tolist()
 
 
 def assert_same_rows(rows, expected):

@@ -59,11 +59,13 @@ def test_windows_absent_pages_and_kept_positions(tuned_device, retried, name):
 @pytest.mark.ragged
 @pytest.mark.parametrize("rows", [1, 4])
 @pytest.mark.parametrize("name", ["v32", "glm"])
-def test_decode_and_draft_rows_are_not_sifted(tuned_device, retried, name, rows):
+@pytest.mark.parametrize("sifted", [False, True])
+def test_decode_and_draft_rows(tuned_device, retried, monkeypatch, name, rows, sifted):
+    monkeypatch.setattr(sifting, "_LEAST_DECODE_LIMIT", 4 * CAPACITY - sifted)
     spans = decode(4000, 1, 0, 700) if rows == 1 else causal((rows, 4000), (rows, rows), (rows, 700))
     scene = Scene(tuned_device, spans, INDEXERS[name].page_size, absent=0.1, capacity=4 * CAPACITY)
     assert_exact(scene, INDEXERS[name].inputs(scene), 50, keep_last=2)
-    assert not retried
+    assert retried[:1] == [False] * sifted
 
 
 @pytest.mark.ragged

@@ -244,6 +244,15 @@ def test_a_layer_that_cannot_be_captured_runs_eagerly_and_says_why_once(function
     assert counts.replays == 2
 
 
+def test_a_failed_capture_leaves_no_positions_on_qwens_cache(place, counts):
+    pair = Pair("qwen4", place)
+    for model in pair.models:
+        model.model.layers[1].mlp = torch.nn.Sequential(model.model.layers[1].mlp, Wrapped(waits_unseen))
+    with pytest.warns(UserWarning, match="its capture failed"):
+        pair.decode(4)
+    assert not counts.replays
+
+
 def test_a_hook_is_always_called(place, counts):
     pair, calls = Pair("llama", place), []
     pair.decode(3)

@@ -102,7 +102,7 @@ class Comparison:
 
 def compared(case):
     name, options = CASES[case]
-    return Comparison(patch(tiny_model(name), **options))
+    return Comparison(patch(tiny_model(name), cuda_graphs=False, **options))  # a replay would skip the comparisons
 
 
 @pytest.mark.gpu

@@ -186,7 +186,7 @@ class Patch:
                 output = stock(**call, attention_mask=mask)
         finally:
             RUNNING.reset(token)
-        versions.forget_positions(cache)
+            versions.forget_positions(cache)
         name = type(self.decoder).__name__
         if step.owes_attention or not step.attended:
             raise NotImplementedError(f"{name} has a layer that does not attend through the attention interface")

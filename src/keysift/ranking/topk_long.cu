@@ -28,7 +28,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
   Shared& shared = shared_memory<Shared>();
   let_next_kernel_start();
   shared.selector.reset();
-  __syncthreads();
   wait_for_earlier_kernel();
 
   const int rank = CLUSTERED ? cluster_rank() : 0;
@@ -36,8 +35,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
   if (args.wanted && !args.wanted[index]) return;
   const Row row(args.job, index);
   if (row.end <= CAPACITY) {
-    if (rank == 0) rank_short_row<CAPACITY / THREADS>(row, shared.selector, shared.order);
-    return;
+    if (rank) return;
+    __syncthreads();
+    return rank_short_row<CAPACITY / THREADS>(row, shared.selector, shared.order);
   }
   const bool draws = threadIdx.x < Sampler::SAMPLERS;
   Sampler::Batch samples;

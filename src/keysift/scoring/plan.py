@@ -77,7 +77,7 @@ def _even_splits(multiprocessors: int, tiles: int, stages: int) -> int:
 def _balance(gpu: Gpu, tiles: int, groups: int, length: int) -> Balance | None:
     """With few stages for each block, no division of them is slow, and a fixed one starts sooner."""
     shares = gpu.multiprocessors // groups
-    if tiles == 1 or tiles * groups * length <= 8 * gpu.multiprocessors or shares * groups < 0.9 * gpu.multiprocessors:
+    if tiles == 1 or tiles * groups * length <= 16 * gpu.multiprocessors or shares * groups < 0.9 * gpu.multiprocessors:
         return None
     return Balance(shares, _ITEM_STAGES)
 

@@ -66,7 +66,6 @@ DEVICE Pass next_pass(const Shared& shared, int below, const Item& item) {
 // half's products run, so that only the sums over heads lie between one product and the next.
 constexpr bool OVERLAPS = SETS > 1;
 constexpr int HALVES = TEAMS == 1 ? 2 : 1, STAGE_STEP = ceil_div(TEAMS, 2);
-static_assert(OVERLAPS || !LIST_CAPACITY, "a list's writer needs two halves in hand to hide its atomics");
 
 // Stages count on from pass to pass, and this one's first is `first_stage`.
 template <class Writer>
@@ -74,19 +73,18 @@ DEVICE void score_pass(Ring& ring, Products& products, Writer writer, Pass pass,
   const u32 begin = first_stage + (team / 2 - first_stage) % STAGE_STEP, stop = first_stage + pass.stages();
   const auto first_key = [=](int half) { return 64 * (half + team % 2); };
   Sums sums;
-  const auto write = [&](u32 stage, int half) {
+  const auto write = [&](u32 stage, int half, int parity = 0) {
     const int slot = stage % STAGES, key = first_key(half) + own_key();
     const int column = pass.column(stage - first_stage) + key;
     const bool plain = ring.plain[slot];
     Scores scores;
     finish(scores, sums, &ring.scales[slot][key]);
-    writer.write(scores, column, plain, &ring.entries[slot][key], half);
+    writer.write(scores, column, plain, &ring.entries[slot][key], half + parity);
     if (half == HALVES - 1) ring.empty[slot].arrive_as_warp();
   };
 
   const auto wait = [&](u32 stage) { ring.ready[stage % STAGES].wait(stage / STAGES % 2); };
-  if (OVERLAPS && begin < stop) wait(begin);
-  for (u32 stage = begin; stage < stop; stage += STAGE_STEP) {
+  const auto score_stage = [&](u32 stage, int parity) {
     if (!OVERLAPS) wait(stage);
     if constexpr (BOX == 0) fence_async_proxy();
 #pragma unroll
@@ -95,7 +93,16 @@ DEVICE void score_pass(Ring& ring, Products& products, Writer writer, Pass pass,
       if (OVERLAPS && half && stage + 1 < stop) wait(stage + 1);
       if (OVERLAPS && (half || stage > begin)) write(stage - 1 + half, 1 - half);
       products.add_heads(sums);
-      if (!OVERLAPS) write(stage, half);
+      if (!OVERLAPS) write(stage, half, parity);
+    }
+  };
+  if (OVERLAPS && begin < stop) wait(begin);
+  for (u32 stage = begin; stage < stop; stage += STAGE_STEP) {
+    score_stage(stage, 0);
+    // A list's writer needs two halves in hand to hide its atomics. A team gets them from two stages.
+    if constexpr (LIST_CAPACITY && HALVES == 1) {
+      if ((stage += STAGE_STEP) >= stop) break;
+      score_stage(stage, 1);
     }
   }
   if (OVERLAPS && begin < stop) write(stop - 1, 1);

@@ -65,8 +65,8 @@ class ScoresConfig(Config):
 
 
 class Sifting(NamedTuple):
-    """Lists only the scores that rank with or above the worst of a row's best samples. It needs one key head, at
-    least 32 query heads and at least 8 rows to a sequence. The buffers are contiguous."""
+    """Lists only the scores that rank with or above the worst of a row's best samples. It needs one key head, and at
+    least 32 query heads. The buffers are contiguous."""
 
     best_blocks: Buffer  # int32 [T, 1, depth]
     best_scores: Buffer  # float32 [T, 1, depth]

@@ -1,4 +1,4 @@
-"""Exact selection on Hopper that keeps the scores of a long prefill out of memory. See docs/kernels/select.md."""
+"""Exact selection on Hopper that keeps the scores of long rows out of memory. See docs/kernels/select.md."""
 
 import math
 
@@ -18,7 +18,9 @@ from keysift.sizes import ceil_div, pieces, round_length
 _L2_SCORES = L2_BYTES // 4
 _STRIDE = 64  # tokens to a sample
 _LEAST_LENGTH = 48 << 10  # of the rows, on average. Shorter ones are faster through a matrix.
-_LEAST_QUERY_LENGTH = 16  # with fewer rows to read each key, the scores are a small part of the traffic
+# A decode step's rows are often far shorter than its `max_length`, and its scores are a small part of its traffic.
+_LEAST_DECODE_LIMIT = 256 << 10
+_LEAST_PREFILL_ROWS = 16  # to a sequence
 _MOST_LIST_BYTES = 1 << 34  # the kernel numbers entries in 32 bits
 _LEAST_PIECE = 512  # cutting rows any finer does not repay the extra launches
 
@@ -64,7 +66,7 @@ def flat(program: Program, job: Selection) -> None:
     require(
         groups == 1 and job.query.q.shape[1] > 16 and program.length.exceeds(max(_L2_SCORES // count, _LEAST_LENGTH))
     )
-    require(job.query.rows.query_length >= _LEAST_QUERY_LENGTH)
+    require(job.query.rows.query_length >= _LEAST_PREFILL_ROWS or program.length.exceeds(_LEAST_DECODE_LIMIT))
     scoring.require_covered(job.query, job.keys)
     # A row needs room for its samples, and then for its list.
     width = program.length.ask(round_length)

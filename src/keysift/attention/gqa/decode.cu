@@ -42,6 +42,8 @@ DEVICE void attend(const Args& args, Shared& shared, int warp, Stream& stream, i
 #pragma unroll
   for (int i = 0; RUN_ROWS > 1 && i < 2; i++)
     ranges[i] = args.rows.range(row + queries.row_in_run(existing(lane_id() / 4 + 8 * i)));
+  int gate_head = own_head;
+  asm volatile("" : "+r"(gate_head));  // or it is worked out again in the loop, which then runs short of registers
   stream.look_up<true>(positions, args.rows, range, 0);
   ScaleBits scales;
   stream.load_scales(0, scales);
@@ -80,7 +82,7 @@ DEVICE void attend(const Args& args, Shared& shared, int warp, Stream& stream, i
     // Any sooner, the keys and values would push the gate out of L2 again.
     const int in_gate = threadIdx.x % QUERY_LANES * 128;
     if (!BALANCED && !stream.has(tile + 1) && in_gate < args.gate_bytes && blockIdx.x == 0)
-      prefetch_line(args.gate_ahead + row * args.gate_row_bytes + own_head * args.gate_head_bytes + in_gate);
+      prefetch_line(args.gate_ahead + row * args.gate_row_bytes + gate_head * args.gate_head_bytes + in_gate);
     const float unit_change = softmax.share_scales(buffers, scales, place.present());
     // Every warp asking again for the one line of a per-tensor scale would queue up in L2.
     if (!FIXED_SCALES && stream.has(tile + 1)) stream.load_scales(tile + 1, scales);
