@@ -166,9 +166,9 @@ DEVICE bool all_win(const Row& row) {
 }
 
 // Ranks such a row, and writes its result. A barrier must have followed the selector's reset.
-template <int COUNT>
+template <int COUNT, bool SHORTCUT = true>
 DEVICE void rank_short_row(const Row& row, Selector& selector, u16* order) {
-  if (all_win<COUNT>(row)) {
+  if (SHORTCUT && all_win<COUNT>(row)) {
     row.write(row.end - row.begin, [&](int at) { return row.begin + at; });
     return row.release();
   }

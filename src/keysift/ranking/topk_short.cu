@@ -17,5 +17,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_short(const
   __syncthreads();
   wait_for_earlier_kernel();
 
-  rank_short_row<ITEMS>(Row(args.job, blockIdx.x), shared.selector, shared.order);
+  // With few rows, fetching the instructions past the shortcut costs more than it saves.
+  rank_short_row<ITEMS, (RESIDENT > 1)>(Row(args.job, blockIdx.x), shared.selector, shared.order);
 }
