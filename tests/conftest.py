@@ -9,6 +9,7 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
+os.environ.setdefault("KEYSIFT_EXPERIMENTAL", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # the workers already fill the cores
     torch.set_num_threads(1)

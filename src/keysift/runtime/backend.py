@@ -13,6 +13,7 @@ Backend = Literal["cuda", "triton", "torch"]
 BACKENDS: tuple[Backend, ...] = ("cuda", "triton", "torch")  # fastest first
 
 SWITCH = "KEYSIFT_KERNELS"
+EXPERIMENTAL = "KEYSIFT_EXPERIMENTAL"
 _SETTINGS = ("auto", "tuned", "portable", "torch", "interpreter")
 L2_BYTES = 32 << 20  # how much data a kernel can expect a Hopper GPU's L2 to keep
 
@@ -44,6 +45,13 @@ def setting() -> str:
     if value not in _SETTINGS:
         raise ValueError(f"{SWITCH} is {value!r}; it must be one of {', '.join(_SETTINGS)}")
     return value
+
+
+def runs_experimental() -> bool:
+    value = os.environ.get(EXPERIMENTAL, "0")
+    if value not in ("0", "1"):
+        raise ValueError(f"{EXPERIMENTAL} is {value!r}; it must be 0 or 1")
+    return value == "1"
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from keysift.buffer import SCRATCH_ALIGNMENT, VECTOR_BYTES, Buffer, Late
-from keysift.runtime.backend import BACKENDS, Backend, Gpu
+from keysift.runtime.backend import BACKENDS, EXPERIMENTAL, Backend, Gpu, runs_experimental
 from keysift.runtime.driver import TensorMap
 from keysift.runtime.nvrtc import Config, CudaBuild
 from keysift.runtime.triton_build import TritonBuild, specialize
@@ -72,6 +72,17 @@ def in_torch(function: Callable[[Any], None]) -> Kernel[Any]:
     return Kernel("torch", lambda program, job: program.call(function, job))
 
 
+def experimental(kernel: Kernel[Job]) -> Kernel[Job]:
+    """For a kernel that has not yet run on a GPU. There it declines, unless the user has asked for such kernels."""
+
+    def prepare(program: "Program", job: Job) -> None:
+        kernel.prepare(program, job)  # first, so that a job that it would not take anyway gets the real reason
+        is_allowed = not program.gpu.capability or runs_experimental()
+        require(is_allowed, f"its {kernel.backend} kernel has not yet run on a GPU, and {EXPERIMENTAL} is not 1")
+
+    return Kernel(kernel.backend, prepare)
+
+
 class Fallback(NamedTuple):
     declined: Backend
     reason: str
@@ -126,11 +137,11 @@ class Program:
         """None if the kernel has added its steps, and otherwise why it has added none."""
         if kernel.backend in self.barred:
             return self.barred[kernel.backend]
-        before = len(self.steps)
+        before = len(self.steps), len(self.fallbacks), len(self._used)
         try:
             kernel.prepare(self, job)
         except Declined as declined:
-            del self.steps[before:]
+            del self.steps[before[0] :], self.fallbacks[before[1] :], self._used[before[2] :]
             return str(declined)
         self._used.append(kernel.backend)
         return None
