@@ -9,6 +9,7 @@ import sys
 import warnings
 
 os.environ.pop("TRITON_INTERPRET", None)
+os.environ["KEYSIFT_EXPERIMENTAL"] = "1"
 
 import torch
 
@@ -64,6 +65,14 @@ def qwen_selection():
     ks.qsa_select(queries(64, 4, 128), store(1, 128, BF16, page_size=16), paged_rows(64, 1))
 
 
+def mass_selection():
+    for heads, dim, bits, draft_rows in ((8, 128, 2, 1), (8, 128, 2, 4), (2, 80, 4, 1)):
+        scale = torch.empty(4, 64, heads, 1, dtype=torch.float16)
+        keys = ks.Store(torch.empty(4, 64, heads, dim * bits // 8, dtype=torch.uint8), scale, bits=bits)
+        ks.append(keys, queries(8, heads, dim), paged_rows(8, 8))
+        ks.mass_select(queries(8, 4 * heads, dim), keys, paged_rows(8, 8 // draft_rows), 3072)
+
+
 def widest_scores():
     ks.index_scores(queries(8, 16, 512, torch.float32), store(1, 512, torch.float32), paged_rows(8, 1), fill=False)
 
@@ -116,6 +125,7 @@ CALLS = [
     deepseek_selection,
     long_prefill_selection,
     qwen_selection,
+    mass_selection,
     widest_scores,
     sparse_gqa,
     narrow_gqa_in_clusters,

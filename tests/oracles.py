@@ -150,3 +150,37 @@ def quantize(x, dtype, group=None, pow2_scale=False, scale=None):
         scale = scale.clamp(max=torch.finfo(scale_dtype).max).to(scale_dtype)
     codes = (grouped / scale.double()[..., None]).float().masked_fill(scale[..., None] == 0, 0).clamp(-limit, limit)
     return (codes.round() if dtype == torch.int8 else codes).flatten(-2).to(dtype), scale
+
+
+def rotation(dim):
+    """Float64 `[dim, dim]`: a sketch rounds `key @ rotation`."""
+    size = dim & -dim
+    hadamard = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(size)] for i in range(size)]).double()
+    blocks = dim // size
+    reflection = torch.eye(blocks).double() - (2 / blocks if blocks > 1 else 0)
+    signs = torch.tensor([(-1.0) ** pow(column + 389, 3, 1019) for column in range(dim)]).double()
+    return signs[:, None] * torch.kron(reflection, hadamard) / size**0.5
+
+
+def sketch_codes(data, bits):
+    data = data.cpu().long()
+    return torch.stack([data // 2**shift % 2**bits for shift in range(0, 8, bits)], -1).flatten(-2)
+
+
+def sketched_keys(data, scale, bits):
+    levels = (sketch_codes(data, bits) - (2**bits - 1) / 2) * scale.cpu().double()
+    return (levels @ rotation(levels.shape[-1]).T).to(data.device)
+
+
+def mass(scene, q, keys, *, scale=None, softcap=None, sink=None, keep_first=0, keep_last=0):
+    """Float64 `[T, G, length]`, with `-inf` where a row sees no token."""
+    (_, heads, dim), seen = q.shape, visible(scene)
+    logits = raw_scores(scene, q, keys.repeat_interleave(heads // keys.shape[2], 2), relu=False) * (scale or dim**-0.5)
+    logits = (logits if softcap is None else softcap * (logits / softcap).tanh()).masked_fill(~seen, -INF)
+    total = logits.logsumexp(-1, keepdim=True)
+    total = total if sink is None else torch.logaddexp(total, sink.double()[:, None])
+    sums = (logits - total).exp().unflatten(1, (keys.shape[2], -1)).sum(2)
+    (start, end), position = _ranges(scene), torch.arange(scene.length, device=scene.device)
+    return sums.masked_fill((position < start + keep_first) | (position >= end - keep_last), INF).masked_fill(
+        ~seen, -INF
+    )

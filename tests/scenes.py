@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 import keysift
+import oracles
 from poison import bits, poison
 
 F32, F16, BF16, FP8, INT8 = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.int8
@@ -187,6 +188,22 @@ class Scene:
         """
         store, only = self.empty_store(heads, dim, form, layout), self.seen() if only is None else only
         return store, fill(store, FORMATS[form], self.address(self.slots[only]), only, exact)
+
+    def empty_sketch(self, heads, dim, sketch_bits, layout="nhd"):
+        data = allocate((*self.extent, heads, dim * sketch_bits // 8), Format(INT8), self.device, layout).data
+        scale = allocate((*self.extent, heads, 1), Format(F16), self.device, layout).data
+        return keysift.Store(data.view(torch.uint8), scale, bits=sketch_bits)
+
+    def sketch(self, heads, dim, sketch_bits, layout="nhd"):
+        """As `store`, for a sketch."""
+        store, seen = self.empty_sketch(heads, dim, sketch_bits, layout), self.seen()
+        address = self.address(self.slots[seen])
+        codes = torch.randint(256, store.data[address].shape, dtype=torch.uint8, device=self.device)
+        scale = ((torch.rand(*codes.shape[:2], 1, device=self.device) + 0.5) * 4 / 2**sketch_bits).half()
+        store.data[address], store.scale[address] = codes, scale
+        keys = torch.zeros(*seen.shape, heads, dim, dtype=torch.float64, device=self.device)
+        keys[seen] = oracles.sketched_keys(codes, scale, sketch_bits)
+        return store, keys
 
     def blocks(self, size):
         """Where the entries of complete blocks lie, and `[sequences, blocks]`: which blocks have one."""

@@ -268,3 +268,49 @@ def test_views_of_one_buffer_stay_so_and_compiled_code_writes_them(copier):
     torch.compile(write, fullgraph=True, backend="aot_eager")(copied)
     assert torch.equal(copied.k.dequantize(), kv.k.dequantize())
     assert torch.equal(copied.rope.data, kv.rope.data)
+
+
+SKETCHES = {"two": (80, 2), "four": (64, 4)}
+
+
+def sketched_key(value, dim):
+    return (torch.arange(dim) * (value + 3) % 17 - 8.0).view(1, 1, dim)
+
+
+def sketched_cache():
+    """A sequence of the keys 0 to 2, and a fork whose last is 9. It has had to grow, and to copy a page."""
+    cache = PagedCache(1, 4)
+    for name, (dim, bits) in SKETCHES.items():
+        cache.add_store(name, 1, dim, bits=bits)
+
+    def write(sequence, value):
+        rows = cache.extend([sequence])
+        for name, (dim, _) in SKETCHES.items():
+            keysift.append(cache[name], sketched_key(value, dim), rows)
+
+    sequence = cache.add()
+    for value in range(3):
+        write(sequence, value)
+    cache.grow(1)
+    write(cache.fork(sequence, 2), 9)
+    return cache
+
+
+@pytest.mark.parametrize("is_stored", [False, True], ids=["new", "stored"])
+def test_saved_sketches_are_those_that_are_made_today(is_stored, path):
+    sketched_cache().save(path)
+    cache = PagedCache.load(STORED.with_name("sketch-1.safetensors") if is_stored else path)
+    for sequence, values in enumerate([(0, 1, 2), (0, 1, 9)]):
+        page = cache.rows([sequence]).page_table[0, 0]
+        for name, (dim, bits) in SKETCHES.items():
+            keys = torch.cat([sketched_key(value, dim) for value in values])
+            assert torch.equal(cache[name].dequantize()[page, :3], keysift.sketch(keys, bits=bits).dequantize())
+            assert (cache[name].dequantize()[page, :3] - keys).norm() < 0.4 * keys.norm()
+
+
+def test_a_sketch_of_another_version_is_refused(path, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setitem(snapshot._SKETCH_FORMAT, "version", "2")
+        sketched_cache().save(path)
+    with pytest.raises(ValueError, match=r"'version': '2'.*this keysift reads.*'version': '1'"):
+        PagedCache.load(path)

@@ -37,7 +37,7 @@ def test_every_operation_gives_one_record_for_each_call(device, backend, name):
     run()
     assert calls == outer
     assert [call.name for call in calls] == [name.replace("mla", "attention")] * (2 if name == "cumsum" else 1)
-    has_tuned_kernel = name not in ("quantize", "append", "pool_keys", "merge_attention")
+    has_tuned_kernel = name not in ("quantize", "sketch", "append", "pool_keys", "merge_attention")
     tuned = backend == "auto" and has_tuned_kernel and torch.cuda.get_device_capability() == (9, 0)
     assert calls[0].backend == ("torch" if backend == "torch" else "cuda" if tuned else "triton")
     assert bool(calls[0].kernels) == (backend in ("auto", "portable"))

@@ -4,7 +4,7 @@ from keysift import hf
 from keysift.attention.api import merge_attention, paged_attention, sparse_attention
 from keysift.audit import check
 from keysift.cache import PagedCache
-from keysift.quant.api import append, pool_keys, quantize
+from keysift.quant.api import append, pool_keys, quantize, sketch
 from keysift.ranking.api import merge_topk, topk
 from keysift.rows import Rows
 from keysift.runtime.explain import explain
@@ -12,6 +12,7 @@ from keysift.runtime.warm_up import warm_up
 from keysift.scan.api import cumsum
 from keysift.scoring.api import index_scores
 from keysift.selection.api import hisa_select, qsa_select, select
+from keysift.selection.mass.api import mass_select
 from keysift.store import KVCache, Store
 
 __version__ = "0.1.0"
@@ -28,6 +29,7 @@ __all__ = [
     "hf",
     "hisa_select",
     "index_scores",
+    "mass_select",
     "merge_attention",
     "merge_topk",
     "paged_attention",
@@ -35,6 +37,7 @@ __all__ = [
     "qsa_select",
     "quantize",
     "select",
+    "sketch",
     "sparse_attention",
     "topk",
     "warm_up",

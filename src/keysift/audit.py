@@ -19,7 +19,7 @@ def check(rows: Rows, store: Store | KVCache | Tensor) -> None:
 
     Absent pages (`-1`) and empty rows are fine. This is the one call that waits for the GPU.
     """
-    tokens = tokens_of("store", store.k if isinstance(store, KVCache) else store)
+    tokens = tokens_of("store", store.k if isinstance(store, KVCache) else store, takes_sketch=True)
     bound = bind(rows, "store", tokens)
     size = tokens.data.shape[0]
     end, sequence = bound.ends.long(), sequence_ids(bound)

@@ -9,8 +9,18 @@ from keysift.arguments import FLOATS, FP8, expect_int, listed
 DATA_DTYPES = (*FLOATS, FP8, torch.int8)
 SCALE_DTYPES = (torch.float32, torch.float16)
 
+# By bits: the distance between the levels that round a normal value best, in units of its deviation (Max, 1960).
+SKETCH_STEPS = {2: 0.996, 4: 0.335}
+MAX_SKETCH_DIM = 512
+
 _CODE_LIMITS = {torch.int8: 127.0, FP8: 448.0}
 _DEFAULT_SCALE_DTYPES = {torch.int8: torch.float16, FP8: torch.float32}
+
+
+def expect_sketch_bits(bits: int) -> None:
+    expect_int("bits", bits, 2, 4)
+    if bits not in SKETCH_STEPS:
+        raise ValueError(f"bits is {bits}; it must be 2 or 4")
 
 
 class Format(NamedTuple):
@@ -18,6 +28,7 @@ class Format(NamedTuple):
     dim: int
     groups: int = 0  # scales to a vector
     scale_dtype: torch.dtype | None = None
+    bits: int = 0  # of each value, in a sketch
 
     @classmethod
     def choose(cls, dtype: torch.dtype, dim: int, group: int | None) -> "Format":
@@ -30,9 +41,17 @@ class Format(NamedTuple):
             raise ValueError(f"group is {group}; it must divide the dim, {dim}")
         return cls(dtype, dim, dim // group, _DEFAULT_SCALE_DTYPES[dtype]) if dtype in _CODE_LIMITS else cls(dtype, dim)
 
+    @classmethod
+    def of_sketch(cls, dim: int, bits: int) -> "Format":
+        expect_sketch_bits(bits)
+        expect_int("the dim of a sketch", dim, 4, MAX_SKETCH_DIM)
+        if dim % 4:
+            raise ValueError(f"the dim of a sketch is {dim}; it must be a multiple of 4")
+        return cls(torch.uint8, dim, 1, torch.float16, bits)
+
     @property
     def vector_bytes(self) -> int:
-        return self.dim * self.dtype.itemsize
+        return self.dim * (self.bits or 8 * self.dtype.itemsize) // 8
 
     @property
     def scale_bytes(self) -> int:
@@ -53,6 +72,8 @@ class Format(NamedTuple):
         return torch.finfo(self.scale_dtype).max
 
     def __str__(self) -> str:
+        if self.bits:
+            return f"sketches of {self.dim} x {self.bits} bits"
         scales = (
             f" with {self.groups} {listed([self.scale_dtype])} scale{'s' * (self.groups > 1)}" if self.groups else ""
         )

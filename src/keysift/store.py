@@ -7,7 +7,8 @@ from torch import Tensor
 
 from keysift.arguments import expect_dense_last_axis, expect_tensor
 from keysift.buffer import Array, Buffer
-from keysift.formats import DATA_DTYPES, SCALE_DTYPES, Format
+from keysift.formats import DATA_DTYPES, SCALE_DTYPES, Format, expect_sketch_bits
+from keysift.rotation import rotate_back
 
 
 class Tokens(NamedTuple, Generic[Array]):
@@ -15,12 +16,13 @@ class Tokens(NamedTuple, Generic[Array]):
 
     data: Array
     scale: Array | None = None
+    bits: int = 0  # of each value, in a sketch
 
     @property
     def format(self) -> Format:
         if self.scale is None:
             return Format(self.data.dtype, self.dim)
-        return Format(self.data.dtype, self.dim, self.scale.shape[-1], self.scale.dtype)
+        return Format(self.data.dtype, self.dim, self.scale.shape[-1], self.scale.dtype, self.bits)
 
     @property
     def paged(self) -> bool:
@@ -37,7 +39,7 @@ class Tokens(NamedTuple, Generic[Array]):
 
     @property
     def dim(self) -> int:
-        return self.data.shape[-1]
+        return self.data.shape[-1] * 8 // self.bits if self.bits else self.data.shape[-1]
 
     @property
     def has_fixed_scale(self) -> bool:
@@ -75,14 +77,30 @@ def expect_token_shape(name: str, data: Tensor | Buffer) -> None:
         )
 
 
-def _expect_data(name: str, data: Tensor | Buffer, device: torch.device | None = None) -> None:
-    expect_tensor(name, data, DATA_DTYPES, None, device)
+def _expect_data(name: str, data: Tensor | Buffer, bits: int, device: torch.device | None = None) -> None:
+    expect_tensor(name, data, (torch.uint8,) if bits else DATA_DTYPES, None, device)
     expect_token_shape(name, data)
     expect_dense_last_axis(name, data)
 
 
-def dequantize(data: Tensor, scale: Tensor | None) -> Tensor:
-    values = data.float()
+def _expect_sketch(data: Tensor, scale: Tensor | None, bits: int) -> None:
+    expect_sketch_bits(bits)
+    _expect_data("data", data, bits)
+    Format.of_sketch(data.shape[-1] * 8 // bits, bits)
+    expect_tensor("scale", scale, (torch.float16,), (*data.shape[:-1], 1), data.device)
+    if scale is not None and scale.numel() and _is_expanded(scale):
+        raise ValueError("scale is expanded over tokens; a sketch needs one for each")
+
+
+def _levels(codes: Tensor, bits: int) -> Tensor:
+    """A byte holds its first code in its lowest bits."""
+    shifts, top = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device), (1 << bits) - 1
+    return (codes[..., None] >> shifts & top).flatten(-2).float() - top / 2
+
+
+def dequantize(data: Tensor, scale: Tensor | None, bits: int = 0) -> Tensor:
+    """A sketch's values stay rotated."""
+    values = _levels(data, bits) if bits else data.float()
     if scale is None:
         return values
     return (values.unflatten(-1, (scale.shape[-1], -1)) * scale.float()[..., None]).flatten(-2)
@@ -98,17 +116,22 @@ class Store:
             float8_e4m3fn or int8. Any strides, with the last one 1.
         scale: float32 or float16, not negative, shaped like `data` with `groups` for `dim`. Each scale multiplies
             `dim / groups` neighbouring values. One that is expanded over tokens is used by `append`, never written.
+        bits: 2 or 4, for a sketch. `data` is then uint8, with `dim * bits / 8` bytes for `dim`, and `scale` is one
+            float16 for each vector.
     """
 
-    def __init__(self, data: Tensor, scale: Tensor | None = None) -> None:
-        _expect_data("data", data)
+    def __init__(self, data: Tensor, scale: Tensor | None = None, *, bits: int | None = None) -> None:
+        if bits is None:
+            _expect_data("data", data, 0)
+        else:
+            _expect_sketch(data, scale, bits)
         if scale is not None:
             expect_tensor("scale", scale, SCALE_DTYPES, (*data.shape[:-1], "groups"), data.device)
             if scale.shape[-1] == 0 or data.shape[-1] % scale.shape[-1]:
                 raise ValueError(f"scale has {scale.shape[-1]} groups; that must divide data's dim, {data.shape[-1]}")
             if not _is_expanded(scale):
                 expect_dense_last_axis("scale", scale)
-        self._tokens = Tokens(data, scale)
+        self._tokens = Tokens(data, scale, bits or 0)
         self._described: tuple[list[Any], object] = ([None], None)  # for runtime/signature.py
         self._bytes = None
         if not torch.compiler.is_compiling():
@@ -124,30 +147,44 @@ class Store:
         return self._tokens.scale
 
     @property
+    def bits(self) -> int | None:
+        """None unless it is a sketch."""
+        return self._tokens.bits or None
+
+    @property
     def format(self) -> Format:
         return self._tokens.format
 
     def dequantize(self) -> Tensor:
-        """The float32 values that the store stands for, shaped like `data`."""
-        return dequantize(self.data, self.scale)
+        """The float32 values that the store stands for, shaped like `data`. A sketch gives approximate keys."""
+        values = dequantize(*self._tokens)
+        return rotate_back(values) if self.bits else values
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: _pickled(tensor) for name, tensor in self._tokens._asdict().items() if tensor is not None}
+        return {
+            "data": _pickled(self.data),
+            "scale": self.scale is not None and _pickled(self.scale),
+            "bits": self.bits,
+        }
 
     @torch.inference_mode(False)  # so that the copy can be written both inside and outside that mode
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Store.__init__(self, **{name: _unpickled(*view) for name, view in state.items()})
+        scale = _unpickled(*state["scale"]) if state.get("scale") else None
+        Store.__init__(self, _unpickled(*state["data"]), scale, bits=state.get("bits"))
 
     def __repr__(self) -> str:
-        return f"Store({list(self.data.shape)}, {self.data.dtype}, scales_per_vector={self.format.groups})"
+        kind = f"bits={self.bits}" if self.bits else f"scales_per_vector={self.format.groups}"
+        return f"Store({list(self.data.shape)}, {self.data.dtype}, {kind})"
 
 
-def tokens_of(name: str, store: Any, device: torch.device | None = None) -> Tokens[Any]:
+def tokens_of(name: str, store: Any, device: torch.device | None = None, *, takes_sketch: bool = False) -> Tokens[Any]:
     """Checks an argument that may be a `Store` or a plain tensor."""
     tokens = store._tokens if isinstance(store, Store) else Tokens(store) if isinstance(store, Tensor) else store
     if not isinstance(tokens, Tokens):
         raise TypeError(f"{name} is a {type(store).__name__}; it must be a Store or a torch.Tensor")
-    _expect_data(name, tokens.data, device)
+    if tokens.bits and not takes_sketch:
+        raise TypeError(f"{name} is a sketch, which only mass_select reads; pass the keys themselves")
+    _expect_data(name, tokens.data, tokens.bits, device)
     if tokens.scale is not None:
         expect_tensor(f"{name}.scale", tokens.scale, SCALE_DTYPES, None)
     return tokens

@@ -62,6 +62,17 @@ def _append(device, batch):
     return Call(run, scene.rows.ends)
 
 
+def _sketch(device, batch):
+    x = normal(37, 2, 96, dtype=BF16, device=device)
+    return Call(lambda: _parts(keysift.sketch(x)), x)
+
+
+def _mass_select(device, batch):
+    scene = _scene(device, 64, batch)
+    q, (store, _) = normal(len(scene.spans), 4, 64, dtype=BF16, device=device), scene.sketch(1, 64, 2)
+    return Call(lambda: keysift.mass_select(q, store, scene.rows, 50, return_scores=True), scene.rows.ends)
+
+
 def _indexing(operation):
     def build(device, batch):
         scene = _scene(device, 64, batch)
@@ -96,6 +107,7 @@ CALLS = {
     "topk": _topk,
     "merge_topk": _merge_topk,
     "quantize": _quantize,
+    "sketch": _sketch,
     "append": _append,
     "pool_keys": _indexing(lambda q, keys, rows, _: _parts(keysift.pool_keys(keys, rows, block_size=32))),
     "index_scores": _indexing(lambda q, keys, rows, options: (keysift.index_scores(q, keys, rows, **options),)),
@@ -106,6 +118,7 @@ CALLS = {
         lambda q, keys, rows, options: keysift.hisa_select(q, keys, rows, 50, **_BLOCKS, **options)
     ),
     "qsa_select": _qsa_select,
+    "mass_select": _mass_select,
     "sparse_attention": _attending("qwen-int8", sparse=True),
     "sparse_mla": _attending("mla-64-fp8", sparse=True),
     "paged_attention": _attending("llama", sparse=False),

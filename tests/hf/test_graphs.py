@@ -68,6 +68,7 @@ class Pair:
     [
         ("llama", {}),
         ("qwen2", {"k": K}),
+        ("qwen2", {"k": K, "selector": "sketch"}),
         ("mistral", {"k": K, "selector": "hisa", "block_size": 4, "block_topk": 7}),
         ("deepseek", {"kv_dtype": "fp8"}),
         ("gemma2", {"k": K}),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import keysift
-from keysift.selection.mass_sum import sum_probabilities
+from keysift.selection.mass.summing import sum_probabilities
 
 KV_HEADS, WIDTH = 2, 4500
 RANGES = [(0, WIDTH), (2040, 2060), (7, 0), (4097, 5)]  # starts and lengths

@@ -13,7 +13,7 @@ from tiny_models import prompts, tiny_model
 
 import keysift
 from keysift.hf import gqa, patch
-from keysift.selection.mass import Blocks
+from keysift.selection.mass.heaviest import Blocks
 
 pytestmark = pytest.mark.unpoisoned
 

@@ -11,7 +11,7 @@ from transformers import AttentionInterface, DynamicCache
 
 import keysift
 from keysift.hf import cache_bytes, decoder, patch, unpatch
-from keysift.selection import mass
+from keysift.selection.mass import heaviest
 
 HISA = {"selector": "hisa", "block_size": 4, "block_topk": 7}
 
@@ -25,7 +25,9 @@ def decode(model, ids, mask, steps):
     return torch.cat(logits, 1)
 
 
-def masked_attention(candidates, module, q, k, v, mask, scaling, sliding_window=None, softcap=None, s_aux=None, **_):
+def masked_attention(
+    candidates, rough, module, q, k, v, mask, scaling, sliding_window=None, softcap=None, s_aux=None, **_
+):
     """The definition of decoding with no indexer, at k = 16: the first 4 tokens, the last 8 and the best 4."""
 
     def softmax(logits):
@@ -33,13 +35,16 @@ def masked_attention(candidates, module, q, k, v, mask, scaling, sliding_window=
         sinks = sinks.view(k.shape[1], -1, 1, 1).expand(*logits.shape[:-1], 1)
         return torch.cat([logits, sinks], -1).softmax(-1)[..., :-1]
 
-    raw = scaling * q.unflatten(1, (k.shape[1], -1)) @ k[:, :, None].mT
-    logits = raw if softcap is None else softcap * (raw / softcap).tanh()
+    def logits_of(keys):
+        raw = scaling * q.unflatten(1, (k.shape[1], -1)) @ keys[:, :, None].mT
+        return raw if softcap is None else softcap * (raw / softcap).tanh()
+
+    logits, judged = logits_of(k), logits_of(rough(k))
     if q.shape[2] > 1:
         distance = torch.arange(q.shape[2])[:, None] - torch.arange(q.shape[2])
         seen = (distance >= 0) & (distance < (sliding_window or q.shape[2]))
     else:
-        scores = softmax(logits.masked_fill(~candidates(raw), -torch.inf)).sum(2, keepdim=True)
+        scores = softmax(judged.masked_fill(~candidates(judged), -torch.inf)).sum(2, keepdim=True)
         scores[..., :4] = scores[..., -8:] = torch.inf
         seen = the_best(scores)
     return (softmax(logits.masked_fill(~seen, -torch.inf)) @ v[:, :, None]).flatten(1, 2).transpose(1, 2), None
@@ -50,16 +55,22 @@ def the_best(scores):
 
 
 @pytest.mark.parametrize(
-    ("options", "candidates"), [({}, torch.isfinite), ({"selector": "hisa"}, the_best)], ids=["exact", "hisa"]
+    ("selector", "candidates", "rough"),
+    [
+        ("exact", torch.isfinite, torch.clone),
+        ("sketch", torch.isfinite, lambda keys: keysift.sketch(keys.detach()).dequantize()),
+        ("hisa", the_best, torch.clone),
+    ],
+    ids=["exact", "sketch", "hisa"],
 )
 @pytest.mark.parametrize("name", [*LLAMA_LIKE, "gemma2", "gpt_oss"])
-def test_with_no_indexer_each_kv_head_selects_by_its_keys(name, options, candidates):
-    AttentionInterface.register("masked", partial(masked_attention, candidates))
+def test_with_no_indexer_each_kv_head_selects_by_its_keys(name, selector, candidates, rough):
+    AttentionInterface.register("masked", partial(masked_attention, candidates, rough))
     oracle, (ids, mask) = tiny_model(name), prompts(66)
     oracle.config._attn_implementation = "masked"
     cache = oracle(ids[:, :-3]).past_key_values  # it keeps only each layer's window
     expected = torch.cat([oracle(token, past_key_values=cache).logits for token in ids[:, -3:].split(1, 1)], 1)
-    assert_close(decode(patch(tiny_model(name), k=K, **options), ids, mask, 3), expected)
+    assert_close(decode(patch(tiny_model(name), k=K, selector=selector), ids, mask, 3), expected)
 
 
 def test_dense_logits_past_k_warn_once():
@@ -106,9 +117,31 @@ def test_fp8_index_keys_are_scored_with_fp8_queries(options, monkeypatch):
 @pytest.mark.parametrize("options", [{}, HISA], ids=["exact", "hisa"])
 @pytest.mark.parametrize("name", ["glm", "qwen2", "gemma2", "gpt_oss"])
 def test_decoding_equals_sparse_prefill(name, options, monkeypatch):
-    monkeypatch.setattr(mass, "MOST_LOGITS", 4000)  # 14 rows at a time
+    monkeypatch.setattr(heaviest, "MOST_LOGITS", 4000)  # 14 rows at a time
     model, (ids, mask) = patch(tiny_model(name), k=K, sparse_prefill=True, **options), prompts(67, 38)
     assert_close(decode(model, ids, mask, 5), model(ids, attention_mask=mask).logits[:, -5:])
+
+
+def test_sketches_follow_padding_windows_crops_and_other_selectors():
+    # One layer, whose keys do not depend on the selector.
+    model, (ids, mask) = tiny_model("mistral", num_hidden_layers=1), prompts(70, 41)
+    expected = decode(patch(model, selector="sketch", k=K), ids, mask, 10)
+    cache = model(ids[:, :40], attention_mask=mask[:, :40]).past_key_values
+    model(ids[:, :9].flip(1), attention_mask=mask[:, :49], past_key_values=cache)
+    cache.crop(-9)
+    patch(model, k=K)(ids[:, 40:60], attention_mask=mask[:, :60], past_key_values=cache)
+    patch(model, selector="sketch", k=K, sparse_prefill=True)
+    assert_close(model(ids[:, 60:], attention_mask=mask, past_key_values=cache).logits, expected)
+
+
+def test_the_sketch_selector_needs_sketches_and_no_indexer():
+    model, (ids, _) = tiny_model("llama"), prompts(20)
+    cache = patch(model)(ids).past_key_values
+    assert "k=3072, selector='sketch'" in str(patch(model, selector="sketch"))
+    with pytest.raises(ValueError, match=r"filled with selector='exact'.*now has selector='sketch'"):
+        model(ids, past_key_values=cache)
+    with pytest.raises(ValueError, match="for models with no indexer"):
+        patch(tiny_model("deepseek"), selector="sketch")
 
 
 def test_speculative_decoding_with_sparse_prefill_equals_plain_decoding():

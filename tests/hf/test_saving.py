@@ -217,3 +217,11 @@ def test_a_cache_that_cannot_be_continued_is_not_saved(path):
     with pytest.raises(ValueError, match="has no tokens"):
         save_cache(cache, path)
     assert not path.exists()
+
+
+def test_sketches_are_kept_and_belong_to_their_selector(path):
+    model = patch(tiny_model("qwen2"), selector="sketch", k=K, kv_dtype="int8")
+    cache, ids, mask = started(model, 70, 45)
+    assert_continue_alike(model, [cache, *(copier(model, cache, path) for copier in COPIERS.values())], ids, mask)
+    with pytest.raises(ValueError, match='its selector is "sketch"'):
+        load_cache(patch(model, k=K, kv_dtype="int8"), path)

@@ -11,7 +11,7 @@ from keysift.arguments import MAX_LENGTH, expect_int
 from keysift.cache.file import FilePath, reading, write
 from keysift.cache.snapshot import FORMAT, Snapshot, pack, unpack
 from keysift.cache.tables import EMPTY, MAX_PAGE_SIZE, MAX_PAGES, Batch, Held, StaticRows, new_rows
-from keysift.quant.api import quantize
+from keysift.quant.api import quantize, sketch
 from keysift.rows import Rows
 from keysift.store import Store
 
@@ -63,19 +63,23 @@ class PagedCache:
         name: Hashable,
         heads: int,
         dim: int,
-        dtype: torch.dtype,
+        dtype: torch.dtype | None = None,
         *,
         group: int | None = None,
+        bits: int | None = None,
         block_size: int = 1,
         device: torch.device | str | None = None,
     ) -> Store:
         """Allocates the store that `cache[name]` then gives, with `dtype` and `group` as in `quantize`.
 
         Args:
+            bits: in place of `dtype`, for a store in the format of `sketch`.
             block_size: one entry stands for this many tokens, as in `pool_keys` and `qsa_select`.
         """
         if name in self._stores:
             raise ValueError(f"name is {name!r}; the cache already has a store of that name")
+        if (dtype is None) == (bits is None) or (bits is not None and group is not None):
+            raise TypeError("add_store takes either a dtype, with or without group, or the bits of a sketch")
         expect_int("heads", heads, 1, MAX_VECTOR)
         expect_int("dim", dim, 1, MAX_VECTOR)
         expect_int("block_size", block_size, 1, MAX_PAGE_SIZE)
@@ -85,7 +89,8 @@ class PagedCache:
             )
         shape = (0, max(self.page_size // block_size, 1), heads, dim)
         nothing = torch.empty(shape, dtype=torch.float32, device=self.device if device is None else device)
-        self._stores[name] = _enlarged(quantize(nothing, dtype, group=group), self.num_pages)
+        empty = quantize(nothing, dtype, group=group) if bits is None else sketch(nothing, bits=bits)  # type: ignore[arg-type]
+        self._stores[name] = _enlarged(empty, self.num_pages)
         return self._stores[name]
 
     def __getitem__(self, name: Hashable) -> Store:
@@ -107,7 +112,8 @@ class PagedCache:
         except BaseException:
             for name, old in reversed(moved):  # in this order, each has the room that it had to move
                 pairs = zip(old, _tensors(self._stores[name]), strict=True)
-                self._stores[name] = Store(*[_restored(was(), now, self.num_pages) for was, now in pairs])
+                bits = self._stores[name].bits
+                self._stores[name] = Store(*[_restored(was(), now, self.num_pages) for was, now in pairs], bits=bits)
             raise
         self._owners, self._free = owners, free
 
@@ -362,7 +368,7 @@ def _resized(old: torch.Tensor, num_pages: int) -> torch.Tensor:
 
 
 def _enlarged(store: Store, num_pages: int) -> Store:
-    return Store(*[_resized(tensor, num_pages) for tensor in _tensors(store)])
+    return Store(*[_resized(tensor, num_pages) for tensor in _tensors(store)], bits=store.bits)
 
 
 def _restored(original: torch.Tensor | None, enlarged: torch.Tensor, num_pages: int) -> torch.Tensor:

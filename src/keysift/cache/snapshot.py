@@ -12,6 +12,7 @@ from keysift.cache.tables import MAX_PAGE_SIZE, MAX_PAGES, Held
 from keysift.store import Store
 
 FORMAT = FileFormat("keysift-paged-cache", "1", "PagedCache.save")
+_SKETCH_FORMAT = {"format": "keysift-sketch", "version": "1"}  # stands for the rotation, the levels and their packing
 
 
 class Snapshot(NamedTuple):
@@ -37,6 +38,17 @@ def _name(name: Any) -> Hashable:
     return tuple(map(_name, name)) if isinstance(name, list) else name
 
 
+def _entry(name: Hashable, store: Store) -> dict[str, Any]:
+    entry = {"name": name, "device": str(store.data.device)}
+    return entry | _SKETCH_FORMAT | {"bits": store.bits} if store.bits else entry
+
+
+def _bits(entry: dict[str, Any]) -> int | None:
+    if "bits" in entry and (found := {key: entry[key] for key in _SKETCH_FORMAT}) != _SKETCH_FORMAT:
+        raise ValueError(f"a store has {found}, and this keysift reads {_SKETCH_FORMAT}")
+    return entry.get("bits")
+
+
 def pack(cache: Snapshot, prefix: str = "") -> tuple[dict[str, Any], dict[str, Part]]:
     """The contents and the tensors to write. `prefix` keeps several caches in one file apart."""
     used, tables = np.unique(cache.held_pages(), return_inverse=True)
@@ -56,7 +68,7 @@ def pack(cache: Snapshot, prefix: str = "") -> tuple[dict[str, Any], dict[str, P
         "page_size": cache.page_size,
         "device": str(cache.device),
         "next_id": cache.next_id,
-        "stores": [{"name": name, "device": str(store.data.device)} for name, store in cache.stores.items()],
+        "stores": [_entry(name, store) for name, store in cache.stores.items()],
     }
     return contents, parts
 
@@ -83,14 +95,16 @@ def _sequences(listed: np.ndarray, pages: np.ndarray, page_size: int, next_id: i
 
 
 @torch.inference_mode(False)  # so that a store can be written both inside and outside that mode
-def _store(file: Reader, prefix: str, num_pages: int, pages: np.ndarray, device: torch.device) -> Store:
+def _store(
+    file: Reader, prefix: str, num_pages: int, pages: np.ndarray, device: torch.device, bits: int | None
+) -> Store:
     names = [prefix + "data", prefix + "scale"][: 1 + (prefix + "scale" in file)]
     tensors = [
         torch.zeros((num_pages, *shape[1:]), dtype=dtype, device=device) for shape, dtype in map(file.layout, names)
     ]
     for name, tensor in zip(names, tensors, strict=True):
         file.read_into(name, Part(tensor, pages))
-    return Store(*tensors)
+    return Store(*tensors, bits=bits)
 
 
 def _saved_device(file: Reader, name: str) -> torch.device:
@@ -136,7 +150,7 @@ def unpack(
     places = {name: (store_devices or {}).get(name) or place(saved) for name, saved in places.items()}
     with file.parsing():
         stores = {
-            name: _store(file, f"{prefix}stores.{number}.", num_pages, used, where)
+            name: _store(file, f"{prefix}stores.{number}.", num_pages, used, where, _bits(contents["stores"][number]))
             for number, (name, where) in enumerate(places.items())
         }
     return Snapshot(num_pages, page_size, home, next_id, sequences, stores)

@@ -165,10 +165,13 @@ def generate(
     model: Annotated[str, typer.Option(help="A model's name on the Hugging Face hub, or its folder.")],
     file: Annotated[Path, typer.Option(help="The document, as UTF-8 text.")],
     prompts: Annotated[list[str], typer.Option("--prompt", help="What to ask about it. Several share one prefill.")],
-    selector: Annotated[Literal["exact", "hisa"], typer.Option(help="hisa is hierarchical and approximate.")] = "exact",
+    selector: Annotated[
+        Literal["exact", "sketch", "hisa"],
+        typer.Option(help="sketch is for models with no indexer. hisa is hierarchical."),
+    ] = "exact",
     k: Annotated[
         int | None,
-        typer.Option("-k", "--k", min=1, help="Tokens to attend to. By default the indexer's number, or else 2048."),
+        typer.Option("-k", "--k", min=1, help="Tokens to attend to. By default as in keysift.hf.patch."),
     ] = None,
     kv_dtype: Annotated[
         Literal["int8", "fp8", "float16", "bfloat16"] | None,

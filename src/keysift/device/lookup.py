@@ -53,11 +53,10 @@ def locate(
 def read(store: Tokens[Tensor], address: Address, present: Tensor) -> Tensor:
     """Dequantised float32 entries, with zeros where not `present`. `address` may go on to index heads."""
     if not store.data.shape[0]:
-        return torch.zeros(
-            *present.shape, *store.data.shape[len(address) :], dtype=torch.float32, device=present.device
-        )
+        shape = (*present.shape, *store.data.shape[len(address) : -1], store.dim)
+        return torch.zeros(shape, dtype=torch.float32, device=present.device)
     address = tuple(axis * present for axis in address)
-    values = dequantize(store.data[address], None if store.scale is None else store.scale[address])
+    values = dequantize(store.data[address], None if store.scale is None else store.scale[address], store.bits)
     values[~present] = 0
     return values
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from keysift.buffer import Buffer, Late
+from keysift.buffer import VECTOR_BYTES, Buffer, Late
 from keysift.rows import BoundRows
 from keysift.runtime.nvrtc import Config
 from keysift.runtime.program import Struct, require
@@ -11,20 +11,20 @@ from keysift.store import Tokens
 _INT_LIMIT = 1 << 31
 
 
-def require_aligned(name: str, x: Buffer | None) -> None:
-    require(x is None or x.is_aligned(), f"the vectors of {name} do not all start at multiples of 16 bytes")
+def require_aligned(name: str, x: Buffer | None, size: int = VECTOR_BYTES) -> None:
+    require(x is None or x.is_aligned(size), f"the vectors of {name} do not all start at multiples of {size} bytes")
 
 
-def require_addressable(rows: BoundRows, name: str, store: Tokens) -> None:
+def require_addressable(rows: BoundRows, name: str, store: Tokens, alignment: int = VECTOR_BYTES) -> None:
     """rows.cuh reads first entries in place of absent ones, and has 32-bit strides."""
     table = rows.page_table
     require(rows.sequence_count and (table is None or table.shape[1]), "rows has an empty page_table or offsets")
     stride = 0 if table is None or isinstance(table.stride(0), Late) else table.stride(0)
     require(max(rows.sequence_count, stride) < _INT_LIMIT, "rows has a page_table or offsets of 2^31 entries or more")
-    strides = [max(x.strides[:-2]) * x.dtype.itemsize for x in store if x is not None]
+    strides = [max(x.strides[:-2]) * x.dtype.itemsize for x in store[:2] if x is not None]
     require(store.data.shape[0], f"{name} is empty")
     require(max(store.data.shape[0], *strides) < _INT_LIMIT, f"{name} has a size or a stride of 2^31 or more")
-    require_aligned(name, store.data)
+    require_aligned(name, store.data, alignment)
 
 
 def element_bytes(x: Buffer | None) -> int:

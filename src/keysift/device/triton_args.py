@@ -68,6 +68,7 @@ class StoreArg(NamedTuple):
     WIDTH: Any  # DIM, padded for tensor cores
     GROUPS: Any
     ALIGNMENT: Any  # of every vector, in elements
+    BITS: Any
 
 
 def has_fp8(device: torch.device) -> bool:
@@ -101,6 +102,7 @@ def store_arg(store: Tokens, *, written: bool = False) -> StoreArg:
         tl.constexpr(padded_width(store)),
         tl.constexpr(store.format.groups),
         tl.constexpr(16 // data.dtype.itemsize if data.is_aligned() else 1),
+        tl.constexpr(store.bits),
     )
 
 

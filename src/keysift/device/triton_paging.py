@@ -92,12 +92,27 @@ def load_values(
 
 
 @triton.jit
+def _load_levels(store: tl.tuple, page: tl.tensor, slot: tl.tensor, head: tl.tensor, present: tl.tensor) -> tl.tensor:
+    """`load_codes` for a sketch, whose padding is finite but not zero."""
+    IN_BYTE: tl.constexpr = 8 // store.BITS
+    TOP: tl.constexpr = 3 if store.BITS == 2 else 15
+    byte = tl.arange(0, store.WIDTH // IN_BYTE)[None, :]
+    inside = present[:, None] if store.WIDTH == store.DIM else present[:, None] & (byte < store.DIM // IN_BYTE)
+    packed = tl.load(data_pointers(store, page, slot, head) + byte, inside, 0).to(tl.int32)
+    codes = packed[:, :, None] >> tl.arange(0, IN_BYTE)[None, None, :] * store.BITS & TOP
+    return tl.reshape(codes, codes.shape[0], store.WIDTH).to(tl.float32) - TOP / 2
+
+
+@triton.jit
 def load_operand(
     store: tl.tuple, page: tl.tensor, slot: tl.tensor, head: tl.tensor, present: tl.tensor, dtype: tl.constexpr
 ) -> tl.tuple:
     """Keys for a product, and the factor that each key's results still need. One scale per key is left to that."""
     if store.GROUPS == 1:
         factor = tl.load(scale_pointers(store, page, slot, head), present, 0.0).to(tl.float32)
-        return widen(load_codes(store, page, slot, head, present), dtype), factor
+        if store.BITS:
+            return _load_levels(store, page, slot, head, present).to(dtype), factor
+        else:
+            return widen(load_codes(store, page, slot, head, present), dtype), factor
     else:
         return load_values(store, page, slot, head, present, dtype), tl.full(page.shape, 1.0, tl.float32)

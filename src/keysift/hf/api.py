@@ -38,9 +38,11 @@ def patch(
     approximation. Patching again replaces the options. Weights are never changed.
 
     Args:
-        selector: `"exact"` or `"hisa"`, the hierarchical selection. `qwen4_exp` takes only the first.
+        selector: `"exact"`; `"sketch"`, by a 2-bit copy of the keys, for a model with no indexer; or `"hisa"`, the
+            hierarchical selection. `qwen4_exp` takes only the first.
         kv_dtype: the cache's dtype or its name, such as `torch.int8` or `"fp8"`; by default the model's.
-        k: the tokens that a query attends to; by default the indexer's own number, or else 2048.
+        k: the tokens that a query attends to; by default the indexer's own number, or else 2048, or 3072
+            with sketches.
         block_size, block_topk: as in `hisa_select`. By default the kept blocks hold `4 * k` tokens in blocks of 128
             or, with no indexer, `2 * k` for each query head in blocks of 16.
         sparse_prefill: without an indexer, select in calls of several tokens too, as decoding one by one would.

@@ -6,7 +6,7 @@ from torch import Tensor
 import keysift
 from keysift import KVCache, Rows, Store
 from keysift.hf.options import Options
-from keysift.selection.mass_sum import probabilities
+from keysift.selection.mass.summing import probabilities
 
 # PyTorch's fused attention prefills in half of `paged_attention`'s time. It gets this many rows at a time.
 FUSED_ROWS = 256

@@ -2,15 +2,32 @@
 
 from torch import Tensor
 
-from keysift import KVCache
+import keysift
+from keysift import KVCache, Store
 from keysift.hf import cpu
 from keysift.hf.step import Context
-from keysift.selection.mass import Blocks, heaviest
+from keysift.selection.mass.heaviest import Blocks, heaviest
 
 
 def _decodes_by_pages(q: Tensor, context: Context) -> bool:
-    is_exact = context.options.block_topk is None or not context.selects
+    is_exact = context.options.selector == "exact" or not context.selects
     return q.is_cpu and context.rows.max_query_length == 1 and is_exact
+
+
+def _select(
+    context: Context, layer: int, q: Tensor, keys: Store, scale: float, softcap: float | None, sink: Tensor | None
+) -> Tensor:
+    rows, options = context.rows, context.options
+    first, last = options.keep_first, options.keep_last
+    if options.selector == "sketch":
+        sketches = context.pages[layer, "sketch"]
+        return keysift.mass_select(
+            q, sketches, rows, options.k, scale=scale, softcap=softcap, sink=sink, keep_first=first, keep_last=last
+        )
+    cut, blocks = context.cut(q.shape[1], keys.data.shape[2]), None
+    if options.block_topk is not None:
+        blocks = Blocks(context.pages[layer, "pooled"], options.block_size, options.block_topk)
+    return heaviest(q, keys, rows, options.k, scale, (first, last), blocks, softcap=softcap, sink=sink, cut=cut)
 
 
 def attend(
@@ -29,10 +46,7 @@ def attend(
     if _decodes_by_pages(q, context):
         return cpu.decode(q, kv, rows, options if context.selects else None, scale, softcap, sink)
     if context.selects:
-        keep, cut, blocks = (options.keep_first, options.keep_last), context.cut(q.shape[1], k.shape[1]), None
-        if options.block_topk is not None:
-            blocks = Blocks(context.pages[layer, "pooled"], options.block_size, options.block_topk)
-        indices = heaviest(q, kv.k, rows, options.k, scale, keep, blocks, softcap=softcap, sink=sink, cut=cut)
+        indices = _select(context, layer, q, kv.k, scale, softcap, sink)
     elif q.is_cpu and (rows.max_query_length or 0) >= cpu.FUSED_ROWS and softcap is None and sink is None:
         return cpu.prefill(q, kv, rows, scale)
     return context.attend(q, kv, indices, scale=scale, softcap=softcap, sink=sink)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from keysift import Rows
+from keysift import Rows, explain
 from keysift.hf import capture, versions
 from keysift.hf.cache_layers import recurrent_layers
 from keysift.hf.history import History
@@ -40,6 +40,12 @@ def _copied(x: Any) -> Any:
 
 def _failure(error: Exception) -> str:
     return "its capture failed: " + str(error).strip().partition("\n")[0]
+
+
+def _fallback(calls: list[Any]) -> str | None:
+    """In place of a kernel, plain PyTorch waits for the GPU."""
+    slow = (call for call in calls if call.backend == "torch" and call.reason)
+    return next((f"{call.name} runs in plain PyTorch: {call.reason}" for call in slow), None)
 
 
 class _Key(NamedTuple):
@@ -196,7 +202,7 @@ class Graphs:
 
         before = state()
         try:
-            with HostWatch() as watch:
+            with HostWatch() as watch, explain() as calls:
                 output = step()
         except (TypeError, ValueError, NotImplementedError) as error:  # it may not take its length as a tensor
             if history.is_half_written:
@@ -205,7 +211,7 @@ class Graphs:
         if watch.found and not history.is_half_written:  # it may have made up the mask that it was not given
             return self._give_up(key, history, watch.found)
         changed = "its layers keep a state that they do not update in place" if state() != before else None
-        self._obstacles[key] = watch.found or changed
+        self._obstacles[key] = watch.found or changed or (_fallback(calls) if output[0].is_cuda else None)
         return type(output)(**{name: _copied(x) for name, x in output.items()})
 
     def _give_up(self, key: _Key, history: History, obstacle: str) -> None:
@@ -223,4 +229,4 @@ class Graphs:
 def _settings(decoder: Any, history: History, device: torch.device) -> tuple[Any, ...]:
     autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
     modes = (autocast, torch.is_inference_mode_enabled(), decoder.training)
-    return *modes, *versions.settings(decoder.config), *history.pages, history.pooled_size, history.keeps_past
+    return *modes, *versions.settings(decoder.config), *history.pages, history.options, history.keeps_past

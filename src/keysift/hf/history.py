@@ -45,9 +45,10 @@ class History:
     def expect_continuation(self, real: np.ndarray, options: Options) -> None:
         if self.is_half_written:
             raise ValueError("the cache was left half written by a call that failed; start a new cache")
-        # The exact selector can continue any cache, and keeps its pooled keys current.
+        # The exact selector can continue any cache, and keeps its pooled keys and sketches current.
+        lacks_sketches = options.sketches and not self.options.sketches
         lacks_pooled_keys = options.block_topk is not None and options.block_size != self.pooled_size
-        if lacks_pooled_keys or options.kv_dtype != self.options.kv_dtype:
+        if lacks_sketches or lacks_pooled_keys or options.kv_dtype != self.options.kv_dtype:
             raise ValueError(f"the cache was filled with {self.options.layout}, but the model now has {options.layout}")
         if self.columns and len(real) != len(self.real):
             raise ValueError(f"the input has {len(real)} sequences; it must have {len(self.real)}, as the cache does")

@@ -34,12 +34,17 @@ class Options(NamedTuple):
     sparse_prefill: bool
     cuda_graphs: bool = True
     free_windows: bool = True
+    sketches: bool = False
+
+    @property
+    def selector(self) -> str:
+        return "hisa" if self.block_topk is not None else "sketch" if self.sketches else "exact"
 
     @property
     def layout(self) -> str:
         """What a cache's contents depend on."""
-        selector = "selector='exact'" if self.block_topk is None else f"selector='hisa', block_size={self.block_size}"
-        return f"{selector}, kv_dtype={self.kv_dtype}"
+        blocks = "" if self.block_topk is None else f", block_size={self.block_size}"
+        return f"selector={self.selector!r}{blocks}, kv_dtype={self.kv_dtype}"
 
     def __str__(self) -> str:
         blocks = "" if self.block_topk is None else f", block_topk={self.block_topk}"
@@ -83,12 +88,15 @@ def make_options(
     sparse_prefill: bool,
     cuda_graphs: bool,
 ) -> Options:
-    if selector not in ("exact", "hisa"):
-        raise ValueError(f"selector is {selector!r}; it must be 'exact' or 'hisa'")
-    if selector == "exact" and (block_size is not None or block_topk is not None):
+    if selector not in ("exact", "sketch", "hisa"):
+        raise ValueError(f"selector is {selector!r}; it must be 'exact', 'sketch' or 'hisa'")
+    if selector == "sketch" and indexer is not None:
+        raise ValueError("selector is 'sketch', which is for models with no indexer; this one selects with its own")
+    if selector != "hisa" and (block_size is not None or block_topk is not None):
         raise ValueError("block_size or block_topk is given; they are only for selector='hisa'")
     if k is None:
-        k = 2048 if indexer is None else indexer.k
+        # Half as many tokens again make up for a sketch's errors.
+        k = indexer.k if indexer is not None else 3072 if selector == "sketch" else 2048
     expect_int("k", k, 1, MAX_K)
     if indexer is None:
         # Untrained selection misses the attention sinks and the recent past unless it is told to keep them.
@@ -99,5 +107,5 @@ def make_options(
             raise ValueError("selector is 'hisa'; this model's indexer already selects blocks, so it must be 'exact'")
         if k % options.block_size:
             raise ValueError(f"k is {k}; it must be a multiple of the indexer's block size, {options.block_size}")
-    options = options._replace(cuda_graphs=bool(cuda_graphs))
-    return options if selector == "exact" else _with_blocks(options, indexer, block_size, block_topk)
+    options = options._replace(cuda_graphs=bool(cuda_graphs), sketches=selector == "sketch")
+    return options if selector != "hisa" else _with_blocks(options, indexer, block_size, block_topk)

@@ -122,7 +122,7 @@ def _describe(cache: Any) -> dict[str, Any]:
         "weights": {name: sample.tolist() for name, sample in samples.items()},
         "options": {
             "kv_dtype": listed([history.options.kv_dtype]),
-            "selector": "exact" if history.pooled_size is None else "hisa",
+            "selector": history.options.selector,
             "block_size": history.pooled_size,
         },
         "shapes": {name: x.shape[1:] for name, x in tensors.items()},  # their dtypes depend on autocast

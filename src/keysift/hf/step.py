@@ -11,7 +11,9 @@ import keysift
 from keysift import KVCache, Rows, Store
 from keysift.hf.history import History
 from keysift.hf.options import Options
-from keysift.selection.mass import Piece, cut_rows
+from keysift.selection.mass.heaviest import Piece, cut_rows
+
+_SKETCH_BITS = 2
 
 
 class Context:
@@ -28,15 +30,17 @@ class Context:
     def store(
         self, name: tuple[int, str], x: Tensor, *, quantized: bool = True, group: int | None = None, block_size: int = 1
     ) -> Store:
-        """The store for vectors like `x`. It is made on first use, when the layer's device and dtype are certain."""
+        """The store for vectors like `x`."""
+        dtype = self.options.kv_dtype if quantized and self.options.kv_dtype else x.dtype
+        group = group if group and x.shape[2] % group == 0 else None
+        return self._find(name, x, dtype=dtype, group=group, block_size=block_size)
+
+    def _find(self, name: tuple[int, str], x: Tensor, **form: Any) -> Store:
+        """A store is made on first use, when the layer's device and dtype are certain."""
         if name not in self.pages:
             if self._history.real.any():
                 raise ValueError(f"the cache has nothing for layer {name[0]}; it was filled by another model")
-            dtype = self.options.kv_dtype if quantized and self.options.kv_dtype else x.dtype
-            group = group if group and x.shape[2] % group == 0 else None
-            self.pages.add_store(
-                name, x.shape[1], x.shape[2], dtype, group=group, block_size=block_size, device=x.device
-            )
+            self.pages.add_store(name, x.shape[1], x.shape[2], device=x.device, **form)
         store = self.used[name] = self.pages[name]
         return store
 
@@ -46,8 +50,10 @@ class Context:
         return store
 
     def append_keys(self, name: tuple[int, str], x: Tensor) -> Store:
-        """`append` for the keys that a layer selects by. It pools them too, if the cache keeps pooled keys."""
+        """`append` for the keys that a layer selects by. It pools or sketches them too, if the cache keeps those."""
         keys = self.append(name, x)
+        if self._history.options.sketches:
+            keysift.append(self._find((name[0], "sketch"), x, bits=_SKETCH_BITS), x, self.rows)
         if (size := self._history.pooled_size) is not None:
             pooled = self.store((name[0], "pooled"), x, block_size=size)
             keysift.pool_keys(keys, self.rows, block_size=size, out=pooled)

@@ -1,4 +1,4 @@
-"""`quantize`, `append` and `pool_keys`."""
+"""`quantize`, `sketch`, `append` and `pool_keys`."""
 
 import torch
 from torch import Tensor
@@ -7,11 +7,12 @@ from keysift.arguments import FLOATS, expect_int, expect_tensor, expect_writable
 from keysift.buffer import Buffer
 from keysift.formats import Format
 from keysift.quant.job import Appending, Pooling
-from keysift.quant.kernels import APPEND
+from keysift.quant.kernels import APPEND, APPEND_SKETCH
 from keysift.quant.pooling import expect_pooled, new_pooled, pool, shares_scale
 from keysift.rows import Rows, bind
 from keysift.runtime.operation import Checked, Operation
 from keysift.runtime.program import Program
+from keysift.runtime.signature import AnyTokens
 from keysift.store import Store, Tokens, expect_token_shape, tokens_of
 
 MAX_DIM = 16384
@@ -34,33 +35,60 @@ def _check_quantize(x: Buffer, dtype: torch.dtype, group: int | None, pow2_scale
     expect_tensor("x", x, FLOATS, None)
     expect_token_shape("x", x)
     expect_int("the dim of x", x.shape[-1], 1, MAX_DIM)
-    form, axes = Format.choose(dtype, x.shape[-1], group), x.ndim - 2
-    data = Buffer.new(x.shape, dtype, x.device)
+    return _filling_new_store(x, Format.choose(dtype, x.shape[-1], group), pow2_scale)
+
+
+def _filling_new_store(x: Buffer, form: Format, pow2_scale: bool) -> Checked[Appending]:
+    data = Buffer.new((*x.shape[:-1], form.vector_bytes // form.dtype.itemsize), form.dtype, x.device)
     scale = Buffer.new((*x.shape[:-1], form.groups), form.scale_dtype, x.device) if form.scale_dtype else None
-    return Checked(
-        Appending(x, Tokens(data.flatten(axes), scale and scale.flatten(axes)), None, pow2_scale), (data, scale)
-    )
+    packed = Tokens(data.flatten(x.ndim - 2), scale and scale.flatten(x.ndim - 2), form.bits)
+    return Checked(Appending(x, packed, None, pow2_scale), (data, scale))
 
 
 def _prepare_append(program: Program, job: Appending) -> None:
     if job.x.numel() and job.store.data.numel():
         rows = job.rows and job.rows.map(program.dense)
-        program.run(APPEND, job._replace(x=program.flat(job.x, job.x.ndim - 2), rows=rows))
+        kernels = APPEND_SKETCH if job.store.bits else APPEND
+        program.run(kernels, job._replace(x=program.flat(job.x, job.x.ndim - 2), rows=rows))
 
 
 _QUANTIZE = Operation("quantize", _check_quantize, _prepare_append, results=2)
+
+
+def sketch(keys: Tensor, *, bits: int = 2) -> Store:
+    """A new store with a rough copy of `keys`, for `mass_select`. They are shaped as in `quantize`.
+
+    Each key is rotated, and rounded to levels that lie evenly about 0, a fixed multiple of its RMS apart.
+
+    Args:
+        bits: 2 or 4, for each value. A key also has a float16 scale.
+    """
+    data, scale = _SKETCH(keys, bits)
+    return Store(data, scale, bits=bits)
+
+
+def _check_sketch(keys: Buffer, bits: int) -> Checked[Appending]:
+    expect_tensor("keys", keys, FLOATS, None)
+    expect_token_shape("keys", keys)
+    return _filling_new_store(keys, Format.of_sketch(keys.shape[-1], bits), False)
+
+
+_SKETCH = Operation("sketch", _check_sketch, _prepare_append, results=2)
 
 
 def append(store: Store | Tensor, x: Tensor, rows: Rows, *, pow2_scale: bool = False) -> None:
     """Quantises `x[t]`, of `[T, heads, dim]`, into position `ends[t] - 1` of row `t`'s sequence.
 
     Nothing is written for a row that is empty, ends past `max_length` or falls on an absent page. No two rows may
-    write the same slot. Scales are as in `quantize`; an expanded one is used as it is, and the codes saturate.
+    write the same slot. Scales are as in `quantize`; an expanded one is used as it is, and the codes saturate. A
+    sketch takes the keys themselves.
     """
     _APPEND(store, x, rows, bool(pow2_scale))
 
 
-def _check_append(store: Tokens, x: Buffer, rows: Rows, pow2_scale: bool) -> Checked[Appending]:
+def _check_append(store: AnyTokens, x: Buffer, rows: Rows, pow2_scale: bool) -> Checked[Appending]:
+    if store.bits and pow2_scale:
+        raise ValueError("pow2_scale is True; a sketch's scales cannot be rounded")
     expect_writable("store", store.data)
     expect_int("the dim of store", store.dim, 1, MAX_DIM)
     bound = bind(rows, "store", store)
@@ -109,11 +137,11 @@ def _check_pool_keys(
         expect_pooled("out", out, keys, block_size)
         expect_writable("out", out.data)
     pooled = out or new_pooled(keys, block_size)
-    return Checked(Pooling(keys, bound, block_size, out is not None, pow2_scale, pooled), pooled, bound.limit)
+    return Checked(Pooling(keys, bound, block_size, out is not None, pow2_scale, pooled), pooled[:2], bound.limit)
 
 
 def _prepare_pool_keys(program: Program, job: Pooling) -> None:
-    for x in job.out:
+    for x in job.out[:2]:
         if x and x.base is None:
             program.call(Tensor.zero_, x)
     pool(program, job)

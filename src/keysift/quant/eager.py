@@ -5,6 +5,7 @@ from torch import Tensor
 
 from keysift.device.lookup import PIECE, Address, locate, read, visible_ranges
 from keysift.formats import Format
+from keysift.quant import sketching
 from keysift.quant.job import Appending, Pooling
 from keysift.rows import BoundRows
 from keysift.sizes import pieces
@@ -23,6 +24,8 @@ def _fit_scale(absmax: Tensor, form: Format, pow2_scale: bool) -> Tensor:
 
 
 def _write(store: Tokens[Tensor], address: Address, values: Tensor, pow2_scale: bool) -> None:
+    if store.bits:
+        return sketching.write(store, address, values)
     values = values.float()
     if store.scale is not None:
         grouped = values.unflatten(-1, (store.format.groups, -1))

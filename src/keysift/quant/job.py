@@ -1,4 +1,4 @@
-"""The two tasks that write to a store."""
+"""The tasks that write to a store, and the one that readies queries for a sketch."""
 
 from typing import Generic, NamedTuple
 
@@ -21,3 +21,8 @@ class Pooling(NamedTuple, Generic[Array]):
     update: bool  # write only the blocks that end at some row's last position
     pow2_scale: bool
     out: Tokens[Array]
+
+
+class Rotating(NamedTuple, Generic[Array]):
+    x: Array  # [T, heads, dim]
+    out: Array  # [T, G, heads / G, dim] with any strides, written

@@ -92,6 +92,26 @@ def _last_position(rows: tl.tuple, row: tl.tensor) -> tl.tuple:
     return sequence, end - 1, (end > 0) & (end == tl.load(rows.ends + row, end > 0, 0))
 
 
+@triton.jit
+def destinations(
+    store: tl.tuple,
+    rows: tl.tuple,
+    count: tl.tensor,
+    IN_ORDER: tl.constexpr,
+    HEADS: tl.constexpr,
+    VECTORS: tl.constexpr,
+) -> tl.tuple:
+    """The row and head of each of this program's vectors, its page and slot, and whether it is written."""
+    vector = tl.program_id(0).to(tl.int64) * VECTORS + tl.arange(0, VECTORS)
+    row, head = vector // HEADS, vector % HEADS
+    if IN_ORDER:
+        page, slot, present = row, tl.zeros_like(row), row < count
+    else:
+        sequence, position, writes = _last_position(rows, row)
+        page, slot, present = locate(rows, store, sequence, position, writes, 1)
+    return row, head, page, slot, present
+
+
 @triton.jit(do_not_specialize=["count"])
 def _append(
     x: tl.tensor,
@@ -105,13 +125,7 @@ def _append(
     HEADS: tl.constexpr,
     VECTORS: tl.constexpr,
 ) -> None:
-    vector = tl.program_id(0).to(tl.int64) * VECTORS + tl.arange(0, VECTORS)
-    row, head = vector // HEADS, vector % HEADS
-    if IN_ORDER:
-        page, slot, present = row, tl.zeros_like(row), row < count
-    else:
-        sequence, position, writes = _last_position(rows, row)
-        page, slot, present = locate(rows, store, sequence, position, writes, 1)
+    row, head, page, slot, present = destinations(store, rows, count, IN_ORDER, HEADS, VECTORS)
     column, inside = _columns(store, form)
     values = tl.load(x + (row * row_stride + head * head_stride)[:, None] + column, present[:, None] & inside, 0.0)
     _write(store, form, page, slot, head, present, values.to(tl.float32))

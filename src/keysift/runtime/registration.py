@@ -8,10 +8,12 @@ from torch import Tensor
 
 from keysift.buffer import Buffer
 from keysift.rows import Rows, rows_fields, rows_of_fields
-from keysift.runtime.signature import Table
+from keysift.runtime.signature import AnyTokens, Table
 from keysift.store import KVTokens, Store, Tokens, kv_stores, tokens_of
 
 _library = torch.library.Library("keysift", "DEF")
+_SKETCH_DTYPES = {bits: getattr(torch, f"uint{bits}") for bits in (2, 4)}  # they only name the bits of a sketch
+_SKETCH_BITS = {dtype: bits for bits, dtype in _SKETCH_DTYPES.items()}
 
 
 def _flatten_store(name: str, store: Any) -> tuple[Any, ...]:
@@ -20,12 +22,15 @@ def _flatten_store(name: str, store: Any) -> tuple[Any, ...]:
         return None, None, None, None, None
     tokens = store._tokens if isinstance(store, Store) else tokens_of(name, store)
     scale, fixed = (None, tokens.scale) if tokens.has_fixed_scale else (tokens.scale, None)
+    dtypes = _SKETCH_DTYPES.get(tokens.bits, tokens.data.dtype), None if scale is None else scale.dtype
     if not isinstance(store, Store) or store._bytes is None:
-        return tokens.data, scale, fixed, None, None
-    return store._bytes.data, store._bytes.scale, fixed, tokens.data.dtype, None if scale is None else scale.dtype
+        return tokens.data, scale, fixed, *(dtypes if tokens.bits else (None, None))
+    return store._bytes.data, store._bytes.scale, fixed, *dtypes
 
 
 def _unflatten_store(data: Any, scale: Any, fixed: Any, dtype: Any, scale_dtype: Any) -> Tokens[Tensor] | None:
+    if dtype in _SKETCH_BITS:
+        return Tokens(data, scale.view(scale_dtype), _SKETCH_BITS[dtype])
     if dtype is not None:
         data, scale = data.view(dtype), None if scale is None else scale.view(scale_dtype)
     return None if data is None else Tokens(data, fixed if scale is None else scale)
@@ -56,6 +61,7 @@ _FLAT: dict[object, _Flat] = {
     Table: _Flat(["Tensor? {}"]),
     Rows: _Flat([*_ROWS, "SymInt? {}_max_length", "SymInt? {}_max_query_length"], rows_fields, rows_of_fields),
     Tokens: _Flat(_STORE, _flatten_store, _unflatten_store),
+    AnyTokens: _Flat(_STORE, _flatten_store, _unflatten_store),
     KVTokens: _Flat(
         [x.format(f"{{}}_{part}") for part in KVTokens._fields for x in _STORE], _flatten_kv, _unflatten_kv
     ),

@@ -24,6 +24,7 @@ Slots = Iterator[int] | None  # None while tracing, when sizes are symbolic and 
 
 # A matrix whose width and row stride may change from call to call, with no new check.
 Table = Annotated[Buffer, "table"]
+AnyTokens = Annotated[Tokens, "or a sketch"]
 
 
 def _describe_tensor(x: Tensor, values: Values) -> object:
@@ -114,18 +115,18 @@ def _token(facts: object) -> object:
 def _describe_store(store: Any, values: Values) -> object:
     """A `Store` outlives many calls, so it remembers its facts for as long as its tensors keep their addresses."""
     if isinstance(store, Store):
-        (data, scale), (own, token) = store._tokens, store._described
+        (data, scale, _), (own, token) = store._tokens, store._described
         if own[0] != data.data_ptr() or (scale is not None and own[2] != scale.data_ptr()):
             own = []
             store._described = own, token = own, _token(_describe_store(store._tokens, own))
         values += own
         return token
-    data, scale = store if type(store) is Tokens else (store, None)
-    return _describe_tensor(data, values), None if scale is None else _describe_tensor(scale, values)
+    data, scale, bits = store if type(store) is Tokens else (store, None, 0)
+    return _describe_tensor(data, values), None if scale is None else _describe_tensor(scale, values), bits
 
 
-def _outline_store(name: str, store: Any, slots: Slots) -> Tokens:
-    return Tokens(*[_outline_tensor(name, x, slots) for x in tokens_of(name, store)])
+def _outline_store(name: str, store: Any, slots: Slots, takes_sketch: bool = False) -> Tokens:
+    return Tokens(*[_outline_tensor(name, x, slots) for x in tokens_of(name, store, takes_sketch=takes_sketch)])
 
 
 def _describe_kv(kv: Any, values: Values) -> object:
@@ -153,6 +154,7 @@ _KINDS: dict[object, Kind] = {
     Table: Kind(_describe_table, _outline_table),
     Rows: Kind(_describe_rows, _outline_rows),
     Tokens: Kind(_describe_store, _outline_store),
+    AnyTokens: Kind(_describe_store, functools.partial(_outline_store, takes_sketch=True)),
     KVTokens: Kind(_describe_kv, _outline_kv),
     int: _NUMBER,
     float: _NUMBER,

@@ -52,7 +52,7 @@ def _expect_scratch(max_scratch_bytes: int) -> None:
     expect_int("max_scratch_bytes", max_scratch_bytes, MIN_SCRATCH_BYTES, 1 << 40)
 
 
-def _check_select(
+def check_select(
     q: Buffer,
     keys: Tokens,
     rows: Rows,
@@ -78,7 +78,7 @@ def _check_select(
     return Checked(Selection(query, keys, max_scratch_bytes, indices, values), (indices, values), bound.limit)
 
 
-_SELECT = Operation("select", _check_select, compose.flat, results=2)
+_SELECT = Operation("select", check_select, compose.flat, results=2)
 
 
 def hisa_select(
@@ -146,7 +146,7 @@ def _check_hisa_select(
     pooled: Tokens | None,
 ) -> Checked[Selection]:
     options = (relu, keep_first, keep_last, return_scores, batch_invariant, max_scratch_bytes)
-    job, results, limit, _ = _check_select(q, keys, rows, k, weights, *options)
+    job, results, limit, _ = check_select(q, keys, rows, k, weights, *options)
     pooled_shape(keys, block_size)
     if pooled is not None:
         expect_pooled("pooled", pooled, keys, block_size)

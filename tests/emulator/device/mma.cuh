@@ -20,6 +20,19 @@ DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   }
 }
 
+DEVICE void mma_bytes(int (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  struct Held {
+    u32 a[4], b[2];
+  };
+  const Held* lanes = emu::exchange(Held{{a[0], a[1], a[2], a[3]}, {b0, b1}});
+  for (int i = 0; i < 4; i++) {
+    const int row = emu::lane() / 4, column = emu::lane() % 4 * 2 + i % 2;
+    for (int k = 0; k < 32; k++)
+      d[i] += u8(lanes[4 * row + k % 16 / 4].a[k / 16 * 2 + i / 2] >> k % 4 * 8) *
+              (signed char)(lanes[4 * column + k % 16 / 4].b[k / 16] >> k % 4 * 8);
+  }
+}
+
 DEVICE u32 even_int8_to_f16(u32 codes) {
   return emu::to_half((signed char)codes) | u32(emu::to_half((signed char)(codes >> 16))) << 16;
 }

@@ -8,12 +8,14 @@ import triton.language as tl
 
 from keysift.buffer import Buffer
 from keysift.device.triton_args import FUSED, varying
+from keysift.ranking.job import ABSENT_BITS
 from keysift.runtime.program import Program
-from keysift.selection.mass_sum import Summing
+from keysift.selection.mass.summing import Summing
 from keysift.sizes import ceil_div, ceil_pow2, round_length
 
 _CHUNK = 2048  # logits with one peak and one sum
 _TILE_ELEMENTS = 2048
+_ABSENT = tl.constexpr(ABSENT_BITS)
 _LOWEST = tl.constexpr(-3e38)  # finite, so that the difference of two peaks is never NaN
 
 
@@ -66,6 +68,7 @@ def _sum_heads(
     keep_last: tl.tensor,
     HEADS: tl.constexpr,
     TILE: tl.constexpr,
+    MARKS_ABSENT: tl.constexpr,
 ) -> None:
     tiles = logits.chunks * (logits.CHUNK // TILE)
     owner, first = tl.program_id(0) // tiles, tl.program_id(0) % tiles * TILE
@@ -96,7 +99,11 @@ def _sum_heads(
 
         mass = tl.sum(tl.exp(values - peak[:, None]) * (1 / tl.maximum(total, 1.0))[:, None], 0)
         is_kept = (column < start + keep_first) | (column >= end - keep_last)
-        tl.store(out + owner.to(tl.int64) * out_stride + column, tl.where(is_kept, float("inf"), mass), seen)
+        target, mass = out + owner.to(tl.int64) * out_stride + column, tl.where(is_kept, float("inf"), mass)
+        if MARKS_ABSENT:
+            is_there = tl.max((values != -float("inf")).to(tl.int32), 0) > 0
+            mass = tl.where(is_there, mass.to(tl.int32, bitcast=True), _ABSENT).to(tl.float32, bitcast=True)
+        tl.store(target, mass, seen)
 
 
 def sum_probabilities(program: Program, job: Summing) -> None:
@@ -117,6 +124,7 @@ def sum_probabilities(program: Program, job: Summing) -> None:
     heads = ceil_pow2(group)
     tile = max(min(_TILE_ELEMENTS // heads, _CHUNK // 2), 32)
     written = (job.out, job.out.stride(0), job.keep_first, job.keep_last)
+    constants = (heads, tile, job.marks_absent)
     program.launch_triton(
-        _sum_heads, owners * chunks * (_CHUNK // tile), logits, peaks, sums, job.sink, *written, heads, tile, **FUSED
+        _sum_heads, owners * chunks * (_CHUNK // tile), logits, peaks, sums, job.sink, *written, *constants, **FUSED
     )

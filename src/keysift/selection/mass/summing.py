@@ -1,11 +1,13 @@
 """The sum of the attention probabilities that a KV head's query heads give each token."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from keysift.buffer import VECTOR_BYTES, Buffer, late
+from keysift.ranking.job import ABSENT_BITS
 from keysift.runtime.operation import Checked, Operation
 from keysift.runtime.program import Kernel, Program, in_torch
 from keysift.runtime.signature import Table
@@ -23,6 +25,7 @@ class Summing(NamedTuple):
     keep_first: int
     keep_last: int
     out: Buffer
+    marks_absent: bool = False  # a token whose logits are `-inf` gets `ABSENT_BITS`
 
 
 def sum_probabilities(
@@ -56,20 +59,29 @@ def probabilities(logits: Tensor, scale: float, softcap: float | None, sink: Ten
     return (scaled - torch.logaddexp(scaled.logsumexp(-1, keepdim=True), sinks)).exp()
 
 
-def _eager(job: Summing) -> None:
-    logits, starts, lengths, kv_heads, scale, softcap, sink, keep_first, keep_last, out = job
-    assert isinstance(logits, Tensor)
-    offset = torch.arange(logits.shape[1], device=logits.device) - starts[:, None]
-    unseen = ((offset < 0) | (offset >= lengths[:, None])).unflatten(0, (-1, 1, kv_heads))
-    seen = logits.unflatten(0, (len(unseen), -1, kv_heads)).masked_fill(unseen, -torch.inf)
-    out.copy_(probabilities(seen, scale, softcap, sink).sum(1).flatten(0, 1))
-    out.masked_fill_((offset < keep_first) | (offset >= lengths[:, None] - keep_last), torch.inf)
+def _eager(job: Any) -> None:
+    """Row by row, so that a row's bits do not depend on the width."""
+    groups = job.kv_heads
+    starts, lengths = job.starts[::groups].tolist(), job.lengths[::groups].tolist()
+    by_row = zip(job.logits.unflatten(0, (len(starts), -1, groups)), job.out.unflatten(0, (-1, groups)), strict=True)
+    for (logits, out), start, length in zip(by_row, starts, lengths, strict=True):
+        seen = logits[None, ..., start : start + length]
+        mass = functools.reduce(torch.add, probabilities(seen, job.scale, job.softcap, job.sink)[0])
+        mass[:, : job.keep_first] = mass[:, max(length - job.keep_last, 0) :] = torch.inf
+        if job.marks_absent:
+            mass.masked_fill_(mass.isnan(), torch.nan).view(torch.int32).masked_fill_(
+                seen[0, 0].isneginf(), ABSENT_BITS
+            )
+        out[:, start : start + length] = mass
 
 
 def _portable(program: Program, job: Summing) -> None:
-    from keysift.selection import triton_mass
+    from keysift.selection.mass import triton_summing
 
-    triton_mass.sum_probabilities(program, job)
+    triton_summing.sum_probabilities(program, job)
+
+
+SUM: list[Kernel[Summing]] = [Kernel("triton", _portable), in_torch(_eager)]
 
 
 def _check(
@@ -92,7 +104,7 @@ def _check(
 
 def _prepare(program: Program, job: Summing) -> None:
     job = job._replace(starts=program.dense(job.starts), lengths=program.dense(job.lengths))
-    program.run([Kernel("triton", _portable), in_torch(_eager)], job._replace(sink=program.dense(job.sink)))
+    program.run(SUM, job._replace(sink=program.dense(job.sink)))
 
 
 _SUM = Operation("sum_probabilities", _check, _prepare, results=1)

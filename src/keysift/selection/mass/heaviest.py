@@ -1,4 +1,4 @@
-"""Selection for attention with no indexer: the tokens that get the most from a KV head's query heads together."""
+"""How a patched model selects by its real keys, with or without HISA. Its layers share one repetition of the rows."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from keysift.ranking.api import topk
 from keysift.rows import Rows
 from keysift.scoring.api import index_scores
 from keysift.selection.api import hisa_select
-from keysift.selection.mass_sum import probabilities, sum_probabilities
+from keysift.selection.mass.summing import probabilities, sum_probabilities
 from keysift.sizes import pieces
 from keysift.store import Store
 

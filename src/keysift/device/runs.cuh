@@ -1,0 +1,26 @@
+// Draft rows, which a decode kernel serves together.
+#pragma once
+#include "device/rows.cuh"
+
+// Adjacent rows of one sequence, inside one aligned stretch of RUN_ROWS. They read their keys together.
+struct Run {
+  int rows;     // 0 if the first row is part of an earlier run
+  Range range;  // covers what any of them sees
+
+  DEVICE static Run at(const Rows& all, u32 first) {
+    Run run{1, all.range(first)};
+    if constexpr (RUN_ROWS == 1) return run;
+    const auto sequence = all.sequences.load(first);
+#pragma unroll
+    for (int i = 1; i < RUN_ROWS; i++) {
+      const u32 row = min(first + i, u32(all.count) - 1);
+      const Range own = all.range(row), known = run.range;
+      const bool joins = all.sequences.load(row) == sequence && run.rows == i && row == first + i && row % RUN_ROWS;
+      run.rows += joins;
+      if (joins && own.end)
+        run.range = {known.end ? min(known.start, own.start) : own.start, max(known.end, own.end), own.sequence};
+    }
+    if (first % RUN_ROWS && all.sequences.load(first - 1) == sequence) run.rows = 0;
+    return run;
+  }
+};

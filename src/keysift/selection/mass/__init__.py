@@ -1,0 +1,1 @@
+"""Selection for attention with no indexer: the tokens that get the most from a key head's query heads together."""

@@ -1,0 +1,31 @@
+"""The task of `mass_select`, and a step on the way."""
+
+from typing import Generic, NamedTuple
+
+from keysift.buffer import Array, Buffer
+from keysift.rows import BoundRows
+from keysift.store import Tokens
+
+
+class Weighing(NamedTuple):
+    """Writes each token's mass over its row's range: `+inf` if it is kept, and `ABSENT_BITS` if it is not there."""
+
+    q: Buffer  # [T, H, dim]
+    keys: Tokens
+    rows: BoundRows
+    scale: float
+    softcap: float | None
+    sink: Buffer | None
+    keep_first: int
+    keep_last: int
+    batch_invariant: bool
+    out: Buffer  # contiguous float32 [T * G, width], whose width is a multiple of 256
+    ranges: Buffer  # int32 [2, T * G], written: the start and the length of each row of `out`
+
+
+class Spreading(NamedTuple, Generic[Array]):
+    """Repeats each row's clamped range. The results are contiguous int32."""
+
+    rows: BoundRows[Array]
+    for_query_heads: Array  # [3, T * H / G]: starts, ends and sequences
+    for_key_heads: Array  # [2, T * G]: starts and lengths

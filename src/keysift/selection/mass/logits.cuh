@@ -1,0 +1,32 @@
+// What sketch_logits.cu hands to sum_heads.cu: float16 logits in base 2, with -inf where a row sees no token, and a
+// partial softmax for each aligned chunk. Rounding a logit costs far less than the sketch itself does.
+#pragma once
+#include "device/numbers.cuh"
+#include "device/warp.cuh"
+
+constexpr int CHUNK = 256;  // tokens
+constexpr int HEADS = KEY_HEADS * GROUP;
+constexpr u32 INFINITE_BITS = 0x7f800000, UNSEEN_BITS = 0xff800000;
+
+// The sum of 2^logit is `sum` x 2^peak.
+struct alignas(8) PartialSum {
+  float peak = -65504.f, sum = 0;  // a finite peak, so that the difference of two is never NaN
+
+  DEVICE void raise_peak(float to) {
+    const float higher = fmaxf(peak, to);
+    sum *= fast_exp2(peak - higher), peak = higher;
+  }
+
+  DEVICE void add(PartialSum other) {
+    raise_peak(other.peak);
+    sum += other.sum * fast_exp2(other.peak - peak);
+  }
+
+  // Over the lanes that agree in their lowest bits, below `first_step`. All get the same result.
+  DEVICE void add_across_lanes(int first_step) {
+    float highest = peak;
+    for (int step = first_step; step < 32; step *= 2) highest = fmaxf(highest, __shfl_xor_sync(ALL_LANES, highest, step));
+    raise_peak(highest);
+    for (int step = first_step; step < 32; step *= 2) sum = __fadd_rn(sum, __shfl_xor_sync(ALL_LANES, sum, step));
+  }
+};
