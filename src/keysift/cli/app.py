@@ -12,6 +12,7 @@ from keysift.cli.demo.command import demo
 from keysift.cli.generate import generate
 from keysift.cli.info import info
 from keysift.cli.probe.command import probe
+from keysift.cli.quality.command import quality
 from keysift.cli.terminal import describe, errors, plain
 
 app = typer.Typer(
@@ -20,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, capture, evaluate, generate, bench, probe, info):
+for command in (demo, capture, evaluate, generate, quality, bench, probe, info):
     app.command("eval" if command is evaluate else None)(command)
 
 

@@ -9,27 +9,21 @@ from typing import Annotated, Any, Literal, NamedTuple
 import torch
 import typer
 
+from keysift.arguments import MAX_K
 from keysift.cli import kept_document
 from keysift.cli.devices import DeviceOption, choose_device
 from keysift.cli.files import read_text
-from keysift.cli.models import MAX_CHARACTERS, context_of, load_model, load_skeleton, tokenize
+from keysift.cli.models import MAX_CHARACTERS, Turn, context_of, load_model, load_skeleton, tokenize
 from keysift.cli.terminal import CommandError, JsonFlag, errors, expect_finite, plain, print_json
 from keysift.hf import cache_bytes, patch, versions
-
-_EVERY_TOKEN = 1 << 20
 
 
 def _encode(tokenizer: Any, text: str) -> list[int]:
     """`text` as a user's turn. What looks like one of the model's special tokens in it stays ordinary text."""
     if not tokenizer.chat_template:
         return tokenizer.encode(text + "\n", split_special_tokens=True)
-    turn = [{"role": "user", "content": "\0"}]
-    before, _, after = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True).partition("\0")
-    return [
-        token
-        for part, is_users in ((before, False), (text, True), (after, False))
-        for token in tokenizer.encode(part, add_special_tokens=False, split_special_tokens=is_users)
-    ]
+    turn = Turn.of(tokenizer)
+    return turn.opening + turn.encode(text) + turn.closing
 
 
 def _shared_tokens(document: list[int], turns: list[list[int]]) -> list[int]:
@@ -142,7 +136,7 @@ def _answer(
 def _compare(model: Any, result: Any) -> dict[str, float]:
     """Runs the same tokens again, with attention to all of an unquantised cache."""
     sparse = torch.cat(result.logits).float().log_softmax(-1)
-    logits = patch(model, k=_EVERY_TOKEN)(result.sequences[:, :-1], logits_to_keep=len(sparse), use_cache=False).logits
+    logits = patch(model, k=MAX_K)(result.sequences[:, :-1], logits_to_keep=len(sparse), use_cache=False).logits
     dense = logits[0].float().log_softmax(-1)
     return {
         "kl_from_dense": max((dense.exp() * (dense - sparse)).sum(-1).mean().item(), 0.0),

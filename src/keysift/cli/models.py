@@ -4,7 +4,7 @@ import contextlib
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -62,6 +62,28 @@ def load_model(name: str, device: torch.device) -> Any:
     if missing := sorted(report["missing_keys"]):  # transformers fills them with random numbers
         raise CommandError(f"cannot load the model {name}: it lacks {len(missing)} weights, such as {missing[0]}")
     return model.to(device).eval().requires_grad_(False)
+
+
+class Turn(NamedTuple):
+    """How a user's text reaches a model: between the two halves of its chat template, if it has one."""
+
+    opening: list[int]
+    encode: Callable[[str], list[int]]  # what looks like one of the model's special tokens stays ordinary text
+    closing: list[int]
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> "Turn":
+        def encode(text: str, is_users: bool = True) -> list[int]:
+            return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=is_users)
+
+        if not tokenizer.chat_template:
+            start = [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id]
+            return cls(start, encode, encode("\n"))
+        turn = [{"role": "user", "content": "\0"}]
+        before, _, after = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True).partition(
+            "\0"
+        )
+        return cls(encode(before, False), encode, encode(after, False))
 
 
 def context_of(model: Any) -> int:

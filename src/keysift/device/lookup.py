@@ -50,14 +50,26 @@ def locate(
     return address, wanted & (address[0] >= 0) & (address[0] < store.data.shape[0])
 
 
+def _entries(x: Tensor, address: Address, present: Tensor) -> Tensor:
+    """`x[address]`, with the first entry for those not present."""
+    if not x.is_cpu:
+        return x[tuple(axis * present for axis in address)]
+    # Indexing copies one number at a time, and `index_select` a whole entry.
+    axes, strides = len(address), x.stride()
+    offsets = sum(index * stride for index, stride in zip(address, strides, strict=False)) * present
+    span = sum((size - 1) * stride for size, stride in zip(x.shape[:axes], strides, strict=False)) + 1
+    every_offset = x.as_strided((span, *x.shape[axes:]), (1, *strides[axes:]))
+    return every_offset.index_select(0, offsets.flatten()).view(*present.shape, *x.shape[axes:])
+
+
 def read(store: Tokens[Tensor], address: Address, present: Tensor) -> Tensor:
     """Dequantised float32 entries, with zeros where not `present`. `address` may go on to index heads."""
     if not store.data.shape[0]:
         shape = (*present.shape, *store.data.shape[len(address) : -1], store.dim)
         return torch.zeros(shape, dtype=torch.float32, device=present.device)
-    address = tuple(axis * present for axis in address)
-    values = dequantize(store.data[address], None if store.scale is None else store.scale[address], store.bits)
-    values[~present] = 0
+    scale = None if store.scale is None else _entries(store.scale, address, present)
+    values = dequantize(_entries(store.data, address, present), scale, store.bits)
+    values.flatten(0, present.ndim - 1).index_fill_(0, (~present).flatten().nonzero()[:, 0], 0)
     return values
 
 

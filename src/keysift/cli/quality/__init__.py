@@ -1,0 +1,1 @@
+"""`keysift quality`: what sparse decoding costs a model, beside dense attention."""
