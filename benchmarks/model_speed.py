@@ -1,9 +1,10 @@
 """Prefill time, decode time and peak memory of patched models against stock transformers, on a GPU.
 
     python benchmarks/model_speed.py [--models llama deepseek qwen] [--settings NAME ...] [--lengths N ...]
+        [--batch B]
 
 Each model has random bfloat16 weights. Llama has the whole shape of Llama-3-8B. The others have their real attention
-geometry, few layers and a small MLP. Times are by the wall clock, through a second `generate` at batch 1: kernels are
+geometry, few layers and a small MLP. Times are by the wall clock, through a second `generate`: kernels are
 built by then, but a patched model's capture of its graph is part of its decode time.
 """
 
@@ -71,6 +72,7 @@ MODELS = {
             "stock, compiled": COMPILED,
             "stock": Setting(tokens=16),
             "exact": Setting({}),
+            "sketch": Setting({"selector": "sketch"}),
             "exact, no graph": Setting({"cuda_graphs": False}, tokens=16, longest=8192),
         },
     ),
@@ -121,9 +123,10 @@ def build(config, device="cuda"):
     return model
 
 
-def prompt(model, length):
-    generator = torch.Generator().manual_seed(length)
-    return torch.randint(3, model.config.vocab_size, (1, length), generator=generator).to(model.device)
+def prompt(model, shape):
+    """`shape` is the batch size and the length."""
+    generator = torch.Generator().manual_seed(shape[1])
+    return torch.randint(3, model.config.vocab_size, shape, generator=generator).to(model.device)
 
 
 def generate(model, ids, setting, **options):
@@ -137,7 +140,7 @@ def apply(model, setting):
 
 def check_against_stock(model, setting):
     """Decodes a few tokens, and compares their logits with those that stock gives the same text."""
-    ids = prompt(model, CHECKED_LENGTH)
+    ids = prompt(model, (1, CHECKED_LENGTH))
     ours = generate(apply(model, setting), ids, Setting(tokens=5), output_logits=True, return_dict_in_generate=True)
     stock = keysift.hf.unpatch(model)(ours.sequences[:, :-1], logits_to_keep=5).logits[0].float()
     error = ((torch.cat(ours.logits) - stock).norm(dim=1) / stock.norm(dim=1)).max()
@@ -157,41 +160,42 @@ def measure(model, ids, setting):
 
 
 @functools.lru_cache(1)
-def compile_stock(model, length):
+def compile_stock(model, shape):
     """A static cache's size is compiled in, so this takes the whole answer."""
     torch.compiler.reset()  # or a second length would be compiled for dynamic shapes
-    generate(keysift.hf.unpatch(model), prompt(model, length), COMPILED)
+    generate(keysift.hf.unpatch(model), prompt(model, shape), COMPILED)
 
 
-def warm_up(model, length, setting):
+def warm_up(model, shape, setting):
     apply(model, setting)
     if setting is COMPILED:
-        compile_stock(model, length)
+        compile_stock(model, shape)
     else:
-        generate(model, prompt(model, length), Setting(tokens=4))
+        generate(model, prompt(model, shape), Setting(tokens=4))
 
 
-def row(model, length, name, setting):
-    ids, eager = prompt(model, length), None
+def row(model, shape, name, setting):
+    ids, length, eager = prompt(model, shape), shape[1], None
     if setting.patch is not None:
         eager = generate(keysift.hf.patch(model, **setting.patch | {"cuda_graphs": False}), ids, Setting(tokens=6))
-    warm_up(model, length, setting)
+    warm_up(model, shape, setting)
     tokens, prefill, decode, peak = measure(model, ids, setting)
     if eager is not None and not torch.equal(tokens[:6], eager[0, length:]):
         raise RuntimeError(f"{name} gives other tokens from a graph than without one, at {length} tokens")
-    return f"| {length} | {name} | {prefill * 1e3:.0f} | {decode * 1e3:.2f} | {1 / decode:.0f} | {peak / 2**30:.1f} |"
+    figures = f"{prefill * 1e3:.0f} | {decode * 1e3:.2f} | {len(ids) / decode:.0f} | {peak / 2**30:.1f}"
+    return f"| {length} | {name} | {figures} |"
 
 
-def table(config, lengths, settings, gate=None):
+def table(config, lengths, settings, gate=None, batch=1):
     model = build(config)
-    rows = [(length, *each) for length in lengths for each in settings.items() if length <= each[1].longest]
+    rows = [((batch, length), *each) for length in lengths for each in settings.items() if length <= each[1].longest]
     for setting in settings.values():
         if setting.patch is not None:
             check_against_stock(model, setting)
     if gate is not None:
-        for length, _, setting in reversed(rows):
+        for shape, _, setting in reversed(rows):
             if setting.patch is not None or setting is COMPILED:
-                warm_up(model, length, setting)
+                warm_up(model, shape, setting)
         torch.cuda.empty_cache()
         print(f"waiting for {gate}", flush=True)
         while not gate.exists():
@@ -212,6 +216,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--settings", nargs="+", choices=names, default=names)
     parser.add_argument("--lengths", nargs="+", type=int, help="of the prompt; by default each model's own")
+    parser.add_argument("--batch", type=int, default=1)
     parser.add_argument(
         "--wait-for", type=Path, help="compile, and time once this file exists, so that runs can overlap"
     )
@@ -223,7 +228,7 @@ def main():
         print(f"\n{name}\n")
         config, lengths, settings = MODELS[name]
         settings = {name: each for name, each in settings.items() if name in arguments.settings}
-        table(config, arguments.lengths or lengths, settings, arguments.wait_for)
+        table(config, arguments.lengths or lengths, settings, arguments.wait_for, arguments.batch)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keysift import KVCache, Rows
+from keysift import KVCache, Rows, Store
 from keysift.cli import reference
 from keysift_bench.inputs import FP8, Indexer
 
@@ -73,6 +73,17 @@ def _expect_best(scores: Tensor, picks: Tensor, row: int) -> None:
 def select(x: Indexer, result: Tensor) -> None:
     for row in _sampled(x.rows.ends):
         for scores, picks in zip(_scores(x, row, _keys(x, row)), result[row], strict=True):
+            _expect_best(scores, picks, row)
+
+
+def mass_select(q: Tensor, keys: Store, rows: Rows, keep: tuple[int, int], result: Tensor) -> None:
+    """`keys` are the values that were selected by."""
+    for row in _sampled(rows.ends):
+        seen = reference.read(keys, rows, row, reference.visible(rows, row))
+        logits = torch.einsum("ghd,pgd->ghp", q[row].double().unflatten(0, (seen.shape[1], -1)), seen)
+        mass = (logits * q.shape[2] ** -0.5).softmax(-1).sum(1)
+        mass[:, : keep[0]] = mass[:, -keep[1] :] = math.inf
+        for scores, picks in zip(mass, result[row], strict=True):
             _expect_best(scores, picks, row)
 
 

@@ -22,12 +22,15 @@ def write(tmp_path, content, **metadata):
     return tmp_path / "capture.safetensors"
 
 
-def mass_and_error(content, budget):
+def mass_and_error(content, budget, weighed_keys=None):
     q, k, v = (content[f"layers.7.{name}"].double() for name in "qkv")
     masses, errors = [], []
     for row, end in enumerate(range(TOKENS - QUERIES + 1, TOKENS + 1)):
         dots = torch.einsum("ghd,pgd->ghp", q[row].view(2, 2, 16), k[:end])
         scores = dots.sum(1)
+        if weighed_keys is not None:
+            rough = torch.einsum("ghd,pgd->ghp", q[row].view(2, 2, 16), weighed_keys[:end].double())
+            scores = (rough * SCALE).softmax(-1).sum(1)
         scores[:, :1] = scores[:, -2:] = torch.inf
         chosen = scores.sort(descending=True, stable=True).indices[:, :budget]
         weights = (dots * SCALE).softmax(-1)
@@ -45,6 +48,11 @@ def test_figures_match_a_direct_computation(tmp_path):
     assert (small["layer"], small["k"], result["budget"]) == (7, 16, 256)
     assert (small["mass"], small["error"]) == pytest.approx(mass_and_error(content, 16), rel=5e-3)
     assert (whole["mass"], whole["error"]) == pytest.approx((1, 0), abs=2e-3)
+    keys, (small, whole) = content["layers.7.k"], result["sketch"]
+    expected = mass_and_error(content, 16, keysift.sketch(keys).dequantize())
+    assert (small["mass"], small["error"]) == pytest.approx(expected, rel=5e-3)
+    assert small["mass"] < small["keys_mass"] == pytest.approx(mass_and_error(content, 16, keys)[0], rel=5e-3)
+    assert 0.5 < small["recall"] < whole["recall"] == 1
     assert [row["block_topk"] for row in result["hisa"]] == [4, 8]
     assert 0 < result["hisa"][0]["recall"] < result["hisa"][1]["recall"] < 1
     errors = {row["format"]: row["value_error"] for row in result["formats"]}

@@ -16,23 +16,26 @@ _BACKEND_NAMES = {"cuda": "Hopper", "triton": "Triton", "torch": "PyTorch"}
 def _steps() -> dict[str, dict[str, Sequence[Any]]]:
     """Each operation's steps, and the kernels that are offered each."""
     from keysift.attention.kernels import ATTEND, MERGE
-    from keysift.quant.kernels import APPEND, POOL
+    from keysift.quant.kernels import APPEND, APPEND_SKETCH, POOL
     from keysift.ranking.kernels import RANK
     from keysift.scan.kernels import CUMSUM
-    from keysift.scoring.kernels import SCORE
+    from keysift.scoring.kernels import SCORE, SCORE_SKETCHES
     from keysift.selection.kernels import EXPAND
+    from keysift.selection.mass.kernels import TUNED
 
     return {
         "cumsum": {"cumsum": CUMSUM},
         "topk": {"rank": RANK},
         "merge_topk": {"rank": RANK},
         "quantize": {"append": APPEND},
+        "sketch": {"append": APPEND_SKETCH},
         "append": {"append": APPEND},
         "pool_keys": {"pool": POOL},
         "index_scores": {"score": SCORE},
         "select": {"score": SCORE, "rank": RANK},
         "hisa_select": {"pool": POOL, "score": SCORE, "rank": RANK},
         "qsa_select": {"score": SCORE, "rank": RANK, "expand_blocks": EXPAND},
+        "mass_select": {"score": SCORE, "score_sketches": [TUNED, *SCORE_SKETCHES], "rank": RANK},
         "sparse_attention": {"attend": ATTEND},
         "paged_attention": {"attend": ATTEND},
         "merge_attention": {"merge": MERGE},
@@ -46,8 +49,9 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _first_choice(kernels: Sequence[Any], barred: Container[str]) -> str:
-    return next(_BACKEND_NAMES[kernel.backend] for kernel in kernels if kernel.backend not in barred)
+def _first_choice(kernels: Sequence[Any], barred: Container[str], gpu: Any) -> str:
+    usable = (kernel for kernel in kernels if kernel.backend not in barred and not kernel.is_withheld(gpu))
+    return _BACKEND_NAMES[next(usable).backend]
 
 
 def info(device: DeviceOption = None, as_json: JsonFlag = False) -> None:
@@ -61,13 +65,14 @@ def info(device: DeviceOption = None, as_json: JsonFlag = False) -> None:
     versions = {"keysift": keysift.__version__, "python": platform.python_version()}
     facts: dict[str, Any] = {**versions, **{name: _version(name) for name in _PACKAGES}, "cuda": torch.version.cuda}
     facts |= {"device": device_name(where), backend.SWITCH: os.environ.get(backend.SWITCH, "auto")}
+    facts[backend.EXPERIMENTAL] = int(backend.runs_experimental())
     if where.type == "cuda":
         gpu = torch.cuda.get_device_properties(where)
         facts |= {"capability": f"{gpu.major}.{gpu.minor}", "multiprocessors": gpu.multi_processor_count}
         facts["memory_mib"] = gpu.total_memory >> 20
     barred = backend.barred(where, "the input")
     kernels = {
-        name: {step: _first_choice(offered, barred) for step, offered in steps.items()}
+        name: {step: _first_choice(offered, barred, backend.gpu(where)) for step, offered in steps.items()}
         for name, steps in _steps().items()
     }
     if as_json:

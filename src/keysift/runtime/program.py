@@ -66,6 +66,10 @@ def require(condition: object, reason: str = "") -> None:
 class Kernel(NamedTuple, Generic[Job]):
     backend: Backend
     prepare: Callable[["Program", Job], None]  # adds its steps, or raises `Declined`
+    is_experimental: bool = False
+
+    def is_withheld(self, gpu: Gpu) -> bool:
+        return self.is_experimental and gpu.capability > 0 and not runs_experimental()
 
 
 def in_torch(function: Callable[[Any], None]) -> Kernel[Any]:
@@ -74,13 +78,7 @@ def in_torch(function: Callable[[Any], None]) -> Kernel[Any]:
 
 def experimental(kernel: Kernel[Job]) -> Kernel[Job]:
     """For a kernel that has not yet run on a GPU. There it declines, unless the user has asked for such kernels."""
-
-    def prepare(program: "Program", job: Job) -> None:
-        kernel.prepare(program, job)  # first, so that a job that it would not take anyway gets the real reason
-        is_allowed = not program.gpu.capability or runs_experimental()
-        require(is_allowed, f"its {kernel.backend} kernel has not yet run on a GPU, and {EXPERIMENTAL} is not 1")
-
-    return Kernel(kernel.backend, prepare)
+    return kernel._replace(is_experimental=True)
 
 
 class Fallback(NamedTuple):
@@ -139,7 +137,9 @@ class Program:
             return self.barred[kernel.backend]
         before = len(self.steps), len(self.fallbacks), len(self._used)
         try:
-            kernel.prepare(self, job)
+            kernel.prepare(self, job)  # first, so that a job that it would not take anyway gets the real reason
+            if kernel.is_withheld(self.gpu):
+                raise Declined(f"its {kernel.backend} kernel has not yet run on a GPU, and {EXPERIMENTAL} is not 1")
         except Declined as declined:
             del self.steps[before[0] :], self.fallbacks[before[1] :], self._used[before[2] :]
             return str(declined)

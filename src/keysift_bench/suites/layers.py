@@ -18,7 +18,7 @@ from keysift_bench.workload import Call, Case, Ours, Peer, Sizes, Workload, shor
 _LONGEST_DENSE_PREFILL = 131072  # at 1M it takes seconds a call
 
 
-def _then_attend(selector: Ours, q: Tensor, kv: KVCache, rows: Rows, gate: Tensor | None = None) -> Ours:
+def then_attend(selector: Ours, q: Tensor, kv: KVCache, rows: Rows, gate: Tensor | None = None) -> Ours:
     def call() -> tuple[Tensor, Tensor]:
         indices = selector.call()
         return indices, keysift.sparse_attention(q, kv, rows, indices, gate=gate)
@@ -45,9 +45,9 @@ def _mla_case(index_heads: int, heads: int, sizes: Sizes, batch: Batch) -> Case:
 
     hisa = selection.hierarchical(x, k, sizes.budget(64))._replace(name="keysift HISA")
     return Case(
-        _then_attend(selection.exact(x, k), q, kv, x.rows),
+        then_attend(selection.exact(x, k), q, kv, x.rows),
         [Peer(f"{name} + FlashMLA", partial(stack, pair)) for name, pair in selection.PAIRS.items()],
-        variants=[_then_attend(hisa, q, kv, x.rows), *_dense(batch, q, kv, x.rows)],
+        variants=[then_attend(hisa, q, kv, x.rows), *_dense(batch, q, kv, x.rows)],
     )
 
 
@@ -80,7 +80,7 @@ def _qwen_case(sizes: Sizes, batch: Batch) -> Case:
     else:
         kv = KVCache(*inputs.normal(2, batch.context, 2, 256))
     q, gate = inputs.normal(2, len(x.q), 24, 256)
-    ours = _then_attend(selection.whole_blocks(x, sizes.budget(512)), q, kv, x.rows, gate)
+    ours = then_attend(selection.whole_blocks(x, sizes.budget(512)), q, kv, x.rows, gate)
     return Case(ours, variants=_dense(batch, q, kv, x.rows, gate))
 
 
@@ -129,7 +129,7 @@ def _llama_case(batch: Batch, k: int, block_size: int, block_topk: int, *, patch
         elif (indices.diff() <= 0).any() or indices[..., 0].any() or (indices[..., -1] != batch.context - 1).any():
             raise ValueError("wrong result: a selection does not ascend from the first token to the last")
 
-    return Case(_then_attend(Ours(select, check), q, kv, rows), [dense_peer(q, rows, cache)])
+    return Case(then_attend(Ours(select, check), q, kv, rows), [dense_peer(q, rows, cache)])
 
 
 def llama(sizes: Sizes) -> Iterator[Workload]:

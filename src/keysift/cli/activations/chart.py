@@ -36,6 +36,12 @@ def draw(report: Figures, path: Path) -> None:
     layers = grouped(report["exact"], "layer")
     exact = {f"layer {number}": {row["k"]: row["mass"] for row in rows} for (number,), rows in layers.items()}
     panels = [("Exact: attention mass kept", "k", exact)]
+    if budgets := grouped(report["sketch"], "k"):
+        lines = {
+            label: {k: fmean(row[name] for row in rows) for (k,), rows in budgets.items()}
+            for label, name in (("from the keys", "keys_mass"), ("from a 2-bit sketch", "mass"))
+        }
+        panels.append(("mass_select: mass kept", "k", lines))
     if hisa := report["hisa"]:
         for name, title in (("recall", "recall"), ("mass", "mass kept")):
             panels.append((f"HISA, k = {hisa[0]['k']}: {title}", "tokens in kept blocks", _by_block_size(hisa, name)))

@@ -63,13 +63,15 @@ def evaluate(
     settings = _hisa_settings(hisa_k, sorted(set(block_size or _BLOCK_SIZES)), keep_first, keep_last)
 
     report: dict[str, Any] = {"model": capture.model, "device": device_name(where), "tokens": tokens, "target": target}
-    report |= {"exact": [], "hisa": [], "formats": []}
+    report |= {"exact": [], "hisa": [], "formats": [], "sketch": []}
     with progress() as bar:
         task = bar.add_task("Evaluating", total=len(capture.layers))
         for number, layer in capture.layers.items():
             judge = metrics.Judge(layer, where, keep_first, keep_last)
             formats = metrics.formats(math.gcd(layer.k.shape[2], layer.v.shape[2]))
             steps = [("exact", partial(judge.exact, budget)) for budget in budgets]
+            if layer.k.shape[2] % 4 == 0:
+                steps += [("sketch", partial(judge.sketch, budget)) for budget in budgets]
             steps += [("hisa", partial(judge.hisa, hisa_k, *setting)) for setting in settings]
             steps += [("formats", partial(judge.stored, hisa_k, *each)) for each in formats.items()]
             for section, step in steps:

@@ -103,6 +103,16 @@ class Judge:
         indices = selector(self._q, self._k, self._rows)
         return {**setting, "recall": _recall(indices, self._exact_indices(k)), **self._judge(selector, indices)}
 
+    def sketch(self, k: int) -> Figures:
+        """Beside the same rule, `mass_select`, on the keys themselves."""
+        rule = {name: value for name, value in self._rule.items() if name != "relu"}
+        select: Selector = partial(keysift.mass_select, k=min(k, len(self._k)), scale=self._scale, **rule)
+        sketches = keysift.sketch(self._k)
+        indices, exact = (select(self._q, keys, self._rows) for keys in (sketches, self._k))
+        keys_mass = (self._attend(self._kv, exact)[1] - self._dense_lse).exp().clamp(max=1).mean()
+        figures = self._judge(lambda q, keys, rows: select(q, sketches, rows), indices)
+        return {"k": k, "recall": _recall(indices, exact), "keys_mass": float(keys_mass), **figures}
+
     def stored(self, k: int, name: str, store: Callable[[Tensor], Store]) -> Figures:
         kv = KVCache(store(self._k), store(self._v))
         assert kv.v is not None

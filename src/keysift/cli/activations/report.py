@@ -38,6 +38,16 @@ def print_report(report: Figures) -> None:
             for key, rows in grouped(report["exact"], "layer", "k").items()
         ],
     )
+    if report["sketch"]:
+        print_table(
+            "mass_select on a 2-bit sketch, averaged over layers (recall: of mass_select on the keys)",
+            ["k", "recall", "worst layer", "mass kept", "with the keys", "output error", "time"],
+            [
+                [*key, *_recall(rows), *(_mean(rows, name) for name in ("mass", "keys_mass", "error")), _time(rows)]
+                for key, rows in grouped(report["sketch"], "k").items()
+            ],
+            labels=0,
+        )
     if report["hisa"]:
         print_table(
             f"HISA at k = {report['hisa'][0]['k']}, averaged over layers (recall: of the exact selection)",

@@ -4,11 +4,11 @@ from keysift.runtime.program import Fallback, Kernel, Program, experimental
 from keysift.selection.mass import compose, tuned
 from keysift.selection.mass.job import Weighing
 
-_TUNED = experimental(Kernel("cuda", tuned.weigh))
+TUNED = experimental(Kernel("cuda", tuned.weigh))
 
 
 def weigh(program: Program, job: Weighing) -> None:
-    reason = program.attempt(_TUNED, job) if job.keys.bits else ""
+    reason = program.attempt(TUNED, job) if job.keys.bits else ""
     if reason:
         program.fallbacks.append(Fallback("cuda", reason, "torch" if "triton" in program.barred else "triton"))
     if reason is not None:

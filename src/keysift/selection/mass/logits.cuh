@@ -7,6 +7,7 @@
 constexpr int CHUNK = 256;  // tokens
 constexpr int HEADS = KEY_HEADS * GROUP;
 constexpr u32 INFINITE_BITS = 0x7f800000, UNSEEN_BITS = 0xff800000;
+constexpr float LOG2_E = 1.44269504f;
 
 // The sum of 2^logit is `sum` x 2^peak.
 struct alignas(8) PartialSum {
@@ -14,19 +15,30 @@ struct alignas(8) PartialSum {
 
   DEVICE void raise_peak(float to) {
     const float higher = fmaxf(peak, to);
-    sum *= fast_exp2(peak - higher), peak = higher;
+    sum = __fmul_rn(sum, fast_exp2(peak - higher)), peak = higher;  // never fused, so that every build gives these bits
   }
 
   DEVICE void add(PartialSum other) {
     raise_peak(other.peak);
-    sum += other.sum * fast_exp2(other.peak - peak);
+    sum = __fmaf_rn(other.sum, fast_exp2(other.peak - peak), sum);
+  }
+
+  template <int COUNT>
+  DEVICE void add(const u32 (&pairs)[COUNT]) {
+    float highest = peak;
+#pragma unroll
+    for (const u32 pair : pairs) highest = fmaxf(highest, fmaxf(unpack_f16(pair).x, unpack_f16(pair).y));
+    raise_peak(highest);
+#pragma unroll
+    for (const u32 pair : pairs) sum += fast_exp2(unpack_f16(pair).x - peak) + fast_exp2(unpack_f16(pair).y - peak);
   }
 
   // Over the lanes that agree in their lowest bits, below `first_step`. All get the same result.
   DEVICE void add_across_lanes(int first_step) {
     float highest = peak;
-    for (int step = first_step; step < 32; step *= 2) highest = fmaxf(highest, __shfl_xor_sync(ALL_LANES, highest, step));
+    for (int step = first_step; step < 32; step *= 2)
+      highest = fmaxf(highest, __shfl_xor_sync(ALL_LANES, highest, step));
     raise_peak(highest);
-    for (int step = first_step; step < 32; step *= 2) sum = __fadd_rn(sum, __shfl_xor_sync(ALL_LANES, sum, step));
+    for (int step = first_step; step < 32; step *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, step);
   }
 };

@@ -28,7 +28,7 @@ struct Shared {
 DEVICE PartialSum denominator(const Args& args, const Range& range, u32 head) {
   const PartialSum* own = args.partial_sums + head * (args.width / CHUNK);
   PartialSum total;
-  if (HAS_SINK && lane_id() == 0) total.add({args.sink[head % HEADS] * 1.44269504f, 1});
+  if (HAS_SINK && lane_id() == 0) total.add(PartialSum{args.sink[head % HEADS] * LOG2_E, 1});
 #pragma unroll 8
   for (int chunk = range.start / CHUNK + lane_id(); chunk * CHUNK < range.end; chunk += 32) total.add(own[chunk]);
   total.add_across_lanes(1);

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from keysift.buffer import Buffer
 from keysift.device.shares import MOST_STEPS, Balance, balance_struct
 from keysift.device.struct_args import RowsConfig, require_addressable, rows_struct, strided_struct
 from keysift.quant.job import Rotating
@@ -17,6 +18,8 @@ from keysift.sizes import ceil_div
 # As in the sources.
 _CHUNK, _TILE, _SUM_THREADS = 256, 16, 256
 _SUM_STEP = 8 * _SUM_THREADS
+_SHARED_BYTES = 256
+_LOG2_E = math.log2(math.e)
 
 _MOST_WARPS = 8
 _MOST_QUERIES = 16  # for one warp, which holds them in registers
@@ -37,6 +40,9 @@ class LogitsConfig(Config):
     run_rows: int
     capped: bool
     vector_loads: bool
+    code_stride: int  # between slots, in bytes
+    scale_stride: int
+    resident: int
 
 
 @dataclass(frozen=True)
@@ -58,52 +64,41 @@ def _require_covered(job: Weighing, most_queries: int) -> None:
     require_addressable(job.rows, "keys", keys, alignment=4)
 
 
-def weigh(program: Program, job: Weighing) -> None:
-    keys, rows, (count, heads, dim), (units, width) = job.keys, job.rows, job.q.shape, job.out.shape
-    lane_words = ceil_div(keys.format.vector_bytes, 16)
-    most_queries = min(_MOST_QUERY_WORDS // (lane_words * 8 // keys.bits) * 4, _MOST_QUERIES)
+def _logits_config(job: Weighing) -> LogitsConfig:
+    keys, rows, group = job.keys, job.rows, job.q.shape[1] // job.keys.heads
+    tile_words = ceil_div(keys.format.vector_bytes, 16) * 8 // keys.bits  # of one lane, for four queries
+    most_queries = min(_MOST_QUERY_WORDS // tile_words * 4, _MOST_QUERIES)
     _require_covered(job, most_queries)
-    group, chunks, multiprocessors = heads // keys.heads, width // _CHUNK, program.gpu.multiprocessors
-
-    rotated = program.scratch((count, keys.heads, group, dim), torch.float32)
-    program.run(ROTATE, Rotating(job.q, rotated))
-    sink = job.sink
-    if sink and sink.dtype != torch.float32:
-        program.call(torch.Tensor.copy_, sink := program.scratch(sink.shape, torch.float32), job.sink)
-
+    assert keys.scale is not None
     # The warps of a block read the same tokens for different heads, which lie side by side.
     block_heads = max(n for n in range(1, _MOST_WARPS + 1) if keys.heads % n == 0)
-    warps, head_sets = _MOST_WARPS // block_heads * block_heads, keys.heads // block_heads
     run_rows = 1 if rows.one_per_sequence else min(rows.query_length, most_queries // group)
-    vector_loads = keys.format.vector_bytes % 16 == 0 and keys.data.is_aligned()
-    logits = program.scratch((count, heads, width), torch.float16)
-    partial_sums = program.scratch((count, heads, chunks, 2), torch.float32)
-    shares = min(max(2 * multiprocessors // head_sets, 1), count * chunks)
-    batch = RowsConfig.of(rows)
-    cap = job.softcap or 0.0
-    program.launch(
-        LogitsConfig(batch, dim, keys.bits, keys.heads, group, block_heads, warps, run_rows, cap > 0, vector_loads),
-        (head_sets, shares),
-        32 * warps,
-        256,
-        rows=rows_struct(rows, keys),
-        balance=balance_struct(Balance(shares, 1)),
-        codes=strided_struct(keys.data),
-        scales=strided_struct(keys.scale),
-        q=rotated,
-        logits=logits,
-        partial_sums=partial_sums,
-        width=width,
-        scale=job.scale / cap if cap else job.scale * math.log2(math.e),
-        cap=cap * math.log2(math.e),
+    return LogitsConfig(
+        RowsConfig.of(rows),
+        dim=keys.dim,
+        bits=keys.bits,
+        key_heads=keys.heads,
+        group=group,
+        block_heads=block_heads,
+        warps=_MOST_WARPS // block_heads * block_heads,
+        run_rows=run_rows,
+        capped=job.softcap is not None,
+        vector_loads=keys.format.vector_bytes % 16 == 0 and keys.data.is_aligned(),
+        code_stride=keys.data.stride(1),
+        scale_stride=2 * keys.scale.stride(1),
+        resident=2 if run_rows * group <= (8 if tile_words <= 8 else 4) else 1,  # more queries would spill
     )
-    shares = min(4 * multiprocessors, units * ceil_div(width, _SUM_STEP))
+
+
+def _sum_heads(program: Program, job: Weighing, logits: Buffer, partial_sums: Buffer, sink: Buffer | None) -> None:
+    (units, width), key_heads = job.out.shape, job.keys.heads
+    shares = min(4 * program.gpu.multiprocessors, units * ceil_div(width, _SUM_STEP))
     program.launch(
-        SumConfig(batch, keys.heads, group, sink is not None),
+        SumConfig(RowsConfig.of(job.rows), key_heads, job.q.shape[1] // key_heads, sink is not None),
         (shares,),
         _SUM_THREADS,
-        256,
-        rows=rows_struct(rows, keys),
+        _SHARED_BYTES,
+        rows=rows_struct(job.rows, job.keys),
         balance=balance_struct(Balance(shares, 1)),
         logits=logits,
         partial_sums=partial_sums,
@@ -115,3 +110,33 @@ def weigh(program: Program, job: Weighing) -> None:
         starts=job.ranges[0],
         lengths=job.ranges[1],
     )
+
+
+def weigh(program: Program, job: Weighing) -> None:
+    config, keys, (count, heads, dim), width = _logits_config(job), job.keys, job.q.shape, job.out.shape[1]
+    rotated, sink = program.scratch((count, keys.heads, config.group, dim), torch.float32), job.sink
+    if sink and sink.dtype != torch.float32:
+        program.call(torch.Tensor.copy_, sink := program.scratch(sink.shape, torch.float32), job.sink)
+    program.run(ROTATE, Rotating(job.q, rotated))
+
+    logits = program.scratch((count, heads, width), torch.float16)
+    partial_sums = program.scratch((count, heads, width // _CHUNK, 2), torch.float32)
+    head_sets = keys.heads // config.block_heads
+    shares = min(max(config.resident * program.gpu.multiprocessors // head_sets, 1), count * width // _CHUNK)
+    program.launch(
+        config,
+        (head_sets, shares),
+        32 * config.warps,
+        _SHARED_BYTES,
+        rows=rows_struct(job.rows, keys),
+        balance=balance_struct(Balance(shares, 1)),
+        codes=strided_struct(keys.data),
+        scales=strided_struct(keys.scale),
+        q=rotated,
+        logits=logits,
+        partial_sums=partial_sums,
+        width=width,
+        scale=job.scale / job.softcap if job.softcap else job.scale * _LOG2_E,
+        cap=(job.softcap or 0) * _LOG2_E,
+    )
+    _sum_heads(program, job, logits, partial_sums, sink)
