@@ -6,11 +6,19 @@ from unittest import mock
 from keysift.runtime import backend, driver, loader, operation
 
 GPUS = {
-    80: backend.Gpu(80, 108, 163 << 10),
+    80: backend.Gpu(80, 108, 163 << 10, 1),
+    89: backend.Gpu(89, 128, 99 << 10, 1),
     90: backend.Gpu(90, 132, 227 << 10),
     100: backend.Gpu(100, 148, 227 << 10),
     120: backend.Gpu(120, 170, 99 << 10),
+    "gfx942": backend.Gpu(80, 304, 64 << 10, 1, amd="gfx942"),
+    "gfx1100": backend.Gpu(80, 48, 64 << 10, 1, amd="gfx1100"),
 }
+
+
+def is_hopper(device):
+    """False for one that acts as an older GPU."""
+    return backend.gpu(device).capability == 90
 
 
 def _forget_the_device():

@@ -1,6 +1,6 @@
 """Compiles the kernels that real calls would launch on a named GPU, with no GPU here, and prints their resources.
 
-python tests/compile_only.py CAPABILITY [CALL ...]
+python tests/compile_only.py TARGET [CALL ...]
 """
 
 import json
@@ -138,16 +138,20 @@ CALLS = [
 
 
 def main(target, *names):
-    """`target` is a compute capability, or `hopper` for the tuned kernels."""
+    """`target` is a compute capability, or one of AMD's architectures."""
 
     def report(kernel, config, parameters):
+        launched.append(kernel)
         print(json.dumps({"call": call.__name__, "kernel": kernel, "shared": config[6]}))
 
     warnings.filterwarnings("error", loader.FALLBACK_WARNING)
-    with absent_gpu(*((GPUS[90], []) if target == "hopper" else (GPUS[int(target)], ["cuda"])), report):
-        for call in CALLS:
-            if not names or call.__name__ in names:
+    gpu = GPUS[int(target) if target.isdigit() else target]
+    for barred in [["cuda"]] if gpu.amd else [["cuda"], []]:
+        with absent_gpu(gpu, barred, report):
+            for call in [each for each in CALLS if not names or each.__name__ in names]:
+                launched = []
                 call()
+                assert launched, f"{call.__name__} launched no kernel"
 
 
 if __name__ == "__main__":

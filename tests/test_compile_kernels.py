@@ -10,24 +10,27 @@ from pathlib import Path
 
 import pytest
 
+from absent_gpu import GPUS
 from keysift.runtime.nvrtc import PACKAGE, Config
 
 pytest.importorskip("triton")
 
-SHARED_BYTES = {"80": 163 << 10, "90": 227 << 10, "100": 227 << 10, "120": 99 << 10, "hopper": 227 << 10}
+FROM_AMPERE = {"clear", "cumsum", "topk_short", "topk_long", "expand", "sketch_logits", "sum_heads", "decode"}
 
 
-@pytest.mark.parametrize("target", SHARED_BYTES)
+@pytest.mark.parametrize("target", GPUS)
 def test_kernels_compile_and_fit(target):
     script = Path(__file__).with_name("compile_only.py")
     no_compiler = os.environ | {"PATH": "", "CC": ""}
     done = subprocess.run(
-        [sys.executable, script, target], capture_output=True, text=True, check=False, env=no_compiler
+        [sys.executable, script, str(target)], capture_output=True, text=True, check=False, env=no_compiler
     )
     assert done.returncode == 0, done.stderr
     built = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len({kernel["call"] for kernel in built}) == 13
-    assert [kernel for kernel in built if kernel["shared"] > SHARED_BYTES[target]] == []
+    names = {kernel["kernel"] for kernel in built}
+    assert names & FROM_AMPERE == (set() if GPUS[target].amd else FROM_AMPERE)
+    assert ("mla_wide" in names, "_attend" in names) == (target == 90, True)
+    assert [kernel for kernel in built if kernel["shared"] > GPUS[target].shared_bytes] == []
 
 
 def configs(kind):

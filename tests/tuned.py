@@ -7,11 +7,12 @@ import torch
 
 import emulator
 import keysift
+from absent_gpu import is_hopper
 
 
 @pytest.fixture
 def hopper_gpu():
-    if torch.cuda.get_device_capability() != (9, 0):
+    if not is_hopper(torch.device("cuda", 0)):
         pytest.skip("needs a Hopper GPU")
     return torch.device("cuda", 0)
 

@@ -44,7 +44,7 @@ def test_info_names_a_kernel_for_every_operation(device, backend):
     assert functions - {"check", "explain", "warm_up"} == set(kernels)
     used = {kernel for steps in kernels.values() for kernel in steps.values()}
     general = "PyTorch" if backend in ("torch", "emulator") else "Triton"
-    tuned = backend == "emulator" or (backend == "auto" and torch.cuda.get_device_capability() == (9, 0))
+    tuned = backend == "emulator" or (backend == "auto" and not torch.version.hip)
     assert used == ({general, "Hopper"} if tuned else {general})
     assert keysift.__version__ in printed("info", "--device", device)
 

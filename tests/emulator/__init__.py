@@ -19,14 +19,13 @@ from unittest import mock
 
 from triton.runtime.cache import get_cache_manager
 
-from absent_gpu import absent_gpu
-from keysift.runtime import backend, driver, nvrtc
+from absent_gpu import GPUS, absent_gpu
+from keysift.runtime import driver, nvrtc
 
 HERE = Path(__file__).parent
 AVAILABLE = platform.machine() == "x86_64" and shutil.which("g++") is not None
 
 _FLAGS = ("-std=c++20", "-O1", "-fPIC", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-w")
-_SHARED_BYTES = 227 << 10
 _ENTRY = """
 #include "builtins.h"
 {source}
@@ -96,9 +95,13 @@ def _encode_tensor_map(size, shape, strides, box, address):
 
 
 @contextlib.contextmanager
-def emulated(multiprocessors=4, seed=0, largest_cluster=16):
-    """Yields a list that gains a `Launch` for each kernel run. Calls that no tuned kernel takes run in PyTorch."""
-    launches = []
+def emulated(multiprocessors=4, seed=0, largest_cluster=16, gpu=None):
+    """Yields a list that gains a `Launch` for each kernel run. Calls that no tuned kernel takes run in PyTorch.
+
+    It has the features and the shared memory of `gpu`, by default Hopper.
+    """
+    launches, gpu = [], (gpu or GPUS[90])._replace(multiprocessors=multiprocessors)
+    largest_cluster = min(largest_cluster, gpu.largest_cluster)
 
     def launch(function, config, parameters):
         (build, library), (*grid, threads, _, _, shared_bytes, _, address, count) = function, config
@@ -106,7 +109,8 @@ def emulated(multiprocessors=4, seed=0, largest_cluster=16):
         cluster, dependent = attributes.get(4, 1), attributes.get(6, 0)
         shape = (*grid, threads, shared_bytes, cluster, dependent)
         possible = min(grid) > 0 and max(grid[1:]) < 1 << 16 and grid[0] % cluster == 0 and cluster <= largest_cluster
-        if not (possible and threads in range(32, 1025, 32) and shared_bytes <= _SHARED_BYTES):
+        possible &= gpu.capability >= 90 or not dependent
+        if not (possible and threads in range(32, 1025, 32) and shared_bytes <= gpu.shared_bytes):
             raise EmulationError(f"{build.name} cannot be launched as {shape}")
         launches.append(Launch(build.config, tuple(grid), threads, cluster))
         if error := library.run_grid(library.entry, parameters, (ctypes.c_uint * 7)(*shape), seed + len(launches)):
@@ -115,7 +119,7 @@ def emulated(multiprocessors=4, seed=0, largest_cluster=16):
     with (
         mock.patch.object(nvrtc.CudaBuild, "compile", _compile),
         absent_gpu(
-            backend.Gpu(90, multiprocessors, _SHARED_BYTES),
+            gpu,
             ["triton"],
             launch,
             load=_load,

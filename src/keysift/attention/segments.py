@@ -9,7 +9,7 @@ import torch
 from keysift.attention.job import Attention, Result
 from keysift.attention.splits import destination, result_struct
 from keysift.device.shares import MOST_STEPS, Balance, balance_struct
-from keysift.runtime.nvrtc import Config
+from keysift.runtime.nvrtc import Config, FromAmpere
 from keysift.runtime.program import Length, Program, Struct
 from keysift.sizes import ceil_div
 
@@ -28,7 +28,7 @@ class SegmentsConfig(Config):
 
 
 @dataclass(frozen=True)
-class MergeSharesConfig(Config):
+class MergeSharesConfig(FromAmpere):
     source = "attention/merge_shares.cu"
     vectors_per_head: int
 

@@ -9,7 +9,7 @@ import torch
 from keysift.attention.job import Attention, Result
 from keysift.buffer import Buffer
 from keysift.device.struct_args import require_addressable, require_aligned
-from keysift.runtime.nvrtc import Config
+from keysift.runtime.nvrtc import FromAmpere
 from keysift.runtime.program import Program, Struct, require
 from keysift.sizes import ceil_div, ceil_pow2
 
@@ -23,7 +23,7 @@ _MOST_CHUNKS = 16
 
 
 @dataclass(frozen=True)
-class MergeConfig(Config):
+class MergeConfig(FromAmpere):
     source = "attention/merge.cu"
     chunks: int
     chunk: int

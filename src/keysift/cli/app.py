@@ -14,6 +14,7 @@ from keysift.cli.info import info
 from keysift.cli.probe.command import probe
 from keysift.cli.quality.command import quality
 from keysift.cli.terminal import describe, errors, plain
+from keysift.cli.verify.command import verify
 
 app = typer.Typer(
     help="Long-context sparse attention: score, select, attend.",
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, capture, evaluate, generate, quality, bench, probe, info):
+for command in (demo, capture, evaluate, generate, quality, bench, probe, verify, info):
     app.command("eval" if command is evaluate else None)(command)
 
 

@@ -30,4 +30,8 @@ def choose_device(name: str | None) -> "torch.device":
 def device_name(device: "torch.device") -> str:
     import torch
 
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    from keysift.runtime.backend import gpu
+
+    if device.type != "cuda":
+        return "CPU"
+    return torch.cuda.get_device_name(device) + f" acting as sm_{gpu(device).capability}" * gpu(device).is_acted

@@ -1,5 +1,7 @@
 """Number formats in Triton, written with integers where a GPU or the interpreter lacks the conversion."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -36,11 +38,18 @@ def _nearest_tf32(x: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
 
 
+@tl.core.builtin
+def _is_for_nvidia(_semantic: Any = None) -> tl.constexpr:
+    """Triton's own test asks the installed driver, and not what is being built."""
+    return tl.constexpr(_semantic.builder.options.backend_name == "cuda")
+
+
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
     """`tl.dot`, but float32 operands are rounded: tensor cores would truncate them, and that bias adds up."""
-    if a.dtype == tl.float32 and not _INTERPRETED:
-        a, b = _nearest_tf32(a), _nearest_tf32(b)
+    if a.dtype == tl.float32 and not _INTERPRETED:  # noqa: SIM102
+        if _is_for_nvidia():
+            a, b = _nearest_tf32(a), _nearest_tf32(b)
     return tl.dot(a, b, sums)
 
 

@@ -40,6 +40,7 @@ DEVICE T* in_block(T* local, int rank) {
   return remote;
 }
 
+#if __CUDA_ARCH__ >= 900
 // A dependent launch calls this before it touches global memory.
 DEVICE void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
@@ -48,6 +49,12 @@ DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_depend
 DEVICE void prefetch_to_l2(const void* at, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(bytes));
 }
+#else
+// Older GPUs launch in order, and lose only a hint.
+DEVICE void wait_for_earlier_kernel() {}
+DEVICE void let_next_kernel_start() {}
+DEVICE void prefetch_to_l2(const void*, u32) {}
+#endif
 
 // A word of global memory that another block writes or polls. They order nothing else.
 DEVICE u64 load_relaxed(const u64* at) {

@@ -8,7 +8,7 @@ from keysift.buffer import Buffer, late
 from keysift.device.struct_args import matrix_struct
 from keysift.ranking.job import ABSENT_BITS, Ranking
 from keysift.ranking.plan import CAPACITY, MOST_K, Plan, plan_ranking, planned_width, sample_depth
-from keysift.runtime.nvrtc import Config
+from keysift.runtime.nvrtc import FromAmpere
 from keysift.runtime.program import Declined, Program, Struct
 from keysift.sizes import ceil_div
 
@@ -17,7 +17,7 @@ _LINE_BYTES = 128
 
 
 @dataclass(frozen=True)
-class ShortConfig(Config):
+class ShortConfig(FromAmpere):
     source = "ranking/topk_short.cu"
     format: str
     score_bytes: int

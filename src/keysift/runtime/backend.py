@@ -14,6 +14,9 @@ BACKENDS: tuple[Backend, ...] = ("cuda", "triton", "torch")  # fastest first
 
 SWITCH = "KEYSIFT_KERNELS"
 EXPERIMENTAL = "KEYSIFT_EXPERIMENTAL"
+ACT_AS = "KEYSIFT_ACT_AS"
+_ACTED_SHARED_BYTES = {"sm_80": 163 << 10, "sm_86": 99 << 10, "sm_89": 99 << 10}
+_SERVED_AMD = ("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")  # those with matrix instructions that Triton uses
 _SETTINGS = ("auto", "tuned", "portable", "torch", "interpreter")
 L2_BYTES = 32 << 20  # how much data a kernel can expect a Hopper GPU's L2 to keep
 
@@ -21,11 +24,30 @@ L2_BYTES = 32 << 20  # how much data a kernel can expect a Hopper GPU's L2 to ke
 raw_setting: Callable[[], object] = functools.partial(os.environ._data.get, os.environ.encodekey(SWITCH))  # type: ignore[attr-defined]
 
 
+class Target(NamedTuple):
+    """What kernels are built for."""
+
+    capability: int
+    amd: str | None = None
+    as_ptx: bool = False  # which the driver finishes, for a newer GPU
+
+    @property
+    def lanes(self) -> int:
+        """Of a warp."""
+        return 64 if self.amd and self.amd.startswith("gfx9") else 32
+
+
 class Gpu(NamedTuple):
-    capability: int  # 90 for compute capability 9.0; 0 for Triton's interpreter
+    capability: int  # 90 for compute capability 9.0; 0 for Triton's interpreter; 80 for AMD's, as they take no e4m3
     multiprocessors: int
     shared_bytes: int  # the most that one block may ask for
     largest_cluster: int = 16  # a power of two, which the loader lowers if the device cannot hold that many blocks
+    amd: str | None = None  # its architecture, such as "gfx942"
+    is_acted: bool = False  # by a newer GPU
+
+    @property
+    def target(self) -> Target:
+        return Target(self.capability, self.amd, self.is_acted)
 
 
 _INTERPRETER = Gpu(capability=0, multiprocessors=4, shared_bytes=227 << 10)
@@ -36,8 +58,15 @@ def gpu(device: torch.device) -> Gpu:
     if device.type != "cuda":
         return _INTERPRETER
     facts = torch.cuda.get_device_properties(device)
-    shared_bytes = facts.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return Gpu(facts.major * 10 + facts.minor, facts.multi_processor_count, shared_bytes)
+    multiprocessors = facts.multi_processor_count
+    if torch.version.hip:  # its devices are called "cuda" too, and gfx90a has a "capability" of 9.0
+        return Gpu(80, multiprocessors, 64 << 10, 1, amd=facts.gcnArchName.partition(":")[0])
+    capability, shared_bytes = facts.major * 10 + facts.minor, facts.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    if (name := os.environ.get(ACT_AS)) is None:
+        return Gpu(capability, multiprocessors, shared_bytes, 16 if capability >= 90 else 1)
+    if name not in (older := [each for each in _ACTED_SHARED_BYTES if int(each[3:]) <= capability]):
+        raise ValueError(f"{ACT_AS} is {name!r}; this GPU can act as {', '.join(older) or 'no other'}")
+    return Gpu(int(name[3:]), multiprocessors, min(_ACTED_SHARED_BYTES[name], shared_bytes), 1, is_acted=True)
 
 
 def setting() -> str:
@@ -56,8 +85,10 @@ def runs_experimental() -> bool:
 
 @functools.cache
 def _lacks_kernels(device: torch.device) -> str | None:
-    if torch.version.hip:  # its devices are called "cuda" too, and gfx90a has a "capability" of 9.0
-        reason = "the GPU is AMD's, and the kernels are built only for NVIDIA's"
+    if (amd := gpu(device).amd) and not amd.startswith(_SERVED_AMD):
+        reason = f"the GPU is AMD's {amd}, for which the kernels are not built"
+    elif amd and not runs_experimental():
+        reason = f"the GPU is AMD's, on which the kernels have not yet run, and {EXPERIMENTAL} is not 1"
     elif gpu(device).capability < 80:
         reason = "the GPU's compute capability is below 8.0"
     elif importlib.util.find_spec("triton") is None:
@@ -80,5 +111,9 @@ def barred(device: torch.device, argument: str) -> dict[Backend, str]:
         return dict.fromkeys(BACKENDS[:2], reason)
     if value == "portable":
         return {"cuda": chosen}
+    if gpu(device).amd:
+        return {"cuda": f"{argument} is on an AMD GPU"}
     capability = gpu(device).capability / 10
-    return {} if capability == 9 else {"cuda": f"{argument} is on a GPU of compute capability {capability}, not 9.0"}
+    if capability == 9 or runs_experimental():
+        return {}
+    return {"cuda": f"{argument} is on a GPU of compute capability {capability}, not 9.0, and {EXPERIMENTAL} is not 1"}

@@ -1,4 +1,4 @@
-"""The CUDA driver: loading machine code, tensor maps, and launches."""
+"""The GPU's driver: loading machine code, tensor maps, and launches."""
 
 import ctypes
 import functools
@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from keysift.buffer import Buffer
+from keysift.runtime import hip
 
 Triple = tuple[int, int, int]
 
@@ -19,7 +20,7 @@ _KERNEL_ERRORS = {
     f"CUDA_ERROR_{name}"
     for name in (
         *("INVALID_VALUE", "INVALID_IMAGE", "INVALID_SOURCE", "NO_BINARY_FOR_GPU", "NOT_FOUND", "NOT_SUPPORTED"),
-        *("LAUNCH_OUT_OF_RESOURCES", "INVALID_CLUSTER_SIZE"),
+        *("LAUNCH_OUT_OF_RESOURCES", "INVALID_CLUSTER_SIZE", "INVALID_PTX", "UNSUPPORTED_PTX_VERSION"),
     )
 }
 _MOST_WORDS = 256  # of any kernel's parameters
@@ -31,7 +32,7 @@ class KernelError(RuntimeError):
 
 
 class Binary(NamedTuple):
-    cubin: bytes
+    cubin: bytes  # or PTX, or AMD's code
     shared_bytes: int = 0  # that the compiler asks for, on top of the launch's
 
 
@@ -58,11 +59,20 @@ class Launcher:
 _thread = threading.local()
 
 
+def _launch_with_hip(config: Any, function: int, parameters: int, extra: int) -> tuple[int]:
+    words = CONFIG.unpack_from(_thread.launcher.room)
+    hip.launch(function, words[:7], words[7], parameters)
+    return (0,)
+
+
 def launcher() -> Launcher:
     """This thread's. A new thread has no CUDA context, so it gets that of torch's current device."""
     try:
         return _thread.launcher
     except AttributeError:
+        if torch.version.hip:
+            _thread.launcher = Launcher(_launch_with_hip)
+            return _thread.launcher
         from cuda.bindings import driver
 
         if not int(checked(driver.cuCtxGetCurrent())):
@@ -76,16 +86,26 @@ def current_stream(device: torch.device) -> Callable[[], int]:
     return functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
 
 
+def _expect_room(binary: Binary, most: int) -> None:
+    if binary.shared_bytes > most:
+        raise KernelError(f"it needs {binary.shared_bytes} bytes of shared memory, and the GPU has {most}")
+
+
 def load(binary: Binary, name: str, most_shared_bytes: int, clustered: bool) -> Any:
     """The kernel `name` on the current device, where it stays for good."""
+    if torch.version.hip:
+        _expect_room(binary, most_shared_bytes)
+        try:
+            return hip.load(binary.cubin, name)
+        except hip.HipError as error:
+            raise KernelError(str(error)) from None
     from cuda.bindings import driver
 
     launcher()
     function = checked(driver.cuModuleGetFunction(checked(driver.cuModuleLoadData(binary.cubin)), name.encode()))
     named = driver.CUfunction_attribute
     most = most_shared_bytes - checked(driver.cuFuncGetAttribute(named.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
-    if binary.shared_bytes > most:
-        raise KernelError(f"it needs {binary.shared_bytes} bytes of shared memory, and the GPU has {most}")
+    _expect_room(binary, most)
     checked(driver.cuFuncSetAttribute(function, named.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most))
     if clustered:
         checked(driver.cuFuncSetAttribute(function, named.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1))

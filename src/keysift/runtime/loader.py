@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from keysift.runtime import backend, driver
-from keysift.runtime.nvrtc import CudaBuild
-from keysift.runtime.program import Build, Launch
+from keysift.runtime.program import Build, Launch, has_clusters
 from keysift.sizes import floor_pow2
 
 FALLBACK_WARNING = "keysift is falling back"
@@ -55,7 +54,7 @@ class Loader:
                     continue
                 try:
                     binary = compiled.result()
-                    handle = driver.load(binary, build.name, self.gpu.shared_bytes, isinstance(build, CudaBuild))
+                    handle = driver.load(binary, build.name, self.gpu.shared_bytes, has_clusters(build))
                     self.functions[build] = Function(handle, binary.shared_bytes)
                 except (driver.KernelError, ImportError) as refusal:
                     self._fail(build, "loaded", refusal)

@@ -1,4 +1,4 @@
-"""Builds the package's CUDA sources for Hopper with NVRTC.
+"""Builds the package's CUDA sources with NVRTC.
 
 A source has one `extern "C"` kernel, named as the file is, whose one parameter is a `struct Args` of 8-byte fields.
 """
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
+from keysift.runtime.backend import Target
 from keysift.runtime.driver import Binary, checked
 
 PACKAGE = Path(__file__).parent.parent
@@ -20,6 +21,11 @@ class Config:
     """A kernel's macros: its fields in upper case, and those of any config among them."""
 
     source: ClassVar[str]  # a path inside the package
+
+    @property
+    def since(self) -> int | None:
+        """The oldest compute capability that has what it needs. None if that is `wgmma`, which only Hopper has."""
+        return None
 
     def macros(self) -> dict[str, int | str]:
         macros: dict[str, int | str] = {}
@@ -37,8 +43,17 @@ def _headers() -> dict[bytes, bytes]:
     return {path.relative_to(PACKAGE).as_posix().encode(): path.read_bytes() for path in sorted(PACKAGE.rglob("*.cuh"))}
 
 
+class FromAmpere(Config):
+    """For a source that uses clusters, bulk prefetches and dependent launches only where the GPU has them."""
+
+    @property
+    def since(self) -> int:
+        return 80
+
+
 class CudaBuild(NamedTuple):
     config: Config
+    target: Target
     fields: tuple[str, ...]  # of `Args`, as the launch fills it
     args_bytes: int
 
@@ -60,7 +75,9 @@ class CudaBuild(NamedTuple):
         from triton.runtime.cache import get_cache_manager
 
         text, headers = self.text().encode(), _headers()
-        options = [b"-arch=sm_90a", b"-std=c++20", b"-lineinfo", b"-default-device"]
+        capability, as_ptx = self.target.capability, self.target.as_ptx
+        architecture = f"compute_{capability}" if as_ptx else "sm_90a" if capability == 90 else f"sm_{capability}"
+        options = [f"-arch={architecture}".encode(), b"-std=c++20", b"-lineinfo", b"-default-device"]
         options += [f"-D{key}={value}".encode() for key, value in self.config.macros().items()]
         identity = (text, headers, options, checked(nvrtc.nvrtcVersion()))
         cache = get_cache_manager(hashlib.sha256(repr(identity).encode()).hexdigest())
@@ -74,8 +91,11 @@ class CudaBuild(NamedTuple):
                 log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
                 nvrtc.nvrtcGetProgramLog(program, log)
                 raise RuntimeError(log.decode(errors="replace").rstrip("\0\n"))
-            cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
-            checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+            size, get = (
+                (nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX) if as_ptx else (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+            )
+            cubin = bytearray(checked(size(program)))
+            checked(get(program, cubin))
         finally:
             nvrtc.nvrtcDestroyProgram(program)
         cache.put(bytes(cubin), "kernel.cubin", binary=True)

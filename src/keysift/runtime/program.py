@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -45,6 +46,11 @@ class Launch(NamedTuple):
     shared_bytes: int
     cluster: int
     words: Sequence[Word]
+
+
+def has_clusters(build: Build) -> bool:
+    """And dependent launches, which came with them."""
+    return isinstance(build, CudaBuild) and build.target.capability >= 90
 
 
 class TorchStep(NamedTuple):
@@ -161,9 +167,17 @@ class Program:
         **fields: Word | Struct,
     ) -> None:
         """`fields` fill `Args` in order: buffers and None as pointers, floats as doubles, tuples as nested structs."""
+        capability, since, name = self.gpu.capability, config.since, Path(config.source).stem
+        if capability != 90 and (since is None or capability < since):
+            needed = "9.0" if since is None else f"{since / 10} or later"
+            raise Declined(f"{name} needs compute capability {needed}, and the GPU has {capability / 10}")
+        room = self.gpu.shared_bytes
+        require(shared_bytes <= room, f"{name} needs {shared_bytes} bytes of shared memory, and the GPU has {room}")
         words = [word for field in fields.values() for word in (field if isinstance(field, tuple) else (field,))]
         size = sum(TensorMap.BYTES if type(word) is TensorMap else 8 for word in words)
-        self._add(Launch(CudaBuild(config, tuple(fields), size), grid, threads, shared_bytes, cluster, words))
+        self._add(
+            Launch(CudaBuild(config, self.gpu.target, tuple(fields), size), grid, threads, shared_bytes, cluster, words)
+        )
 
     def launch_triton(self, kernel: Any, programs: int, /, *arguments: Any, num_warps: int = 4, **options: Any) -> None:
         from triton import JITFunction
@@ -171,8 +185,8 @@ class Program:
         options["num_warps"] = num_warps
         if not isinstance(kernel, JITFunction):  # the interpreter
             return self.call(lambda *given: kernel[(programs,)](*given, **options), *arguments)
-        build, words = specialize(kernel, self.gpu.capability, arguments, options)
-        self._add(Launch(build, (programs,), 32 * num_warps, 0, 1, words))
+        build, words = specialize(kernel, self.gpu.target, arguments, options)
+        self._add(Launch(build, (programs,), self.gpu.target.lanes * num_warps, 0, 1, words))
 
     def _add(self, launch: Launch) -> None:
         if self._failures and launch.build in self._failures:

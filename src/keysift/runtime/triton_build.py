@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from keysift.buffer import Buffer, Late
+from keysift.runtime.backend import Target
 from keysift.runtime.driver import Binary
 
 _POINTERS = {
@@ -28,7 +29,7 @@ class Position(Late):
 
 class TritonBuild(NamedTuple):
     kernel: Any
-    capability: int
+    target: Target
     signature: tuple[Any, ...]
     constants: tuple[tuple[Path, Any], ...]
     multiples_of_16: tuple[Path, ...]
@@ -47,12 +48,15 @@ class TritonBuild(NamedTuple):
         signature = dict(zip(self.kernel.arg_names, self.signature, strict=True))
         hints = {path: [["tt.divisibility", 16]] for path in self.multiples_of_16}
         source = ASTSource(self.kernel, signature, dict(self.constants), hints)
-        compiled = triton.compile(source, GPUTarget("cuda", self.capability, 32), dict(self.options))
-        return Binary(compiled.asm["cubin"], compiled.metadata.shared)
+        capability, amd, as_ptx = self.target
+        target = GPUTarget("hip" if amd else "cuda", amd or capability, self.target.lanes)
+        compiled = triton.compile(source, target, dict(self.options))
+        code = compiled.asm["ptx"].encode() + b"\0" if as_ptx else compiled.asm["hsaco" if amd else "cubin"]
+        return Binary(code, compiled.metadata.shared)
 
 
 def specialize(
-    kernel: Any, capability: int, arguments: Sequence[Any], options: dict[str, Any]
+    kernel: Any, target: Target, arguments: Sequence[Any], options: dict[str, Any]
 ) -> tuple[TritonBuild, list[Any]]:
     """The build that suits `arguments`, by Triton's own rules, and the words of its parameters."""
     from triton.language import constexpr
@@ -87,5 +91,5 @@ def specialize(
         )
         for p, x in zip(kernel.params, arguments, strict=True)
     )
-    build = TritonBuild(kernel, capability, signature, tuple(constants), tuple(multiples), tuple(options.items()))
+    build = TritonBuild(kernel, target, signature, tuple(constants), tuple(multiples), tuple(options.items()))
     return build, words + [0] * HIDDEN_WORDS

@@ -7,10 +7,13 @@ from keysift.device.lookup import PIECE
 from keysift.scan.job import Scan
 from keysift.sizes import pieces
 
+_HAVE_FLOAT64 = ("cpu", "cuda")
+
 
 def cumsum(job: Scan[Tensor]) -> None:
     x, exclusive, out = job
-    wide = torch.float64 if x.is_floating_point() else torch.int64
+    floats = torch.float64 if x.device.type in _HAVE_FLOAT64 else torch.float32
+    wide = floats if x.is_floating_point() else torch.int64
     for rows in pieces(x.shape[0], PIECE // x.shape[1]):
         carry = torch.zeros_like(x[rows, :1], dtype=wide)
         for columns in pieces(x.shape[1], PIECE):

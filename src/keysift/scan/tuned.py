@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from keysift.runtime.nvrtc import Config
+from keysift.runtime.nvrtc import FromAmpere
 from keysift.runtime.program import Declined, Program
 from keysift.scan.job import Scan
 from keysift.scan.plan import plan_scan, tree_nodes
@@ -23,12 +23,12 @@ _NODE_WORDS = 4  # as in tree.cuh
 _SHARED_BYTES = 512
 
 
-class ClearConfig(Config):
+class ClearConfig(FromAmpere):
     source = "scan/clear.cu"
 
 
 @dataclass(frozen=True)
-class CumsumConfig(Config):
+class CumsumConfig(FromAmpere):
     source = "scan/cumsum.cu"
     format: str
     element: str

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from keysift.device.struct_args import RowsConfig, require_addressable, rows_struct
-from keysift.runtime.nvrtc import Config
+from keysift.runtime.nvrtc import FromAmpere
 from keysift.runtime.program import Program, require
 from keysift.selection.job import Expansion
 from keysift.sizes import ceil_div
 
 
 @dataclass(frozen=True)
-class ExpandConfig(Config):
+class ExpandConfig(FromAmpere):
     source = "selection/expand.cu"
     rows: RowsConfig
     groups: int

@@ -40,7 +40,8 @@ def _share_out(gpu: Gpu, programs: int, length: Length) -> tuple[int, int, int]:
     splits = length.ask(lambda n: max(min(2 * gpu.multiprocessors // programs, ceil_div(n, 4 * _DECODE_TILE)), 1))
     if splits >= 16 and splits * programs <= 96 and gpu.largest_cluster >= 8:
         return 4, splits // 8 * 8, 8
-    return (8, 2, 2) if 4 <= splits < 8 and gpu.largest_cluster >= 2 else (4, splits, 1)
+    has_pairs = gpu.largest_cluster >= 2 and gpu.shared_bytes >= 227 << 10
+    return (8, 2, 2) if 4 <= splits < 8 and has_pairs else (4, splits, 1)
 
 
 def _stages_and_bytes(warps: int, dim: int, itemsize: int) -> tuple[int, int]:
@@ -77,6 +78,8 @@ def plan_decode(
     else:
         warps, splits, cluster = _share_out(gpu, programs, length)
     most_rows = min(rows if splits == cluster else fitting_rows(rows, splits, row_bytes), 65535)
+    while warps > 1 and _stages_and_bytes(warps, dim, itemsize)[1] > gpu.shared_bytes:
+        warps //= 2
     stages, shared_bytes = _stages_and_bytes(warps, dim, itemsize)
     shared_bytes += 64 * dim + 256 * cluster if cluster > 1 else 0
     if cluster == 2:

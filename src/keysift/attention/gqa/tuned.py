@@ -48,6 +48,10 @@ class DecodeConfig(Config):
     cluster: int
     shared_bytes: int
 
+    @property
+    def since(self) -> int:
+        return 89 if self.stored == _STORED[FP8] else 80  # Ampere cannot widen fp8
+
 
 def _has_one_scale(store: Tokens) -> bool:
     """Whether all tokens of a head share it, and not only those of a page."""

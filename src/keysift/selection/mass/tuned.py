@@ -10,7 +10,7 @@ from keysift.device.shares import MOST_STEPS, Balance, balance_struct
 from keysift.device.struct_args import RowsConfig, require_addressable, rows_struct, strided_struct
 from keysift.quant.job import Rotating
 from keysift.quant.kernels import ROTATE
-from keysift.runtime.nvrtc import Config
+from keysift.runtime.nvrtc import FromAmpere
 from keysift.runtime.program import Program, require
 from keysift.selection.mass.job import Weighing
 from keysift.sizes import ceil_div
@@ -28,7 +28,7 @@ _MOST_ROWS = 8192  # every block reads the ends of all
 
 
 @dataclass(frozen=True)
-class LogitsConfig(Config):
+class LogitsConfig(FromAmpere):
     source = "selection/mass/sketch_logits.cu"
     batch: RowsConfig
     dim: int
@@ -46,7 +46,7 @@ class LogitsConfig(Config):
 
 
 @dataclass(frozen=True)
-class SumConfig(Config):
+class SumConfig(FromAmpere):
     source = "selection/mass/sum_heads.cu"
     batch: RowsConfig
     key_heads: int
