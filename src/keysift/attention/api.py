@@ -44,6 +44,8 @@ def sparse_attention(
 ) -> Any:
     """Attention over chosen positions, as `[T, H, dim of v]` in `q`'s dtype. A row with none valid gives zeros.
 
+    It has gradients for `q`, the cache's plain tensors, `sink` and `gate`, through both results.
+
     Args:
         q: `[T, H, dim of k + dim of rope]`, with `H` any multiple of the KV heads.
         indices: `[T, 1 or KV heads, width]` positions, in any order, each at most once. One that is negative, outside
@@ -60,7 +62,7 @@ def sparse_attention(
     """
     if indices is None:
         raise TypeError("indices is a NoneType; it must be a torch.Tensor")
-    result, lse = _SPARSE_ATTENTION(
+    result, lse = SPARSE_ATTENTION(
         q, kv, rows, indices, None, scale, sink, softcap, gate, bool(return_lse), bool(batch_invariant), precision, out
     )
     result = result if out is None else out
@@ -84,11 +86,12 @@ def paged_attention(
     """Dense attention over every position that a row sees, in a paged or packed store.
 
     Args:
-        mask: added to the logits, after `softcap`. It broadcasts to `[T, H, max_length]`.
+        mask: added to the logits, after `softcap`. It broadcasts to `[T, H, max_length]`. A call with a mask has
+            no gradients.
 
     The other arguments and the result are as in `sparse_attention`.
     """
-    result, lse = _PAGED_ATTENTION(
+    result, lse = PAGED_ATTENTION(
         q, kv, rows, None, mask, scale, sink, softcap, gate, bool(return_lse), bool(batch_invariant), None, out
     )
     result = result if out is None else out
@@ -103,7 +106,7 @@ def _expect_broadcast(mask: Buffer, count: int, heads: int, width: int) -> None:
         raise ValueError(f"mask has shape {list(mask.shape)}; it must broadcast to [T, H, max_length], {shape}")
 
 
-def _check(
+def check_attention(
     q: Buffer,
     kv: KVTokens,
     rows: Rows,
@@ -157,7 +160,7 @@ def _check(
     return Checked(job, (out, lse), bound.limit, fits)
 
 
-def _prepare(program: Program, job: Attention) -> None:
+def prepare_attention(program: Program, job: Attention) -> None:
     if not job.rows.size:
         return
     # An unaligned tensor would get another kernel, and so other bits.
@@ -171,8 +174,8 @@ def _prepare(program: Program, job: Attention) -> None:
         program.call(Tensor.copy_, job.result.out, out)
 
 
-_SPARSE_ATTENTION = Operation("sparse_attention", _check, _prepare, results=2, writes="out")
-_PAGED_ATTENTION = Operation("paged_attention", _check, _prepare, results=2, writes="out")
+SPARSE_ATTENTION = Operation("sparse_attention", check_attention, prepare_attention, results=2, writes="out")
+PAGED_ATTENTION = Operation("paged_attention", check_attention, prepare_attention, results=2, writes="out")
 
 
 def merge_attention(outs: Tensor, lses: Tensor, *, sink: Tensor | None = None) -> tuple[Tensor, Tensor]:

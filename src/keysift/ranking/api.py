@@ -92,7 +92,7 @@ def _prepare_topk(program: Program, job: Ranking) -> None:
     rank(program, Ranking(*fields))
 
 
-_TOPK = Operation("topk", _check_topk, _prepare_topk, results=2, writes="out")
+_TOPK = Operation("topk", _check_topk, _prepare_topk, results=2, writes="out", detaches=True)
 
 
 def merge_topk(indices: Tensor, scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -116,4 +116,6 @@ def _check_merge_topk(indices: Buffer, scores: Buffer, k: int) -> Checked[tuple[
     return Checked((indices, scores, *[x.flatten(2) for x in results]), results)
 
 
-_MERGE_TOPK = Operation("merge_topk", _check_merge_topk, lambda program, job: merge(program, *job), results=2)
+_MERGE_TOPK = Operation(
+    "merge_topk", _check_merge_topk, lambda program, job: merge(program, *job), results=2, detaches=True
+)

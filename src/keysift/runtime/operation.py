@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.compiler import is_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
@@ -18,6 +19,7 @@ from keysift.runtime.program import Job, Program
 from keysift.runtime.registration import register
 from keysift.runtime.signature import Signature, Values
 from keysift.runtime.warm_up import LONGEST, WARMING, Request
+from keysift.store import KVCache, Store
 
 _MOST_STEPS = 16384  # in all the programs that are kept
 
@@ -33,6 +35,16 @@ class Checked(NamedTuple, Generic[Job]):
 
 def _new_results(checked: Checked[Any]) -> list[Buffer | None]:
     return [x if x and x.base is None else None for x in checked.results]
+
+
+def _requires_grad(x: Any) -> bool:
+    if isinstance(x, Store):
+        return _requires_grad(x._tokens)
+    if isinstance(x, KVCache):
+        return _requires_grad((x.k, x.v, x.rope))
+    if isinstance(x, tuple):
+        return any([_requires_grad(part) for part in x])  # noqa: C419  (torch.compile follows a list)
+    return isinstance(x, Tensor) and x.requires_grad
 
 
 class _Call:
@@ -64,6 +76,11 @@ class _Calls(dict[tuple[Any, ...], _Call]):
 CALLS = _Calls()
 
 
+def _detached(operation: "Operation[Any]", *arguments: Any) -> Any:
+    with torch.no_grad():
+        return operation(*arguments)
+
+
 class Operation(Generic[Job]):
     """A public operation, which is also the operator `keysift::<name>`. Calling it gives a list of its results.
 
@@ -72,6 +89,11 @@ class Operation(Generic[Job]):
         prepare: adds the job's steps to a program.
         results: how many there are. One that is not asked for, or that the caller gave, comes back unspecified.
         writes: the parameter that it writes, if that is given. The operator is then `keysift::<name>_out`.
+        detaches: it takes inputs that require gradients, and gives none.
+
+    Attributes:
+        differentiate: takes the place of a call that autograd must record. It is given the operation and the
+            arguments. Without it, the check refuses such a call.
     """
 
     def __init__(
@@ -81,7 +103,9 @@ class Operation(Generic[Job]):
         prepare: Callable[[Program, Job], None],
         results: int,
         writes: str | None = None,
+        detaches: bool = False,
     ) -> None:
+        self.differentiate: Callable[..., Any] | None = _detached if detaches else None
         self.name, self._check, self._prepare = name, check, prepare
         self._signature = Signature(check)
         names, registration = list(self._signature.types), (results, self._run, self._fake)
@@ -92,11 +116,13 @@ class Operation(Generic[Job]):
     def __call__(self, *arguments: Any) -> Any:
         # Unless someone is tracing, skip the operator: boxing thirty arguments costs more than a launch.
         if not (is_compiling() or is_in_torch_dispatch_mode()):
-            return self._run(arguments)
+            return self._run(arguments, self.differentiate)
+        if self.differentiate is not None and torch.is_grad_enabled() and _requires_grad(arguments):
+            return self.differentiate(self, *arguments)
         writes = self._written is not None and arguments[self._written] is not None
         return (self._mutating if writes else self._functional)(arguments)  # type: ignore[misc]
 
-    def _run(self, arguments: Sequence[Any]) -> list[Any]:
+    def _run(self, arguments: Sequence[Any], differentiate: Callable[..., Any] | None = None) -> list[Any]:
         # 1. Check, and make the job.
         values: Values = []
         try:
@@ -105,6 +131,9 @@ class Operation(Generic[Job]):
         except (AttributeError, TypeError):  # the check will name the argument
             key, call = None, None
         if call is None:
+            # The key tells a call with gradients from one without, and none is ever kept. So inference never asks.
+            if differentiate is not None and torch.is_grad_enabled() and _requires_grad(arguments):
+                return differentiate(self, *arguments)
             checked = self._check(*self._signature.outline(arguments))
             if key is None:
                 raise TypeError(f"an argument of {self.name} has a type that it cannot take")

@@ -32,7 +32,8 @@ def index_scores(
 ) -> Tensor:
     """Float32 `[T, G, max_length]`: for each key head, the sum over its query heads of `weight * relu(q . key)`.
 
-    Positions that a row does not see score `-inf`. The result's row stride may be padded.
+    Positions that a row does not see score `-inf`. The result's row stride may be padded. It has gradients for `q`,
+    `weights` and plain `keys`.
 
     Args:
         q: `[T, H, dim]`; float32, float16, bfloat16, or float8_e4m3fn with its scale folded into the weights.
@@ -42,20 +43,22 @@ def index_scores(
         fill: with `False`, leave positions outside a row's range unspecified, which saves writing them.
         batch_invariant: make a row's bits independent of the other rows, of `max_length` and of where pages lie.
     """
-    (scores,) = _INDEX_SCORES(q, keys, rows, weights, bool(relu), bool(fill), bool(batch_invariant), out)
+    (scores,) = INDEX_SCORES(q, keys, rows, weights, bool(relu), bool(fill), bool(batch_invariant), out)
     return scores if out is None else out
 
 
 def check_query(
-    q: Buffer, weights: Buffer | None, name: str, keys: Tokens, rows: Rows, block_size: int = 1
+    q: Buffer, weights: Buffer | None, name: str, keys: Tokens, rows: Rows, block_size: int = 1, q_name: str = "q"
 ) -> BoundRows:
     """For any operation that scores `q` against the argument `name`, which has an entry for each block."""
     bound = bind(rows, name, keys, tokens_per_entry=block_size)
-    expect_tensor("q", q, (*FLOATS, FP8), (bound.size, "heads", keys.dim), keys.data.device)
-    expect_int("the dim of q", keys.dim, 1, MAX_INDEX_DIM)
+    expect_tensor(q_name, q, (*FLOATS, FP8), (bound.size, "heads", keys.dim), keys.data.device)
+    expect_int(f"the dim of {q_name}", keys.dim, 1, MAX_INDEX_DIM)
     if q.shape[1] % keys.heads:
-        raise ValueError(f"q has {q.shape[1]} heads; that must be a multiple of the {keys.heads} heads of {name}")
-    expect_int(f"the heads of q for each head of {name}", q.shape[1] // keys.heads, 1, MAX_HEADS_PER_KEY)
+        raise ValueError(
+            f"{q_name} has {q.shape[1]} heads; that must be a multiple of the {keys.heads} heads of {name}"
+        )
+    expect_int(f"the heads of {q_name} for each head of {name}", q.shape[1] // keys.heads, 1, MAX_HEADS_PER_KEY)
     expect_optional("weights", weights, FLOATS, q.shape[:2], q.device)
     return bound
 
@@ -98,4 +101,4 @@ def _prepare(program: Program, task: tuple[Scoring, bool]) -> None:
             program.run(SCORE, job)
 
 
-_INDEX_SCORES = Operation("index_scores", _check, _prepare, results=1, writes="out")
+INDEX_SCORES = Operation("index_scores", _check, _prepare, results=1, writes="out")

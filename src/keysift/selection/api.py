@@ -78,7 +78,7 @@ def check_select(
     return Checked(Selection(query, keys, max_scratch_bytes, indices, values), (indices, values), bound.limit)
 
 
-_SELECT = Operation("select", check_select, compose.flat, results=2)
+_SELECT = Operation("select", check_select, compose.flat, results=2, detaches=True)
 
 
 def hisa_select(
@@ -156,7 +156,7 @@ def _check_hisa_select(
     return Checked(job._replace(block_size=block_size, block_topk=block_topk, pooled=pooled), results, limit, fits)
 
 
-_HISA_SELECT = Operation("hisa_select", _check_hisa_select, compose.hierarchical, results=2)
+_HISA_SELECT = Operation("hisa_select", _check_hisa_select, compose.hierarchical, results=2, detaches=True)
 
 
 def qsa_select(
@@ -214,4 +214,4 @@ def _check_qsa_select(
     return Checked(job, (indices,), bound.limit)
 
 
-_QSA_SELECT = Operation("qsa_select", _check_qsa_select, compose.whole_blocks, results=1)
+_QSA_SELECT = Operation("qsa_select", _check_qsa_select, compose.whole_blocks, results=1, detaches=True)

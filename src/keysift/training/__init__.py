@@ -1,0 +1,1 @@
+"""Gradients of attention and of index scores, and the indexer's loss."""
