@@ -61,6 +61,12 @@ def _wanted(ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
     return tuple([gradients[at - 1] if is_wanted else None for at, is_wanted in enumerate(ctx.needs_input_grad)])
 
 
+def _apply(function: Any, options: tuple[Any, ...], *tensors: Any) -> Any:
+    if torch.compiler.is_compiling():  # it cannot trace a function that is given one tensor twice
+        tensors = tuple([x.view_as(x) if isinstance(x, Tensor) else x for x in tensors])
+    return function.apply(options, *tensors)
+
+
 def _detach(x: Any) -> Any:
     return x.detach() if isinstance(x, Tensor) else x
 
@@ -93,7 +99,7 @@ def _attention(operation: Operation[Any], *arguments: Any) -> Any:
     for name, x, x_scale in zip(KVTokens._fields, data, scales, strict=True):
         _expect_plain(f"kv.{name}", x, x_scale)
     options = (lengths, scale, softcap, batch_invariant)
-    return _Attention.apply(options, q, *data, sink, gate, *scales, indices, *row_tensors)
+    return _apply(_Attention, options, q, *data, sink, gate, *scales, indices, *row_tensors)
 
 
 class _IndexScores(torch.autograd.Function):
@@ -121,7 +127,7 @@ def _index_scores(operation: Operation[Any], *arguments: Any) -> Any:
     _expect_none(out=out)
     _expect_plain("q", q)
     _expect_plain("keys", data, scale)
-    return (_IndexScores.apply((lengths, relu, fill, batch_invariant), q, data, weights, scale, *row_tensors),)
+    return (_apply(_IndexScores, (lengths, relu, fill, batch_invariant), q, data, weights, scale, *row_tensors),)
 
 
 class _IndexerLoss(torch.autograd.Function):
@@ -158,7 +164,7 @@ def _indexer_loss(operation: Operation[Any], *arguments: Any) -> Any:
     _expect_plain("index_keys", keys, key_scale)
     (row_tensors, lengths), teacher = _rows_parts(rows), [_detach(x) for x in (lse, q, sink, *data, *scales)]
     student = (index_q, keys, weights, key_scale)
-    return _IndexerLoss.apply((lengths, relu, scale), *student, *row_tensors, indices, *teacher), None, None
+    return _apply(_IndexerLoss, (lengths, relu, scale), *student, *row_tensors, indices, *teacher), None, None
 
 
 SPARSE_ATTENTION.differentiate = PAGED_ATTENTION.differentiate = _attention
