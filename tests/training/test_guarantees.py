@@ -8,7 +8,6 @@ import keysift
 from keysift.training.api import indexer_loss
 from poison import assert_same_bits
 from scenes import BF16, PACKED, SINGLE, Scene, causal, normal
-
 from training.problems import EVERY_KIND, scene_for
 
 every_kind = pytest.mark.parametrize("kind", EVERY_KIND)
@@ -132,7 +131,10 @@ def test_the_loss_gives_its_teacher_no_gradient(device):
 
 def test_selectors_take_inputs_that_require_gradients(device):
     q, keys = (normal(*shape, dtype=BF16, device=device).requires_grad_() for shape in ((2, 2, 16), (40, 1, 16)))
-    rows, weights = keysift.Rows(torch.tensor([40, 17], device=device)), torch.ones(2, 2, device=device).requires_grad_()
+    rows, weights = (
+        keysift.Rows(torch.tensor([40, 17], device=device)),
+        torch.ones(2, 2, device=device).requires_grad_(),
+    )
 
     def selections():
         options = {"weights": weights, "return_scores": True}

@@ -74,7 +74,7 @@ def _load_queries(pointers: tl.tensor, real: tl.tensor, store: tl.tuple, DTYPE: 
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
+def tanh(x: tl.tensor) -> tl.tensor:
     # The series avoids the cancellation near 0, which a large softcap would magnify.
     square = x * x
     series = x * (1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0 - square * (17.0 / 315.0))))
@@ -111,7 +111,7 @@ def _add_tile(
         logits = dot(q_rope, tl.trans(load_values(rope, page, slot, kv_head, present, q.dtype)), logits)
     logits *= logits_arg.scale
     if logits_arg.softcap is not None:
-        logits = logits_arg.softcap * _tanh(logits / logits_arg.softcap)
+        logits = logits_arg.softcap * tanh(logits / logits_arg.softcap)
 
     seen = present[None, :]
     if UNEVEN:

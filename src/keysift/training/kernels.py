@@ -1,10 +1,44 @@
 """The training kernels, in order of preference."""
 
-from keysift.runtime.program import Kernel, in_torch
+from keysift.runtime.program import Kernel, Program, experimental, in_torch
 from keysift.training import eager
 from keysift.training.job import AttentionGradients, Divergence, HeadSums, ScoreGradients
 
-ATTENTION_GRADIENTS: list[Kernel[AttentionGradients]] = [in_torch(eager.attention_gradients)]
-SCORE_GRADIENTS: list[Kernel[ScoreGradients]] = [in_torch(eager.score_gradients)]
-HEAD_SUMS: list[Kernel[HeadSums]] = [in_torch(eager.head_sums)]
-DIVERGENCE: list[Kernel[Divergence]] = [in_torch(eager.divergence)]
+
+def _portable_attention_gradients(program: Program, job: AttentionGradients) -> None:
+    from keysift.training import triton_attention
+
+    triton_attention.attention_gradients(program, job)
+
+
+def _portable_score_gradients(program: Program, job: ScoreGradients) -> None:
+    from keysift.training import triton_scores
+
+    triton_scores.score_gradients(program, job)
+
+
+def _portable_head_sums(program: Program, job: HeadSums) -> None:
+    from keysift.training import triton_loss
+
+    triton_loss.head_sums(program, job)
+
+
+def _portable_divergence(program: Program, job: Divergence) -> None:
+    from keysift.training import triton_loss
+
+    triton_loss.divergence(program, job)
+
+
+ATTENTION_GRADIENTS: list[Kernel[AttentionGradients]] = [
+    experimental(Kernel("triton", _portable_attention_gradients)),
+    in_torch(eager.attention_gradients),
+]
+SCORE_GRADIENTS: list[Kernel[ScoreGradients]] = [
+    experimental(Kernel("triton", _portable_score_gradients)),
+    in_torch(eager.score_gradients),
+]
+HEAD_SUMS: list[Kernel[HeadSums]] = [experimental(Kernel("triton", _portable_head_sums)), in_torch(eager.head_sums)]
+DIVERGENCE: list[Kernel[Divergence]] = [
+    experimental(Kernel("triton", _portable_divergence)),
+    in_torch(eager.divergence),
+]

@@ -18,7 +18,7 @@ from keysift.rows import Rows
 from keysift.runtime.operation import Checked, Operation
 from keysift.runtime.program import Program
 from keysift.scoring.api import check_query
-from keysift.sizes import pieces, round_length
+from keysift.sizes import floor_pow2, pieces, round_length
 from keysift.store import KVTokens, Tokens
 from keysift.training.backward import gradient_of, summed
 from keysift.training.job import Divergence, HeadSums, IndexerLoss, ScoreGradients, cut
@@ -62,10 +62,15 @@ def _check(
     return Checked((job, None if lse else teacher, loss, d_scores), results, bound.limit)
 
 
+def _fitting(room: int, row_bytes: int) -> int:
+    """A power of two, so that every piece is aligned alike, and shares its kernels."""
+    return floor_pow2(room // max(row_bytes, 1))
+
+
 def _find_lse(program: Program, teacher: Attention, lse: Buffer) -> None:
     """Attends, and drops the result."""
     count, heads, dim = teacher.result.out.shape
-    for part in pieces(count, SCRATCH_BYTES // 2 // (heads * dim * teacher.q.dtype.itemsize)):
+    for part in pieces(count, _fitting(SCRATCH_BYTES // 2, heads * dim * teacher.q.dtype.itemsize)):
         out = program.scratch((part.stop - part.start, heads, dim), teacher.q.dtype)
         prepare_attention(program, teacher.cut(part)._replace(result=Result(out, lse[part])))
 
@@ -87,7 +92,7 @@ def _divergences(
 ) -> Iterator[tuple[slice, Buffer]]:
     """Adds the steps for one piece of the rows after another, and gives the gradient in its scores."""
     width = program.length.ask(round_length) if job.indices is None else job.indices.shape[2]
-    for part in pieces(job.rows.size, SCRATCH_BYTES // (8 * max(width, 1))):
+    for part in pieces(job.rows.size, _fitting(SCRATCH_BYTES, 8 * width)):
         rows, indices, shape = job.rows.cut(part), cut(job.indices, part), (part.stop - part.start, 1, width)
         scores = program.scratch(shape, torch.float32) if d_scores is None else d_scores[part]
         mass = program.scratch(shape, torch.float32)[:, 0]
