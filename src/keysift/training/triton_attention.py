@@ -28,6 +28,8 @@ from keysift.training.triton_rows import (
     store_heads,
 )
 
+_WIDEST_BYTES = 2304  # of a key and its value: any more spill registers, and overflow a small GPU's shared memory
+
 
 class _Softmax(NamedTuple):
     q: Any
@@ -190,6 +192,8 @@ def attention_gradients(program: Program, job: AttentionGradients) -> None:
     cache = [None if store is None else store_arg(store) for store in (job.k, job.v, job.rope)]
     key_width = padded_width(job.k) + (0 if job.rope is None else padded_width(job.rope))
     width = key_width + padded_width(job.v or job.k)
+    fits = not program.gpu.capability or width * dtype.itemsize <= _WIDEST_BYTES
+    require(fits, "the products are in float32, and kv's vectors are too wide for that")
 
     def launch(kernel: Any, programs: int, tiles: Any, *results: Any) -> None:
         inputs = (softmax, *cache, rows_arg(job.rows), columns_arg(job.indices))
