@@ -16,6 +16,7 @@ import torch
 import keysift as ks
 from absent_gpu import GPUS, absent_gpu
 from keysift.runtime import loader
+from keysift.training.api import indexer_loss
 
 FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
 
@@ -119,6 +120,45 @@ def masked_decode():
     ks.paged_attention(queries(2, 6, 80, torch.float32), kv, paged_rows(2, 2), **options)
 
 
+def learnt(count, heads, dim, dtype=BF16):
+    return queries(count, heads, dim, dtype).requires_grad_()
+
+
+def packed_rows(count, documents=2):
+    ends = torch.zeros(count, dtype=torch.int32)
+    return ks.Rows(ends, sequences=ends, offsets=torch.zeros(documents, dtype=torch.int32))
+
+
+def mla_backward(count=512, documents=2):
+    with torch.no_grad():
+        kv = ks.KVCache(learnt(count, 1, 512), rope=learnt(count, 1, 64))
+    ks.sparse_attention(learnt(count, 64, 576), kv, packed_rows(count, documents), indices(count)).sum().backward()
+
+
+def gqa_backward(count=512, documents=2):
+    with torch.no_grad():
+        kv = ks.KVCache(learnt(count, 2, 256), learnt(count, 2, 256))
+    ks.sparse_attention(learnt(count, 24, 256), kv, packed_rows(count, documents), indices(count)).sum().backward()
+
+
+def indexer_losses(count=512, documents=2):
+    teacher = (queries(count, 128, 576), ks.KVCache(queries(count, 1, 512), rope=queries(count, 1, 64)))
+    inputs = (learnt(count, 64, 128), learnt(count, 1, 128), *teacher, packed_rows(count, documents))
+    weights, lse = torch.empty(count, 64, requires_grad=True), torch.empty(count, 128)
+    for chosen in (indices(count), None):
+        indexer_loss(*inputs, chosen, weights=weights, lse=lse).sum().backward()
+
+
+def another_packed_shape():
+    """After the three above, it must build nothing."""
+    functions = loader.loader(torch.device("cpu")).functions
+    before = set(functions)
+    for call in (mla_backward, gqa_backward, indexer_losses):
+        call(777, 5)
+    assert set(functions) == before, [build.name for build in functions.keys() - before]
+
+
+TRAINING_CALLS = [mla_backward, gqa_backward, indexer_losses, another_packed_shape]  # compiled only by name
 CALLS = [
     writes,
     scans,
@@ -148,7 +188,8 @@ def main(target, *names):
     gpu = GPUS[int(target) if target.isdigit() else target]
     for barred in [["cuda"]] if gpu.amd else [["cuda"], []]:
         with absent_gpu(gpu, barred, report):
-            for call in [each for each in CALLS if not names or each.__name__ in names]:
+            calls = CALLS + TRAINING_CALLS if names and barred else CALLS  # training has only Triton kernels
+            for call in [each for each in calls if not names or each.__name__ in names]:
                 launched = []
                 call()
                 assert launched, f"{call.__name__} launched no kernel"
