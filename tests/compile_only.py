@@ -16,7 +16,6 @@ import torch
 import keysift as ks
 from absent_gpu import GPUS, absent_gpu
 from keysift.runtime import loader
-from keysift.training.api import indexer_loss
 
 FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
 
@@ -130,14 +129,12 @@ def packed_rows(count, documents=2):
 
 
 def mla_backward(count=512, documents=2):
-    with torch.no_grad():
-        kv = ks.KVCache(learnt(count, 1, 512), rope=learnt(count, 1, 64))
+    kv = ks.KVCache(learnt(count, 1, 512), rope=learnt(count, 1, 64))
     ks.sparse_attention(learnt(count, 64, 576), kv, packed_rows(count, documents), indices(count)).sum().backward()
 
 
 def gqa_backward(count=512, documents=2):
-    with torch.no_grad():
-        kv = ks.KVCache(learnt(count, 2, 256), learnt(count, 2, 256))
+    kv = ks.KVCache(learnt(count, 2, 256), learnt(count, 2, 256))
     ks.sparse_attention(learnt(count, 24, 256), kv, packed_rows(count, documents), indices(count)).sum().backward()
 
 
@@ -146,7 +143,7 @@ def indexer_losses(count=512, documents=2):
     inputs = (learnt(count, 64, 128), learnt(count, 1, 128), *teacher, packed_rows(count, documents))
     weights, lse = torch.empty(count, 64, requires_grad=True), torch.empty(count, 128)
     for chosen in (indices(count), None):
-        indexer_loss(*inputs, chosen, weights=weights, lse=lse).sum().backward()
+        ks.indexer_loss(*inputs, chosen, weights=weights, lse=lse).sum().backward()
 
 
 def another_packed_shape():

@@ -98,7 +98,8 @@ def test_the_snippets_on_formats():
 
 @pytest.mark.parametrize("name", [name for name in keysift.__all__ if inspect.isfunction(getattr(keysift, name))])
 def test_the_reference_lists_every_parameter_in_order(name):
-    (listed,) = re.findall(rf"^{name}\((.*?)\)", "\n".join(python_blocks("docs/api.md")), re.MULTILINE | re.DOTALL)
+    page = "docs/training.md" if name == "indexer_loss" else "docs/api.md"
+    (listed,) = re.findall(rf"^{name}\((.*?)\)", "\n".join(python_blocks(page)), re.MULTILINE | re.DOTALL)
     parameters = [part.split("=")[0].strip() for part in listed.split(",")]
     assert [part for part in parameters if part not in ("*", "")] == list(
         inspect.signature(getattr(keysift, name)).parameters

@@ -14,6 +14,7 @@ from keysift.scoring.api import index_scores
 from keysift.selection.api import hisa_select, qsa_select, select
 from keysift.selection.mass.api import mass_select
 from keysift.store import KVCache, Store
+from keysift.training.api import indexer_loss
 
 __version__ = "0.1.0"
 
@@ -29,6 +30,7 @@ __all__ = [
     "hf",
     "hisa_select",
     "index_scores",
+    "indexer_loss",
     "mass_select",
     "merge_attention",
     "merge_topk",

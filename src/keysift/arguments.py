@@ -41,8 +41,9 @@ def expect_tensor(
             raise ValueError(f"{name} has shape [{listed(actual)}]; it must be [{listed(shape)}]")
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}; it must be on {device}, with the other arguments")
-    if value.requires_grad and torch.is_grad_enabled():
-        raise ValueError(f"{name} requires a gradient, but keysift has no backward; detach it or use torch.no_grad()")
+    # Only an operation sees buffers, and one with a backward is checked with autograd off. A store may hold anything.
+    if isinstance(value, Buffer) and value.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} requires a gradient, but this call has no backward; detach it or use torch.no_grad()")
 
 
 def expect_optional(

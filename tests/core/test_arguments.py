@@ -38,7 +38,6 @@ QUERY = [
     {"q": zeros(5, 64)},
     {"q": zeros(5, 4, 16).double()},
     {"q": zeros(5, 4, 16, device="meta")},
-    {"q": zeros(5, 4, 16, requires_grad=True)},
     {"rows": ints(5)},
     {"rows": keysift.Rows(ints(5))},
 ]

@@ -7,7 +7,6 @@ import torch
 
 import keysift
 from core.cases import Attender, Indexer, choose
-from keysift.training.api import indexer_loss
 from scenes import F32, PACKED, Scene, causal, normal
 from training import gradient_oracles as oracle
 
@@ -80,8 +79,7 @@ def attention(scene, case, width, *, index_heads=1, sink=False, gate=False, **op
         tensors["gate"] = normal(*q.shape[:2], values.shape[3], dtype=q.dtype, device=scene.device)
 
     def run(q, k=kv.k, v=kv.v, rope=kv.rope, **more):
-        with torch.no_grad():
-            inputs = (q, keysift.KVCache(k, v, rope), scene.rows)
+        inputs = (q, keysift.KVCache(k, v, rope), scene.rows)
         if indices is None:
             return keysift.paged_attention(*inputs, return_lse=True, **options, **more)
         return keysift.sparse_attention(*inputs, indices, return_lse=True, **options, **more)
@@ -133,7 +131,7 @@ def loss(scene, indexer, teacher, width, *, sink=False, gives_lse=False, scale=N
 
     def run(q=inputs["q"], keys=inputs["keys"], weights=None):
         more = {"weights": weights, "relu": indexer.relu, "lse": lse, **options}
-        return (indexer_loss(q, keys, main_q, kv, scene.rows, indices, **more),)
+        return (keysift.indexer_loss(q, keys, main_q, kv, scene.rows, indices, **more),)
 
     def true(q=exact["q"], keys=exact["keys"], weights=None):
         more = {"weights": weights, "relu": indexer.relu, **options}

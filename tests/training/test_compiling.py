@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import keysift
-from keysift.training.api import indexer_loss
 from poison import assert_same_bits
 
 pytestmark = [pytest.mark.large, pytest.mark.unpoisoned]
@@ -22,11 +21,11 @@ def layer(x, sink, offsets):
     lengths = offsets[1:] - offsets[:-1]
     rows = keysift.Rows.causal(offsets, lengths, len(x), offsets=offsets[:-1])
     q, k, index_q, index_keys, weights = x[:, :4], x[:, 4:6] * 2, x[:, 6:8], x[:, 8:9], x[:, 9, :2]
-    kv = k
+    kv = keysift.KVCache(k, k)
     indices = keysift.select(index_q, index_keys, rows, 5, weights=weights)
     out, lse = keysift.sparse_attention(q, kv, rows, indices, sink=sink, gate=q, scale=0.3, return_lse=True)
-    sparse = indexer_loss(index_q, index_keys, q, kv, rows, indices, weights=weights, scale=0.3, lse=lse)
-    dense = indexer_loss(index_q, index_keys, q, kv, rows)
+    sparse = keysift.indexer_loss(index_q, index_keys, q, kv, rows, indices, weights=weights, scale=0.3, lse=lse)
+    dense = keysift.indexer_loss(index_q, index_keys, q, kv, rows)
     scores = keysift.index_scores(index_q, index_keys, rows, weights=weights)
     return out, lse, sparse, dense, scores, keysift.paged_attention(q, kv, rows)
 

@@ -5,7 +5,6 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import keysift
-from keysift.training.api import indexer_loss
 from poison import assert_same_bits
 from scenes import BF16, PACKED, SINGLE, Scene, causal, normal
 from training.problems import EVERY_KIND, scene_for
@@ -115,7 +114,7 @@ def test_nothing_to_attend_to(device, count, tokens, width):
     rows = keysift.Rows(torch.full((count,), 0 if width is None else 5, device=device))
     indices = None if width is None else torch.arange(width, device=device).expand(count, 1, -1)
     out = keysift.paged_attention(q, keys, rows) if width is None else keysift.sparse_attention(q, keys, rows, indices)
-    loss = indexer_loss(q, keys, q, keys, rows, indices)
+    loss = keysift.indexer_loss(q, keys, q, keys, rows, indices)
     (out.sum() + loss.sum()).backward()
     assert not any(x.any() for x in (out, loss, q.grad, keys.grad))
 
@@ -124,9 +123,9 @@ def test_the_loss_gives_its_teacher_no_gradient(device):
     index_q, index_keys, q, keys = (torch.randn(6, 1, 16, device=device, requires_grad=True) for _ in range(4))
     rows, sink = keysift.Rows(torch.arange(1, 7, device=device)), torch.zeros(1, device=device, requires_grad=True)
     _, lse = keysift.paged_attention(q, keys, rows, return_lse=True)
-    indexer_loss(index_q, index_keys, q, keys, rows, sink=sink, lse=lse).sum().backward()
+    keysift.indexer_loss(index_q, index_keys, q, keys, rows, sink=sink, lse=lse).sum().backward()
     assert [x.grad is not None for x in (index_q, index_keys, q, keys, sink)] == [True, True, False, False, False]
-    assert not indexer_loss(index_q.detach(), index_keys.detach(), q, keys, rows).requires_grad
+    assert not keysift.indexer_loss(index_q.detach(), index_keys.detach(), q, keys, rows).requires_grad
 
 
 def test_selectors_take_inputs_that_require_gradients(device):

@@ -120,13 +120,14 @@ def _describe_store(store: Any, values: Values) -> object:
             own = []
             store._described = own, token = own, _token(_describe_store(store._tokens, own))
         values += own
-        return token
+        return (token,) if data.requires_grad else token  # which may change at any time
     data, scale, bits = store if type(store) is Tokens else (store, None, 0)
     return _describe_tensor(data, values), None if scale is None else _describe_tensor(scale, values), bits
 
 
 def _outline_store(name: str, store: Any, slots: Slots, takes_sketch: bool = False) -> Tokens:
-    return Tokens(*[_outline_tensor(name, x, slots) for x in tokens_of(name, store, takes_sketch=takes_sketch)])
+    tokens = Tokens(*[_outline_tensor(name, x, slots) for x in tokens_of(name, store, takes_sketch=takes_sketch)])
+    return tokens_of(name, tokens, takes_sketch=takes_sketch)  # as buffers, they must not require gradients
 
 
 def _describe_kv(kv: Any, values: Values) -> object:

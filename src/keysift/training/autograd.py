@@ -34,8 +34,7 @@ def _expect_none(**arguments: Any) -> None:
 
 
 def _store_parts(name: str, store: Any) -> tuple[Any, Any]:
-    with torch.no_grad():
-        tokens = tokens_of(name, store)
+    tokens = tokens_of(name, store)
     return tokens.data, tokens.scale
 
 
