@@ -10,6 +10,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import transformers
+from gradients import assert_same_gradients, checkpointed, gradients_of, packed, padded
 from taped import Counts
 from tiny_models import VOCABULARY, assert_close, prompts
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
@@ -199,11 +200,53 @@ def outcome(model_type):
     return Outcome("eager", reasons[0]) if reasons else Outcome("graph")
 
 
+def training_outcome(model_type):
+    """For a type that runs. It raises unless the patched model has stock's gradients, or is refused."""
+    model = _model(_config(model_type)).train()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        for owner in (module, getattr(module, "config", module)):
+            for name, x in vars(owner).items():
+                if isinstance(x, float) and any(word in name for word in ("drop", "jitter")):
+                    vars(owner)[name] = 0.0
+    batch, (packed_batch, documents) = padded(30, 21), packed([13, 17])
+
+    def run(input_ids, labels, **others):
+        logits = model(input_ids=input_ids, **others).logits[:, :-1]  # not every model shifts its labels
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten())
+
+    try:
+        expected = gradients_of(model, run(**batch, use_cache=False))
+    except Exception as error:
+        return Outcome("not built", repr(error))
+    try:
+        patch(model)
+        for use_cache in (False, True):
+            assert_same_gradients(gradients_of(model, run(**batch, use_cache=use_cache)), expected)
+        if model.supports_gradient_checkpointing:
+            checkpointed(model)
+            assert_same_gradients(gradients_of(model, run(**batch)), expected)
+    except NotImplementedError as error:
+        return Outcome("refused", _first_line(error))
+    try:
+        others = {"position_ids": packed_batch["position_ids"], "use_cache": True}
+        changed = torch.cat([documents[0].flip(1), documents[1]], 1)
+        first, second = (model(input_ids=ids, **others).logits[:, 13:] for ids in (packed_batch["input_ids"], changed))
+    except NotImplementedError as error:
+        return Outcome("trains, but not packed", _first_line(error))
+    assert_close(first, second)
+    return Outcome("trains")
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    for name in sys.argv[1:] or MODEL_TYPES:
+    for name in [word for word in sys.argv[1:] if word != "--train"] or MODEL_TYPES:
         try:
-            print(name, *outcome(name), sep=" | ", flush=True)
+            found = outcome(name)
+            if "--train" in sys.argv and found.kind in ("graph", "eager"):
+                found = training_outcome(name)
+            print(name, *found, sep=" | ", flush=True)
         except Exception as error:
             print(name, "WRONG", repr(error)[:300], sep=" | ", flush=True)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from keysift.hf.forwards import replace, replacements, restore
+from keysift.hf.objective import make_objective
 from keysift.hf.options import make_options
 from keysift.hf.versions import expect_transformers
 
@@ -30,12 +31,15 @@ def patch(
     sparse_prefill: bool = False,
     cuda_graphs: bool = True,
     free_windows: bool | None = None,
+    indexer_loss: float = 0.0,
+    dense_warm_up: bool = False,
 ) -> Model:
     """Makes a transformers model select and attend with keysift, over a paged cache. Returns the same model.
 
     DeepSeek V3.2, GLM (`glm_moe_dsa`) and Qwen (`qwen4_exp`) select with their own indexers. Any other decoder on
     transformers' attention interface prefills densely and then selects per KV head by its keys, which is an
-    approximation. Patching again replaces the options. Weights are never changed.
+    approximation. Patching again replaces the options. Weights are never changed. In `train()` mode the model has a
+    backward.
 
     Args:
         selector: `"exact"`; `"sketch"`, by a 2-bit copy of the keys, for a model with no indexer; or `"hisa"`, the
@@ -49,6 +53,8 @@ def patch(
         cuda_graphs: on a GPU, replay each call of one token for each sequence from a CUDA graph.
         free_windows: free the pages that a sliding window has left, which limits how far a cache can be cropped. By
             default it is on, except for Mistral, Qwen2 and Qwen3.
+        indexer_loss: in training, add this many times each indexer's mean `keysift.indexer_loss` to the model's `loss`.
+        dense_warm_up: in training, attend densely, and take that loss over all the tokens that a query sees.
     """
     expect_transformers()
     from keysift.hf import anatomy, cache_layers, families, fusions
@@ -61,12 +67,15 @@ def patch(
     if free_windows is None:
         free_windows = decoder.config.model_type not in _CROPPED_ANYWHERE
     options = options._replace(free_windows=bool(free_windows))
+    outermost = anatomy.transformers_models(model)[0]
+    scores_tokens = indexer is not None and indexer.block_size is None
+    objective = make_objective(indexer_loss, dense_warm_up, scores_tokens, has_head=outermost is not decoder)
     if family is None:
         cache_layers.expect_plain_cache(decoder)
     else:
         for module in modules:
             family.expect_known(module)
-    patched = Patch(decoder, options, has_indexer=family is not None)
+    patched = Patch(decoder, options, objective, has_indexer=family is not None)
 
     unpatch(model)
     replace(decoder, patched.forward)
@@ -76,7 +85,11 @@ def patch(
     if family is not None:
         for module in modules:
             replace(module, functools.partial(family.forward, module))
+        if objective.indexer_loss:
+            replace(outermost, functools.partial(objective.add_to_loss, outermost.config))
     else:
+        for module in modules:
+            replace(module, patched.resume)
         groups = {layer: group for module in modules for group in fusions.projections(module) for layer in group}
         for layer, group in groups.items():
             replace(layer, functools.partial(fusions.project, layer, group))

@@ -11,6 +11,7 @@ from transformers import Cache, DynamicCache, cache_utils
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin, LinearAttentionLayer
 
 from keysift.hf.history import History
+from keysift.hf.obstacles import slots
 from keysift.hf.options import Options
 from keysift.hf.step import RUNNING
 
@@ -123,6 +124,13 @@ def history_of(cache: Any) -> History | None:
 def recurrent_layers(cache: Any) -> list[Any]:
     """The layers with states of their own, which each step overwrites."""
     return [layer for layer in cache.layers if _is_recurrent(layer)]
+
+
+def detach_states(cache: Any) -> None:
+    """After a step that autograd recorded. A cache that held its graph could not be copied."""
+    for container, key in list(slots(recurrent_layers(cache))):
+        if isinstance(container[key], Tensor):
+            container[key] = container[key].detach().clone()
 
 
 def _is_recurrent(layer: Any) -> bool:

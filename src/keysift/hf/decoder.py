@@ -1,8 +1,10 @@
 """The forward of a patched decoder: it checks the call, then runs the stock forward in steps, with no mask."""
 
 import functools
+import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,35 +14,40 @@ from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache
 
 from keysift.hf import anatomy, fusions, interface, versions
-from keysift.hf.cache_layers import adopted, recurrent_layers
+from keysift.hf.cache_layers import adopt, adopted, detach_states, recurrent_layers
+from keysift.hf.documents import document_rows, pop_beginnings
 from keysift.hf.forwards import replacements
 from keysift.hf.graphs import Graphs
 from keysift.hf.history import History
-from keysift.hf.masks import padding_of
+from keysift.hf.masks import Mask, padding_of, training_step
+from keysift.hf.objective import COLLECTING, Objective
 from keysift.hf.options import Options
 from keysift.hf.origin import origin_of
 from keysift.hf.overrides import Override, overridden
 from keysift.hf.step import RUNNING, Step
+from keysift.hf.training import TrainingStep
 
 # A long input runs in steps of this many rows, which bounds every activation.
 STEP_ROWS = 8192
 
 _BY_COLUMN = ("input_ids", "inputs_embeds", "ple_input_ids", "position_ids")
+_FOR_THE_LOSS = ("labels", "shift_labels", "num_items_in_batch")  # which models hand down, and no layer reads
 
 
-def _expect_supported(decoder: Any, call: dict[str, Any], mask: Any, has_cache: bool) -> None:
-    config, positions = decoder.config, call.get("position_ids")
-    # With no mask and no cache, transformers takes a jump in the positions for the start of another sequence.
-    may_be_packed = mask is None and not has_cache
-    is_packed = may_be_packed and positions is not None and positions.ndim == 2 and (positions.diff() != 1).any()
+def _expect_supported(decoder: Any, call: dict[str, Any], mask: Any, is_given_cache: bool) -> None:
+    config = decoder.config
     unsupported = {
         "output_attentions": call.get("output_attentions", config.output_attentions),
         "attention that is not causal": call.get("is_causal", getattr(config, "is_causal", None)) is False,
         "attention to an encoder": call.get("encoder_hidden_states") is not None,
-        "training; call model.eval()": decoder.training
-        and (getattr(config, "attention_dropout", 0) or decoder.is_gradient_checkpointing),
+        "attention dropout; call model.eval(), or set it to 0": decoder.training
+        and getattr(config, "attention_dropout", 0),
+        "a cache under gradient checkpointing; call model.eval()": is_given_cache
+        and decoder.training
+        and decoder.is_gradient_checkpointing,
         "an attention_mask that is not [batch, tokens]": mask is not None and getattr(mask, "ndim", None) != 2,
-        "packed sequences or continuous batching": is_packed or call.get("cu_seq_lens_q") is not None,
+        "packed sequences with a cache, or continuous batching": is_given_cache
+        and call.get("cu_seq_lens_q") is not None,
     }
     for what, is_asked in unsupported.items():
         if is_asked:
@@ -69,11 +76,19 @@ def _has_steady_rope(config: Any) -> bool:
     return bool(rope) and not any("dynamic" in kind or kind == "longrope" for kind in kinds)
 
 
-def _cut(call: dict[str, Any], part: slice) -> dict[str, Any]:
+def _other_tensor(call: dict[str, Any]) -> str | None:
+    """An argument that `_cut` leaves whole, though it may have a part for each column."""
+    others = [name for name in call if name not in (*_BY_COLUMN, *_FOR_THE_LOSS)]
+    return next((name for name in others for x in tree_leaves(call[name]) if isinstance(x, Tensor)), None)
+
+
+def _cut(call: dict[str, Any], part: slice, row: int | None = None) -> dict[str, Any]:
     cut = dict(call)
     for name in _BY_COLUMN:
         if call.get(name) is not None:
-            cut[name] = call[name][..., part] if name == "position_ids" else call[name][:, part]
+            x = call[name][..., part] if name == "position_ids" else call[name][:, part]
+            axis = x.ndim - 2 if name == "position_ids" else 0
+            cut[name] = x if row is None or axis < 0 or x.shape[axis] == 1 else x.narrow(axis, row, 1)
     return cut
 
 
@@ -88,8 +103,18 @@ def _joined(parts: list[Any], batch: int) -> Any:
     return torch.cat(parts, 1)
 
 
+def _in_rows(x: Any, batch: int) -> Any:
+    """A field of the output, from one row that has the columns of all."""
+    if isinstance(x, tuple):
+        return tuple(_in_rows(part, batch) for part in x)
+    return x[0].unflatten(0, (batch, -1)) if isinstance(x, Tensor) and x.ndim > 2 else x
+
+
 def _refuse_backward(gradient: Tensor) -> NoReturn:
-    raise NotImplementedError("a model that keysift patched has no backward; call keysift.hf.unpatch(model) to train")
+    raise NotImplementedError(
+        "a model that keysift patched has no backward in eval() mode, or when it is given a cache; call model.train(), "
+        "and pass none"
+    )
 
 
 class Patch:
@@ -99,8 +124,8 @@ class Patch:
         has_indexer: whether keysift runs the attention modules itself, and not through the attention interface.
     """
 
-    def __init__(self, decoder: Any, options: Options, has_indexer: bool) -> None:
-        self.decoder, self.options, self._has_indexer = decoder, options, has_indexer
+    def __init__(self, decoder: Any, options: Options, objective: Objective, has_indexer: bool) -> None:
+        self.decoder, self.options, self.objective, self._has_indexer = decoder, options, objective, has_indexer
         self._graphs = Graphs()
         modules = [] if has_indexer else anatomy.attention_modules(decoder)
         self._readers = [] if has_indexer else [decoder, *modules]  # of the name of the attention function
@@ -113,7 +138,8 @@ class Patch:
         return self.describe in replacements(self.decoder)
 
     def describe(self, stock: Callable[[], str]) -> str:
-        return "\n".join(filter(None, [stock(), f"patched by keysift: {self.options}"]))
+        objective = f", {self.objective}" if self.objective.indexer_loss else ""
+        return "\n".join(filter(None, [stock(), f"patched by keysift: {self.options}{objective}"]))
 
     def surround(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """For a model around the decoder, which may make the decoder's masks."""
@@ -132,19 +158,106 @@ class Patch:
             )
         return stock(*args, **kwargs)
 
+    def resume(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """For an attention module, which checkpointing runs again in the backward, outside the decoder's call."""
+        if RUNNING.get() is not None or (step := training_step((*args, *kwargs.values()))) is None:
+            return stock(*args, **kwargs)
+        with self._running(step):
+            return stock(*args, **kwargs)
+
     @torch.compiler.disable
     def forward(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        decoder, options, config = self.decoder, self.options, self.decoder.config
-        names, cache_name = versions.argument_names(type(decoder).forward)
-        call = dict(zip(names, args, strict=False), **kwargs)
+        decoder, config = self.decoder, self.decoder.config
+        call = dict(zip(versions.argument_names(type(decoder).forward)[0], args, strict=False), **kwargs)
         given, mask = versions.pop_cache(call), padding_of(call.pop("attention_mask", None))
         use_cache = getattr(config, "use_cache", True) if call.get("use_cache") is None else call["use_cache"]
-        returns_cache, returns_dict = use_cache or given is not None, call.get("return_dict", config.return_dict)
-        cache = DynamicCache(config=config) if given is None else given
-        call.update(use_cache=True, return_dict=True)
-        run = functools.partial(self._run, functools.partial(stock, **{str(cache_name): cache}), cache)
-        with adopted(cache, config, options) as history, torch.no_grad():
-            _expect_supported(decoder, call, mask, returns_cache)
+        returns_dict, call["return_dict"] = call.get("return_dict", config.return_dict), True
+        _expect_supported(decoder, call, mask, given is not None)
+        if given is not None:
+            output = self._infer(stock, call, mask, given, returns_cache=True)
+        else:
+            output = self._begin(stock, call, mask, bool(use_cache))
+        if torch.is_grad_enabled() and (given is not None or not decoder.training):
+            # Otherwise a backward would quietly train the output layer alone.
+            output[0].requires_grad_().register_hook(_refuse_backward)
+        return output if returns_dict is not False else output.to_tuple()
+
+    def _begin(self, stock: Callable[..., Any], call: dict[str, Any], mask: Any, use_cache: bool) -> Any:
+        """A call with no cache, which may train, and may be packed."""
+        decoder, real = self.decoder, _real_tokens(call, mask, 0)
+        # With no mask and no cache, transformers takes any jump in the positions for the start of another sequence.
+        begins = pop_beginnings(call, real, counts_jumps=mask is None and not use_cache)
+        is_packed, is_checkpointed = begins[:, 1:].any(), decoder.training and decoder.is_gradient_checkpointing
+        trains = is_checkpointed or (decoder.training and torch.is_grad_enabled())
+        if is_packed and (not trains or recurrent_layers(DynamicCache(config=decoder.config))):
+            return self._by_document(stock, call, mask, begins, trains)
+        if trains:
+            return self._train(stock, call, mask, real, begins, use_cache and not is_packed and not is_checkpointed)
+        return self._infer(stock, call, mask, DynamicCache(config=decoder.config), use_cache)
+
+    def _by_document(
+        self, stock: Callable[..., Any], call: dict[str, Any], mask: Any, begins: np.ndarray, trains: bool
+    ) -> Any:
+        """One after another. That bounds the memory of inference, and no recurrent state crosses a boundary."""
+        if other := _other_tensor(call):
+            raise NotImplementedError(f"a model that keysift patched cannot cut {other} into packed documents")
+        (batch, columns), outputs = begins.shape, []
+        for first, stop in itertools.pairwise([*np.flatnonzero(begins).tolist(), begins.size]):
+            row, column = divmod(first, columns)
+            part = slice(column, column + stop - first)
+            own, own_mask = _cut(call, part, row), None if mask is None else mask[row : row + 1, part]
+            if trains:
+                real = _real_tokens(own, own_mask, 0)
+                outputs.append(self._train(stock, own, own_mask, real, begins[row : row + 1, part], fills_cache=False))
+            else:
+                outputs.append(self._infer(stock, own, own_mask, DynamicCache(config=self.decoder.config), False))
+        return type(outputs[0])(
+            **{name: _in_rows(_joined([x[name] for x in outputs], 1), batch) for name in outputs[0]}
+        )
+
+    def _train(
+        self,
+        stock: Callable[..., Any],
+        call: dict[str, Any],
+        mask: Any,
+        real: np.ndarray,
+        begins: np.ndarray,
+        fills_cache: bool,
+    ) -> Any:
+        decoder, options, columns = self.decoder, self.options, real.shape[1]
+        if fills_cache:
+            history = adopt(cache := DynamicCache(config=decoder.config), decoder.config, options)
+            history.origin = origin_of(decoder)
+            rows = functools.partial(history.reserve, real=real, columns=columns)
+        else:
+            cache, history = None, History(options)
+            rows = functools.partial(document_rows, real, begins, history.page_size)
+        teaches = bool(self.objective.indexer_loss) and torch.is_grad_enabled()
+        if (losses := COLLECTING.get() if teaches else None) is not None:
+            losses.tokens += int(real.sum())
+        elif teaches:
+            warnings.warn("the decoder was called alone, so no loss has keysift's indexer_loss in it", stacklevel=2)
+        may_select = options.sparse_prefill and not (teaches and self.objective.dense_warm_up)
+        step = TrainingStep(history, options, columns, functools.cache(rows), may_select, losses)
+        if real.all():
+            # Given none, transformers would look for packed sequences itself, and ask for a mask that parts them.
+            looks = not self._has_indexer and cache is None and call.get("position_ids") is not None
+            mask = torch.ones(real.shape, dtype=torch.int64, device=call["position_ids"].device) if looks else None
+        self._dense_columns = 0
+        output = self._run(stock, cache, step, call, mask)
+        step.end()
+        if cache is not None:
+            history.real, history.is_half_written = torch.from_numpy(real), False
+            detach_states(cache)
+        return output
+
+    def _infer(
+        self, stock: Callable[..., Any], call: dict[str, Any], mask: Any, cache: Any, returns_cache: bool
+    ) -> Any:
+        decoder, options = self.decoder, self.options
+        call["use_cache"] = True
+        run = functools.partial(self._run, stock, cache)
+        with adopted(cache, decoder.config, options) as history, torch.no_grad():
             real = _real_tokens(call, mask, history.columns)
             history.expect_continuation(real, options)
             if returns_cache and not history.columns:
@@ -162,10 +275,7 @@ class Patch:
         if not returns_cache:
             versions.pop_cache(fields := dict(output))
             output = type(output)(**fields)
-        if torch.is_grad_enabled():
-            # Otherwise a backward would quietly train the output layer alone.
-            output[0].requires_grad_().register_hook(_refuse_backward)
-        return output if returns_dict is not False else output.to_tuple()
+        return output
 
     def _overrides(self) -> list[Override]:
         configs = {id(x.config): x.config for x in self._readers if hasattr(x, "config")}
@@ -174,30 +284,39 @@ class Patch:
         names = [(config, "_attn_implementation_internal", interface.NAME) for config in configs.values()]
         return names + fusions.rope_overrides(self._rope_sources)
 
-    def _run(self, stock: Callable[..., Any], cache: Any, step: Step, call: dict[str, Any], mask: Any = None) -> Any:
-        """The stock forward, for one step. `mask` may be left out if none of the step's own tokens is padding."""
-        # Recurrent layers overwrite their states, so they cannot go back once a step has begun.
-        step.history.is_half_written = bool(recurrent_layers(cache))
-        if self._has_indexer:
-            mask = versions.masks_by_layer_type(None if mask is None else mask[:, -step.columns :] != 0)
+    @contextmanager
+    def _running(self, step: Step) -> Iterator[None]:
         token = RUNNING.set(step)
         try:
             with overridden(self._overrides()):
-                output = stock(**call, attention_mask=mask)
+                yield
         finally:
             RUNNING.reset(token)
-            versions.forget_positions(cache)
+
+    def _run(self, stock: Callable[..., Any], cache: Any, step: Step, call: dict[str, Any], mask: Any = None) -> Any:
+        """The stock forward, for one step. `mask` may be left out if none of the step's own tokens is padding."""
+        # Recurrent layers overwrite their states, so they cannot go back once a step has begun.
+        step.history.is_half_written = cache is not None and bool(recurrent_layers(cache))
+        caching = {str(versions.argument_names(type(self.decoder).forward)[1]): cache, "use_cache": cache is not None}
+        try:
+            with self._running(step):
+                if self._has_indexer:
+                    padding = None if mask is None else mask[:, -step.columns :] != 0
+                    mask = versions.masks_by_layer_type(padding, Mask(True, None, None) if step.trains else None)
+                output = stock(**call | caching, attention_mask=mask)
+        finally:
+            if cache is not None:
+                versions.forget_positions(cache)
         name = type(self.decoder).__name__
         if step.owes_attention or not step.attended:
             raise NotImplementedError(f"{name} has a layer that does not attend through the attention interface")
-        if versions.pop_cache(dict(output)) is not cache:
+        if cache is not None and versions.pop_cache(dict(output)) is not cache:
             raise NotImplementedError(f"{name} does not return its cache, so it may keep a state elsewhere")
         return output
 
     def _step_columns(self, cache: Any, call: dict[str, Any], batch: int, columns: int) -> int:
-        # Another tensor may have a part for each column, and not every recurrent layer can continue with several.
-        has_others = any(isinstance(x, Tensor) for name in call.keys() - _BY_COLUMN for x in tree_leaves(call[name]))
-        is_unknown = not self._has_indexer and (has_others or recurrent_layers(cache))
+        # Not every recurrent layer can continue with several columns.
+        is_unknown = not self._has_indexer and (_other_tensor(call) or recurrent_layers(cache))
         return columns if is_unknown or not _has_steady_rope(self.decoder.config) else max(STEP_ROWS // batch, 1)
 
     def _in_steps(

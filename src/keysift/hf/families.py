@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from keysift.hf import mla, qsa
+from keysift.hf.masks import training_step
 from keysift.hf.options import Indexer
 from keysift.hf.step import running_step
 
@@ -33,7 +34,7 @@ class Family(NamedTuple):
         position_embeddings: tuple[Tensor, Tensor],
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        step, (batch, columns, _) = running_step(), hidden_states.shape
+        step, (batch, columns, _) = training_step(kwargs.values()) or running_step(), hidden_states.shape
         step.attended += 1
         cos, sin = (x.to(hidden_states.device).expand(batch, -1, -1).flatten(0, 1) for x in position_embeddings)
         context, x = step.context(hidden_states.device), hidden_states.flatten(0, 1)

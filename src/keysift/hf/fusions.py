@@ -23,7 +23,8 @@ _is_broken = importlib.util.find_spec("triton") is None or torch.version.hip is 
 
 
 def _fusible(x: Tensor, *others: Tensor) -> bool:
-    if _is_broken or RUNNING.get() is None or not x.is_cuda or x.dtype not in _HALVES:
+    step = RUNNING.get()  # the kernels have no backward
+    if _is_broken or step is None or step.trains or not x.is_cuda or x.dtype not in _HALVES:
         return False
     device = torch.cuda.current_device()
     return 0 < x.shape[-1] <= _WIDEST and all(

@@ -1,5 +1,6 @@
 """Attention with no indexer: each KV head selects by its own keys."""
 
+import torch
 from torch import Tensor
 
 import keysift
@@ -43,9 +44,12 @@ def attend(
     """Stores `k` and `v`, and attends. All are `[rows, heads, dim]`."""
     kv = KVCache(context.append_keys((layer, "k"), k), context.append((layer, "v"), v))
     rows, options, indices = context.rows, context.options, None
-    if _decodes_by_pages(q, context):
+    if context.trains:
+        with torch.no_grad():
+            indices = _select(context, layer, q, kv.k, scale, softcap, sink) if context.selects else None
+    elif _decodes_by_pages(q, context):
         return cpu.decode(q, kv, rows, options if context.selects else None, scale, softcap, sink)
-    if context.selects:
+    elif context.selects:
         indices = _select(context, layer, q, kv.k, scale, softcap, sink)
     elif q.is_cpu and (rows.max_query_length or 0) >= cpu.FUSED_ROWS and softcap is None and sink is None:
         return cpu.prefill(q, kv, rows, scale)

@@ -39,6 +39,11 @@ class History:
         return self.real.shape[1]
 
     @property
+    def page_size(self) -> int:
+        """A block and a page must divide one another."""
+        return _PAGE_SIZE if self.options.block_topk else math.lcm(_PAGE_SIZE, self.options.block_size)
+
+    @property
     def nbytes(self) -> int:
         return sum(pages.nbytes for pages in self.pages.values())
 
@@ -64,9 +69,7 @@ class History:
         if window not in self.pages:
             if past:
                 raise ValueError(f"the cache has no layer with a window of {window}; it was filled by another model")
-            # A block and a page must divide one another.
-            size = _PAGE_SIZE if self.options.block_topk else math.lcm(_PAGE_SIZE, self.options.block_size)
-            self.pages[window], self.sequences[window] = PagedCache(0, size), []
+            self.pages[window], self.sequences[window] = PagedCache(0, self.page_size), []
         pages, new = self.pages[window], real[:, past : past + columns]
         if not past:
             self._replace_sequences(window, [pages.add() for _ in real])

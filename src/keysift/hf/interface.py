@@ -45,7 +45,9 @@ def attention(
     if not query.shape[2] == key.shape[2] == value.shape[2] == step.columns:
         raise NotImplementedError(f"{name} attends with other tokens than those of the input")
     if dropout:
-        raise NotImplementedError("a model that keysift patched does not support training; call model.eval()")
+        raise NotImplementedError(
+            "a model that keysift patched has no attention dropout; call model.eval(), or set it to 0"
+        )
 
     # Stores are numbered by call, since a layer may attend twice, or run again with the same weights.
     layer, step.attended, step.owes_attention = step.attended, step.attended + 1, False

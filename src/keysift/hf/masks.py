@@ -1,11 +1,13 @@
 """What a patched model makes in the place of a mask: a description of it."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from torch import Tensor
 from transformers import masking_utils
+
+from keysift.hf.step import RUNNING, Step
 
 _SLIDING = masking_utils.sliding_window_causal_mask_function(1)
 
@@ -22,10 +24,14 @@ class Mask:
 
     Args:
         padding: the `[batch, tokens]` mask that it was made from.
+
+    Attributes:
+        step: the one that trains, if any. Checkpointing keeps a layer's arguments, so this is there when it runs again.
     """
 
     def __init__(self, is_causal: bool, window: int | None, padding: Tensor | None) -> None:
         self.is_causal, self.window, self.padding = is_causal, window, padding
+        self.step = step if (step := RUNNING.get()) is not None and step.trains else None
 
     def _refuse(self, *args: Any) -> NoReturn:
         raise _MaskWasRead
@@ -54,6 +60,11 @@ def describe_mask(
         return Mask(True, None, attention_mask)
     is_sliding = local_size is not None and _structure(mask_function) == _SLIDING_STRUCTURE
     return Mask(is_sliding, local_size, attention_mask)
+
+
+def training_step(arguments: Iterable[Any]) -> Step | None:
+    """The one that a mask among a module's arguments was made in."""
+    return next((x.step for x in arguments if isinstance(x, Mask)), None)
 
 
 def padding_of(mask: Any) -> Any:

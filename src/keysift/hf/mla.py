@@ -10,6 +10,7 @@ from transformers.models.deepseek_v32.modeling_deepseek_v32 import apply_rotary_
 import keysift
 from keysift import KVCache
 from keysift.hf.step import Context
+from keysift.hf.training import Scorer, TrainingContext
 
 # Quantised latents get a scale for this many values, as in DeepSeek's own cache.
 _LATENT_GROUP = 128
@@ -19,12 +20,17 @@ def _select(
     indexer: Any, rotate: Callable[..., Any], context: Context, x: Tensor, q_latent: Tensor, cos: Tensor, sin: Tensor
 ) -> Tensor | None:
     rope = indexer.qk_rope_head_dim
+    if context.trains:  # the indexer's loss trains nothing else
+        x, q_latent = x.detach(), q_latent.detach()
     q = indexer.wq_b(q_latent).unflatten(1, (indexer.n_heads, -1))
     k = indexer.k_norm(indexer.wk(x))[:, None]
     q[..., :rope], k[..., :rope] = rotate(q[..., :rope], k[..., :rope], cos, sin)
     # Stock also multiplies all scores by two positive constants, which changes no rank.
     weights = indexer.weights_proj(x.to(indexer.weights_proj.weight.dtype)).float()
     keys = context.append_keys((indexer.layer_idx, "index"), k)
+    if isinstance(context, TrainingContext):
+        context.note_indexer(indexer, Scorer(q, keys, weights, indexer.softmax_scale * indexer.n_heads**-0.5))
+        q = q.detach()
     if not context.selects:
         return None
     if keys.data.dtype == torch.float8_e4m3fn:  # as in DeepSeek's own indexer; the tuned kernel needs both in fp8
@@ -66,6 +72,10 @@ def _attend(
 
     # Keys and values are never expanded: their matrices are applied to the queries and the results instead.
     to_keys, to_values = _up_projections(module, q_plain)
+    if context.trains:  # autograd cannot follow `out=`
+        q = torch.cat([torch.einsum("thd,hdl->thl", q_plain, to_keys), q_rope.to(q_plain.dtype)], 2)
+        mixed = context.attend(q, kv, indices, scale=module.scaling)
+        return module.o_proj(torch.einsum("thl,hdl->thd", mixed, to_values).flatten(1))
     q = q_plain.new_empty((len(x), module.num_heads, rank + rope))
     torch.bmm(q_plain.transpose(0, 1), to_keys, out=q[..., :rank].transpose(0, 1))
     q[..., rank:] = q_rope

@@ -9,6 +9,7 @@ from transformers.models.qwen4_exp.modeling_qwen4_exp import apply_rotary_pos_em
 import keysift
 from keysift import KVCache, Rows, Store
 from keysift.hf.step import Context
+from keysift.hf.training import TrainingContext
 
 # Quantised keys and values get a scale for this many values.
 _GROUP = 64
@@ -52,5 +53,8 @@ def attend(module: Any, context: Context, x: Tensor, cos: Tensor, sin: Tensor, s
     k, v = module.k_proj(x).unflatten(1, (-1, dim)), module.v_proj(x).unflatten(1, (-1, dim))
     q, k = apply_rotary_pos_emb(module.q_norm(q), module.k_norm(k), cos, sin)
     kv = KVCache(context.append((layer, "k"), k, group=_GROUP), context.append((layer, "v"), v, group=_GROUP))
-    indices = _select(module.indexer, context, x, cos, sin)
+    if isinstance(context, TrainingContext):
+        context.note_indexer(module.indexer)
+    with torch.no_grad():
+        indices = _select(module.indexer, context, x, cos, sin)
     return (module.o_proj(context.attend(q, kv, indices, scale=module.scaling, gate=gate).flatten(1)),)

@@ -19,6 +19,8 @@ _SKETCH_BITS = 2
 class Context:
     """What the layers with one device and one window see. A padding token is an empty row, which is never stored."""
 
+    trains = False
+
     def __init__(self, history: History, window: int | None, rows: Rows, options: Options, may_select: bool) -> None:
         assert rows.max_length is not None
         self.pages, self.rows, self.options, self._history = history.pages[window], rows, options, history
@@ -70,7 +72,7 @@ class Context:
         return keysift.sparse_attention(q, kv, self.rows, indices.to(q.device), **options)
 
 
-def _moved(rows: Rows, device: torch.device) -> Rows:
+def moved(rows: Rows, device: torch.device) -> Rows:
     if rows.ends.device == device:
         return rows
     names = [name for name in ("ends", "starts", "sequences", "page_table") if getattr(rows, name) is not None]
@@ -86,6 +88,8 @@ class Step:
         rows: gives the rows of the layers with some window.
         is_decode: whether the call that the step is part of has one token for each sequence.
     """
+
+    trains = False
 
     def __init__(
         self,
@@ -103,12 +107,12 @@ class Step:
         self.owes_attention = False  # whether keys were given since the last of those
         self.projected: dict[object, tuple[Tensor, Tensor]] = {}  # by linear layer: an input, and its early result
         self._rows = rows
-        self._may_select = is_decode or options.sparse_prefill
+        self.may_select = is_decode or options.sparse_prefill
 
     def context(self, device: torch.device, window: int | None = None) -> Context:
         if (device, window) not in self.contexts:
-            rows = _moved(self._rows(window), device)
-            self.contexts[device, window] = Context(self.history, window, rows, self.options, self._may_select)
+            rows = moved(self._rows(window), device)
+            self.contexts[device, window] = Context(self.history, window, rows, self.options, self.may_select)
         return self.contexts[device, window]
 
 

@@ -44,9 +44,9 @@ def pop_cache(arguments: dict[str, Any]) -> Any:
     return next((cache for cache in found if cache is not None), None)
 
 
-def masks_by_layer_type(linear_attention: Tensor | None) -> dict[str, Tensor | None]:
-    """Masks that a decoder takes as already made. The name of a sparse layer's type varies, so any name gives None."""
-    return defaultdict(type(None), linear_attention=linear_attention)
+def masks_by_layer_type(linear_attention: Tensor | None, sparse: Any) -> dict[str, Any]:
+    """Masks that a decoder takes as already made. The name of a sparse layer's type varies, so any name gives it."""
+    return defaultdict(lambda: sparse, linear_attention=linear_attention)
 
 
 def forget_positions(cache: Any) -> None:
