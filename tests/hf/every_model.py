@@ -1,6 +1,7 @@
 """Each causal model of transformers as a tiny random one, and what `patch` makes of it.
 
-python tests/hf/every_model.py [MODEL_TYPE ...]   prints the outcomes that docs/models.md lists
+python tests/hf/every_model.py [MODEL_TYPE ...]           prints the outcomes that docs/models.md lists
+python tests/hf/every_model.py --train [MODEL_TYPE ...]   and those of docs/training.md
 """
 
 import sys

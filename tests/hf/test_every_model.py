@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import transformers
-from every_model import MODEL_TYPES, outcome
+from every_model import MODEL_TYPES, outcome, training_outcome
 
 DOCS = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
 # By the first words of each row in the docs' table.
@@ -40,3 +40,9 @@ def test_stocks_logits_or_a_refusal(model_type):
         assert found.kind == LISTED.get(model_type), found.reason
     if found.kind == "not built":
         pytest.skip(f"the stock model does not run as a tiny one: {found.reason}")
+
+
+@pytest.mark.parametrize("model_type", ["gemma3n_text", "gpt2", "lfm2", "zaya"])
+def test_unusual_layers_train(model_type):
+    """Shared keys, masks passed by position or in a dict, and convolutions."""
+    assert training_outcome(model_type).kind == "trains"

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from gradients import checkpointed
 from tiny_models import ONLY_FULL_ATTENTION, assert_close, generate, prompts, tiny_model
 from transformers import DynamicCache
 
@@ -97,9 +98,21 @@ def test_a_refused_call_leaves_the_cache_as_it_was(arguments, error, message):
     assert_close(model(ids[:, 6:], past_key_values=cache).logits, model(ids).logits[:, 6:])
 
 
-def test_sequences_packed_by_their_positions():
-    with pytest.raises(NotImplementedError, match="packed"):
-        patch(tiny_model("llama"))(prompts(4)[0], position_ids=torch.tensor([[0, 1, 0, 1]]), use_cache=False)
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"cu_seq_lens_q": torch.tensor([0, 2, 5])}, ValueError, "must rise from 0 to the number of tokens, 4"),
+        ({"seq_idx": torch.zeros(4)}, ValueError, r"seq_idx has shape \[4\]"),
+        (
+            {"cu_seq_lens_q": torch.tensor([0, 2, 4]), "token_type_ids": torch.zeros(1, 4)},
+            NotImplementedError,
+            "cut token_type_ids",
+        ),
+    ],
+)
+def test_packed_documents_that_cannot_be_parted(arguments, error, message):
+    with pytest.raises(error, match=message):
+        patch(tiny_model("llama"))(prompts(4)[0], **arguments)
 
 
 @pytest.mark.parametrize("name", ["llama", "deepseek"])
@@ -152,7 +165,7 @@ def failing(owner, name, after=0):
         ("qwen4", {}, {}, (decoder, "Step", 0)),
         ("qwen4", ONLY_FULL_ATTENTION, {}, (keysift, "sparse_attention", 2)),
         ("deepseek", {}, {"selector": "hisa", "block_size": 4, "block_topk": 7}, (keysift, "sparse_attention", 3)),
-        ("llama", {}, {}, (decoder, "_joined", 0)),
+        ("llama", {}, {}, (decoder, "joined", 0)),
     ],
     ids=["growing", "before the first step", "in the first step", "in the second step", "after the last step"],
 )
@@ -184,3 +197,5 @@ def test_training():
         loss.backward()
     with pytest.raises(NotImplementedError, match=r"model\.eval"):
         model.train()(ids)
+    with pytest.raises(NotImplementedError, match="a cache under gradient checkpointing"):
+        checkpointed(patch(tiny_model("llama"))).train()(ids, past_key_values=DynamicCache())

@@ -105,7 +105,7 @@ def test_training_selects_and_rounds_as_inference_does(name, options):
     expected = model.eval()(**batch).logits
     assert_close(model.train()(**batch, use_cache=False).logits, expected)
     found = gradients(model, batch)
-    assert all(x.any() for name, x in found.items() if "k_proj" in name and "index" not in name or "kv_a" in name)
+    assert all(x.any() for name, x in found.items() if ".k_proj" in name or ".kv_a" in name)
 
 
 @pytest.mark.parametrize("name", ["deepseek", "qwen4", "mistral"])

@@ -1,4 +1,7 @@
-"""The forward of a patched decoder: it checks the call, then runs the stock forward in steps, with no mask."""
+"""The forward of a patched decoder: it checks the call, then runs the stock forward in steps, with no mask.
+
+A call that trains is one step, which autograd records.
+"""
 
 import functools
 import itertools
@@ -10,11 +13,11 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache
 
 from keysift.hf import anatomy, fusions, interface, versions
 from keysift.hf.cache_layers import adopt, adopted, detach_states, recurrent_layers
+from keysift.hf.columns import cut_call, in_rows, joined, other_tensor, real_tokens
 from keysift.hf.documents import document_rows, pop_beginnings
 from keysift.hf.forwards import replacements
 from keysift.hf.graphs import Graphs
@@ -30,11 +33,8 @@ from keysift.hf.training import TrainingStep
 # A long input runs in steps of this many rows, which bounds every activation.
 STEP_ROWS = 8192
 
-_BY_COLUMN = ("input_ids", "inputs_embeds", "ple_input_ids", "position_ids")
-_FOR_THE_LOSS = ("labels", "shift_labels", "num_items_in_batch")  # which models hand down, and no layer reads
 
-
-def _expect_supported(decoder: Any, call: dict[str, Any], mask: Any, is_given_cache: bool) -> None:
+def _expect_supported(decoder: Any, call: dict[str, Any], mask: Any, has_cache: bool) -> None:
     config = decoder.config
     unsupported = {
         "output_attentions": call.get("output_attentions", config.output_attentions),
@@ -42,31 +42,15 @@ def _expect_supported(decoder: Any, call: dict[str, Any], mask: Any, is_given_ca
         "attention to an encoder": call.get("encoder_hidden_states") is not None,
         "attention dropout; call model.eval(), or set it to 0": decoder.training
         and getattr(config, "attention_dropout", 0),
-        "a cache under gradient checkpointing; call model.eval()": is_given_cache
+        "a cache under gradient checkpointing; call model.eval()": has_cache
         and decoder.training
         and decoder.is_gradient_checkpointing,
         "an attention_mask that is not [batch, tokens]": mask is not None and getattr(mask, "ndim", None) != 2,
-        "packed sequences with a cache, or continuous batching": is_given_cache
-        and call.get("cu_seq_lens_q") is not None,
+        "packed sequences with a cache, or continuous batching": has_cache and call.get("cu_seq_lens_q") is not None,
     }
     for what, is_asked in unsupported.items():
         if is_asked:
             raise NotImplementedError(f"a model that keysift patched does not support {what}")
-
-
-def _real_tokens(call: dict[str, Any], mask: Tensor | None, past: int) -> np.ndarray:
-    """Which of all columns, past and new, are not padding. It is on the host, where pages are allocated."""
-    inputs = [call[name] for name in ("input_ids", "inputs_embeds") if call.get(name) is not None]
-    if len(inputs) != 1 or inputs[0].ndim < 2 or not inputs[0].numel():
-        raise ValueError("exactly one of input_ids and inputs_embeds must be given, as [batch, tokens] and not empty")
-    shape = (inputs[0].shape[0], past + inputs[0].shape[1])
-    if mask is None:
-        return np.ones(shape, bool)
-    if mask.shape != shape:
-        raise ValueError(
-            f"attention_mask has shape {list(mask.shape)}; with the cache's tokens it must be {list(shape)}"
-        )
-    return mask.to(torch.bool, copy=True).cpu().numpy()
 
 
 def _has_steady_rope(config: Any) -> bool:
@@ -74,40 +58,6 @@ def _has_steady_rope(config: Any) -> bool:
     rope = getattr(config, "rope_parameters", None) or {}
     kinds = [each.get("rope_type") or "" for each in (rope, *rope.values()) if isinstance(each, dict)]
     return bool(rope) and not any("dynamic" in kind or kind == "longrope" for kind in kinds)
-
-
-def _other_tensor(call: dict[str, Any]) -> str | None:
-    """An argument that `_cut` leaves whole, though it may have a part for each column."""
-    others = [name for name in call if name not in (*_BY_COLUMN, *_FOR_THE_LOSS)]
-    return next((name for name in others for x in tree_leaves(call[name]) if isinstance(x, Tensor)), None)
-
-
-def _cut(call: dict[str, Any], part: slice, row: int | None = None) -> dict[str, Any]:
-    cut = dict(call)
-    for name in _BY_COLUMN:
-        if call.get(name) is not None:
-            x = call[name][..., part] if name == "position_ids" else call[name][:, part]
-            axis = x.ndim - 2 if name == "position_ids" else 0
-            cut[name] = x if row is None or axis < 0 or x.shape[axis] == 1 else x.narrow(axis, row, 1)
-    return cut
-
-
-def _joined(parts: list[Any], batch: int) -> Any:
-    """One field of the output, from that of each step."""
-    if isinstance(parts[0], tuple):
-        return tuple(_joined(list(layer), batch) for layer in zip(*parts, strict=True))
-    if not isinstance(parts[0], Tensor) or len(parts) == 1:
-        return parts[0]
-    if parts[0].ndim == 2:  # router logits, with batch and columns on one axis
-        return torch.cat([part.unflatten(0, (batch, -1)) for part in parts], 1).flatten(0, 1)
-    return torch.cat(parts, 1)
-
-
-def _in_rows(x: Any, batch: int) -> Any:
-    """A field of the output, from one row that has the columns of all."""
-    if isinstance(x, tuple):
-        return tuple(_in_rows(part, batch) for part in x)
-    return x[0].unflatten(0, (batch, -1)) if isinstance(x, Tensor) and x.ndim > 2 else x
 
 
 def _refuse_backward(gradient: Tensor) -> NoReturn:
@@ -172,7 +122,6 @@ class Patch:
         given, mask = versions.pop_cache(call), padding_of(call.pop("attention_mask", None))
         use_cache = getattr(config, "use_cache", True) if call.get("use_cache") is None else call["use_cache"]
         returns_dict, call["return_dict"] = call.get("return_dict", config.return_dict), True
-        _expect_supported(decoder, call, mask, given is not None)
         if given is not None:
             output = self._infer(stock, call, mask, given, returns_cache=True)
         else:
@@ -184,7 +133,8 @@ class Patch:
 
     def _begin(self, stock: Callable[..., Any], call: dict[str, Any], mask: Any, use_cache: bool) -> Any:
         """A call with no cache, which may train, and may be packed."""
-        decoder, real = self.decoder, _real_tokens(call, mask, 0)
+        _expect_supported(self.decoder, call, mask, has_cache=False)
+        decoder, real = self.decoder, real_tokens(call, mask, 0)
         # With no mask and no cache, transformers takes any jump in the positions for the start of another sequence.
         begins = pop_beginnings(call, real, counts_jumps=mask is None and not use_cache)
         is_packed, is_checkpointed = begins[:, 1:].any(), decoder.training and decoder.is_gradient_checkpointing
@@ -199,21 +149,19 @@ class Patch:
         self, stock: Callable[..., Any], call: dict[str, Any], mask: Any, begins: np.ndarray, trains: bool
     ) -> Any:
         """One after another. That bounds the memory of inference, and no recurrent state crosses a boundary."""
-        if other := _other_tensor(call):
+        if other := other_tensor(call):
             raise NotImplementedError(f"a model that keysift patched cannot cut {other} into packed documents")
         (batch, columns), outputs = begins.shape, []
         for first, stop in itertools.pairwise([*np.flatnonzero(begins).tolist(), begins.size]):
             row, column = divmod(first, columns)
             part = slice(column, column + stop - first)
-            own, own_mask = _cut(call, part, row), None if mask is None else mask[row : row + 1, part]
+            own, own_mask = cut_call(call, part, row), None if mask is None else mask[row : row + 1, part]
             if trains:
-                real = _real_tokens(own, own_mask, 0)
+                real = real_tokens(own, own_mask, 0)
                 outputs.append(self._train(stock, own, own_mask, real, begins[row : row + 1, part], fills_cache=False))
             else:
                 outputs.append(self._infer(stock, own, own_mask, DynamicCache(config=self.decoder.config), False))
-        return type(outputs[0])(
-            **{name: _in_rows(_joined([x[name] for x in outputs], 1), batch) for name in outputs[0]}
-        )
+        return type(outputs[0])(**{name: in_rows(joined([x[name] for x in outputs], 1), batch) for name in outputs[0]})
 
     def _train(
         self,
@@ -258,7 +206,8 @@ class Patch:
         call["use_cache"] = True
         run = functools.partial(self._run, stock, cache)
         with adopted(cache, decoder.config, options) as history, torch.no_grad():
-            real = _real_tokens(call, mask, history.columns)
+            _expect_supported(decoder, call, mask, has_cache=True)
+            real = real_tokens(call, mask, history.columns)
             history.expect_continuation(real, options)
             if returns_cache and not history.columns:
                 history.origin = origin_of(decoder)
@@ -316,7 +265,7 @@ class Patch:
 
     def _step_columns(self, cache: Any, call: dict[str, Any], batch: int, columns: int) -> int:
         # Not every recurrent layer can continue with several columns.
-        is_unknown = not self._has_indexer and (_other_tensor(call) or recurrent_layers(cache))
+        is_unknown = not self._has_indexer and (other_tensor(call) or recurrent_layers(cache))
         return columns if is_unknown or not _has_steady_rope(self.decoder.config) else max(STEP_ROWS // batch, 1)
 
     def _in_steps(
@@ -334,7 +283,7 @@ class Patch:
             step = Step(history, self.options, first, stop - first, rows, is_decode=columns == 1)
             is_padded = not real[:, first if self._has_indexer else 0 : stop].all()
             outputs.append(
-                run(step, _cut(call, slice(first - past, stop - past)), mask[:, :stop] if is_padded else None)
+                run(step, cut_call(call, slice(first - past, stop - past)), mask[:, :stop] if is_padded else None)
             )
             history.real = torch.from_numpy(real[:, :stop])
-        return type(outputs[0])(**{name: _joined([x[name] for x in outputs], len(real)) for name in outputs[0]})
+        return type(outputs[0])(**{name: joined([x[name] for x in outputs], len(real)) for name in outputs[0]})

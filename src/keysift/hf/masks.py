@@ -63,8 +63,12 @@ def describe_mask(
 
 
 def training_step(arguments: Iterable[Any]) -> Step | None:
-    """The one that a mask among a module's arguments was made in."""
-    return next((x.step for x in arguments if isinstance(x, Mask)), None)
+    """The one that a mask among a module's arguments was made in. Some take a dict of masks."""
+    for argument in arguments:
+        for x in argument.values() if isinstance(argument, dict) else (argument,):
+            if isinstance(x, Mask):
+                return x.step
+    return None
 
 
 def padding_of(mask: Any) -> Any:
