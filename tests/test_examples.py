@@ -42,6 +42,31 @@ def test_patching_example(capsys):
     assert patched == stock or torch.cuda.is_available()  # where rounding may select the other of two close tokens
 
 
+def test_the_example_that_trains_indexers(tmp_path, monkeypatch, capsys):
+    """On a tiny random model, with a token for each letter."""
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(code): code for code in range(128)}, [], unk_token="?"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(tmp_path)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=128, num_hidden_layers=1, initializer_range=0.3, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    options = "--tokens 160 --steps 60 --rows 64 --scored 32 -k 16"
+    monkeypatch.setattr(sys, "argv", ["train_indexers.py", "--model", str(tmp_path), *options.split()])
+    runpy.run_path(str(ROOT / "examples" / "train_indexers.py"), run_name="__main__")
+    found = re.findall(r"^\| (\w+) \| select \| (\S+) \| (\S+)%", capsys.readouterr().out, re.MULTILINE)
+    (before, before_kl, before_mass), (after, after_kl, after_mass) = found
+    assert (before, after) == ("untrained", "trained")
+    assert float(after_kl) < float(before_kl) / 2
+    assert float(after_mass) > 2 * float(before_mass)
+
+
+@pytest.mark.usefixtures("device")
+def test_the_snippet_on_training():
+    names = {}
+    exec(python_blocks("docs/training.md")[0], names)
+    assert all(names[name].grad.any() for name in ("q", "k", "v", "index_q", "index_keys", "weights"))
+
+
 def test_torchrun_example(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     with socket.create_server(("127.0.0.1", 0)) as unused:

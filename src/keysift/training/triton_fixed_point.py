@@ -2,7 +2,7 @@
 
 Float atomics round at each addition, so their order shows. These sums are int64 in fixed point, and exact. A first
 kernel notes the most that any one query head can add to an element. That bound, times the number of query heads that
-may meet in one, sets the unit. With 2^23 of them, a unit is 2^-37 of the bound or less.
+may meet in one, sets the unit. With 2^23 of them, a unit is 2^-36 of the bound or less.
 """
 
 import contextlib

@@ -1,0 +1,124 @@
+"""The backward of sparse attention, and the indexer's loss with its gradients.
+
+The calls are the operations that autograd would make, so that a graph holds nothing else.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import keysift
+from keysift import KVCache, Rows
+from keysift.cli import reference
+from keysift.runtime.backend import EXPERIMENTAL, runs_experimental
+from keysift.training.backward import ATTENTION_BACKWARD, SCORES_BACKWARD
+from keysift.training.loss import DENSE_LOSS_BACKWARD, INDEXER_LOSS
+from keysift_bench import inputs
+from keysift_bench.inputs import INDEX_DIM, LATENT_DIM, ROPE_DIM
+from keysift_bench.workload import Case, Ours, Sizes, Work, Workload, short
+
+_TOLERANCE = 3e-2  # of a row's largest value; operands and results are rounded to bf16
+
+
+def _batch(sizes: Sizes, tokens: int, is_sparse: bool = True) -> tuple[int, Rows, Tensor | None]:
+    """As many rows as tokens. Sparse rows each select `k` of them all, as in cuDNN's benchmark; dense ones are causal."""
+    if torch.get_default_device().type == "cuda" and not runs_experimental():
+        raise RuntimeError(f"training's kernels need {EXPERIMENTAL}=1; plain PyTorch cannot be timed in a graph")
+    count, context = sizes.rows(tokens), sizes.tokens(tokens)
+    if not is_sparse:
+        return context, inputs.prefill(count, context).make_rows(), None
+    chosen = [inputs.random_selection(len(x), context, sizes.budget(2048)) for x in torch.arange(count).split(4096)]
+    return context, Rows(torch.full((count,), context, dtype=torch.int32)), torch.cat(chosen)[:, None]
+
+
+def _latents(context: int) -> KVCache:
+    return KVCache(inputs.normal(context, 1, LATENT_DIM), rope=inputs.normal(context, 1, ROPE_DIM))
+
+
+def _expect_close(actual: Tensor, expected: Tensor, row: int) -> None:
+    if not (error := reference.relative_error(actual, expected)) <= _TOLERANCE:
+        raise ValueError(f"wrong result in row {row}: the relative error is {error:.2g}, above {_TOLERANCE}")
+
+
+def _expect_balance(left: list[tuple[Tensor, Tensor]], right: list[tuple[Tensor, Tensor]]) -> None:
+    """Checks the gradient of a store, to which every row adds. Each side is pairs of a tensor and its gradient.
+
+    Scaling all keys does what scaling all queries does, so the two sides have the same sum of products.
+    """
+    balance, squares = 0.0, 0.0
+    for sign, pairs in ((1, left), (-1, right)):
+        for x, gradient in pairs:
+            for products in map(lambda a, b: a.float() * b, x.split(1024), gradient.split(1024)):
+                balance, squares = balance + sign * float(products.sum()), squares + float(products.square().sum())
+    if not abs(balance) <= _TOLERANCE * squares**0.5:
+        raise ValueError("wrong result: the keys' gradient does not agree with the queries'")
+
+
+def _backward_case(sizes: Sizes, tokens: int, heads: int, is_mla: bool) -> Case:
+    context, rows, indices = _batch(sizes, tokens)
+    assert indices is not None
+    kv = _latents(context) if is_mla else KVCache(*inputs.normal(2, context, 2, 256))
+    stores = [x.data for x in (kv.k, kv.v, kv.rope) if x is not None]
+    q = inputs.normal(len(indices), heads, LATENT_DIM + ROPE_DIM if is_mla else 256)
+    out, lse = keysift.sparse_attention(q, kv, rows, indices, return_lse=True)
+    d_out, d_lse = torch.randn_like(out), torch.zeros_like(lse)
+
+    def call() -> tuple[Tensor, ...]:
+        wants = (True, not is_mla, is_mla, False, False)
+        found = ATTENTION_BACKWARD(q, kv, rows, indices, None, None, None, None, out, lse, d_out, d_lse, *wants)
+        return tuple(x for x in found if x is not None)
+
+    def check(found: tuple[Tensor, ...]) -> None:
+        for row in (0, len(q) - 1):
+            own = q[row : row + 1].double().requires_grad_()
+            exact = reference.attention(own, kv, Rows(rows.ends[row : row + 1]), 0, indices[row : row + 1], None)
+            _expect_close(found[0][row], torch.autograd.grad(exact, own, d_out[row].double())[0][0], row)
+        _expect_balance(list(zip(stores, found[1:], strict=True)), [(q, found[0]), (out, d_out)])
+
+    flops = 2 * indices.numel() * heads * (3 * q.shape[2] + 2 * out.shape[2])  # as cuDNN counts
+    return Case(Ours(call, check), work=Work(bf16_flops=flops))
+
+
+def _loss_case(sizes: Sizes, tokens: int, is_sparse: bool) -> Case:
+    """DeepSeek V3.2's geometry, with the lse of the attention that a layer has run anyway."""
+    context, rows, indices = _batch(sizes, tokens, is_sparse)
+    count, kv, keys = len(rows.ends), _latents(context), inputs.normal(context, 1, INDEX_DIM)
+    q, index_q = inputs.normal(count, 128, LATENT_DIM + ROPE_DIM), inputs.normal(count, 64, INDEX_DIM)
+    weights, d_loss = torch.randn(count, 64) / (64 * INDEX_DIM) ** 0.5, torch.ones(count)
+    attend: Any = keysift.paged_attention if indices is None else partial(keysift.sparse_attention, indices=indices)
+    lse, sides = attend(q, kv, rows, return_lse=True)[1], (index_q, keys, q, kv, rows)
+
+    def call() -> tuple[Tensor, ...]:
+        loss, _, d_scores = INDEXER_LOSS(*sides, indices, weights, True, None, None, lse)
+        if indices is None:
+            return loss, *DENSE_LOSS_BACKWARD(*sides, weights, True, None, None, lse, d_loss, True, True, True)
+        return loss, *SCORES_BACKWARD(index_q, keys, rows, indices, weights, True, d_scores, d_loss, True, True, True)
+
+    def check(found: tuple[Tensor, ...]) -> None:
+        loss, d_q, d_keys, d_weights = found
+        for row in (count // 2, count - 1):
+            at = reference.visible(rows, row) if indices is None else indices[row, 0].long()
+            latents = torch.cat([reference.read(x, rows, row, at)[:, 0] for x in (kv.k, kv.rope) if x is not None], 1)
+            target = (q[row].double() @ latents.T / q.shape[2] ** 0.5).softmax(1).mean(0)
+            own = [x[row].double().requires_grad_() for x in (index_q, weights)]
+            scores = own[1] @ (own[0] @ keys[at, 0].double().T).relu()
+            exact = (target * (target.log() - scores.log_softmax(0))).sum()
+            for actual, expected in zip((d_q, d_weights, loss), (*torch.autograd.grad(exact, own), exact), strict=True):
+                _expect_close(actual[row], expected.detach(), row)
+        _expect_balance([(keys, d_keys)], [(index_q, d_q)])
+
+    pairs = int(rows.ends.sum()) if indices is None else indices.numel()
+    return Case(Ours(call, check), work=Work(bf16_flops=2 * pairs * (q[0].numel() + 3 * index_q[0].numel())))
+
+
+def training(sizes: Sizes) -> Iterator[Workload]:
+    for tokens in (8192, 32768):
+        size = short(sizes.tokens(tokens))
+        for heads in (16, 64, 128):
+            yield Workload(f"mla backward {size}, {heads} heads", partial(_backward_case, sizes, tokens, heads, True))
+        yield Workload(f"gqa backward {size}", partial(_backward_case, sizes, tokens, 24, False))
+        yield Workload(f"sparse loss {size}", partial(_loss_case, sizes, tokens, True))
+        yield Workload(f"dense loss {size}", partial(_loss_case, sizes, tokens, False))
