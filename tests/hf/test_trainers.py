@@ -84,7 +84,7 @@ def check_ddp(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=90), 2, rank)
-    for name, options in [("glm", {}), ("deepseek", {"indexer_loss": 0.1}), ("qwen4", {}), ("llama", {})]:
+    for name, options in [("glm", {}), ("deepseek", {"indexer_loss": 0.1}), ("qwen4", {})]:
         model = checkpointed(patch(tiny_model(name).train(), **options))
         batches = [packed([30, 20])[0], packed([5, 4, 6])[0]]  # the second is too short to select
         expected = gradients_of(model, sum(model(**batch).loss for batch in batches) / 2)

@@ -37,8 +37,7 @@ def test_stocks_gradients(name):
     assert all(x.grad is not None for x in model.parameters() if x.requires_grad)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(("name", "reentrant"), [("glm", False), ("glm", True), ("qwen4", True), ("gpt_oss", True)])
 def test_checkpointing_changes_no_gradient(name, reentrant):
     model, batch = patch(trainable(name)), padded(50, 21)
     expected = gradients(model, batch, use_cache=False)

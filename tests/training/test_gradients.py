@@ -64,7 +64,7 @@ def test_indexer_loss(device, case, width):
     problems.loss(scene_for(device, teacher.page_size), indexer, teacher, width, **options).check(indexer.dtype)
 
 
-@pytest.mark.parametrize("kind", problems.EVERY_KIND)
+@pytest.mark.parametrize("kind", named({x: x for x in problems.EVERY_KIND}, simulated=["sparse loss", "dense loss"]))
 def test_many_pieces_and_tiles(device, kind, monkeypatch):
     monkeypatch.setattr(tiles, "_TILE", 8)
     monkeypatch.setattr(tiles, "PIECE", 600)

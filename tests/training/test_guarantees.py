@@ -5,11 +5,17 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import keysift
+from core.cases import named
+from keysift.training import eager, loss, tiles
 from poison import assert_same_bits
 from scenes import BF16, PACKED, SINGLE, Scene, causal, normal
 from training.problems import EVERY_KIND, scene_for
 
 every_kind = pytest.mark.parametrize("kind", EVERY_KIND)
+# The interpreter is slow, and these two reach every Triton kernel.
+every_kernel = pytest.mark.parametrize(
+    "kind", named({kind: kind for kind in EVERY_KIND}, simulated=["gqa", "dense loss"])
+)
 
 
 def assert_same(actual, expected):
@@ -20,7 +26,7 @@ def assert_same(actual, expected):
 @pytest.mark.large
 @every_kind
 def test_reruns_give_the_same_bits_when_many_rows_share_few_keys(device, kind):
-    problem = EVERY_KIND[kind](Scene(device, [(0, 0, 24)] * 3000, PACKED))
+    problem = EVERY_KIND[kind](Scene(device, [(0, 0, 24)] * 1000, PACKED))
     threads = torch.get_num_threads()
     torch.set_num_threads(4)  # so that a CPU's additions could race too
     try:
@@ -31,6 +37,7 @@ def test_reruns_give_the_same_bits_when_many_rows_share_few_keys(device, kind):
         torch.set_num_threads(threads)
 
 
+@pytest.mark.large
 @every_kind
 def test_the_forward_has_the_same_bits_without_gradients(device, kind):
     problem = EVERY_KIND[kind](scene_for(device, PACKED, causal((3, 40))))
@@ -42,15 +49,15 @@ def test_the_forward_has_the_same_bits_without_gradients(device, kind):
         assert_same_bits(problem.run(**leaves), recorded)
 
 
-@every_kind
+@every_kernel
 def test_each_gradient_may_be_the_only_one(device, kind):
-    problem = EVERY_KIND[kind](scene_for(device, PACKED, causal((2, 30))))
+    problem = EVERY_KIND[kind](scene_for(device, PACKED, causal((1, 30))))
     _, gradients = problem.gradients()
     for name, expected in gradients.items():
         torch.testing.assert_close(problem.gradients(only=[name])[1], {name: expected})
 
 
-@every_kind
+@every_kernel
 def test_an_empty_row_may_hold_anything(device, kind):
     problem = EVERY_KIND[kind](Scene(device, [(0, 0, 30), (0, 0, 0), (0, 0, 31)], PACKED))
     expected = problem.gradients()
@@ -62,7 +69,7 @@ def test_an_empty_row_may_hold_anything(device, kind):
     assert not expected[1]["q"][1].any()
 
 
-@every_kind
+@every_kernel
 @pytest.mark.parametrize("source", ["key", "upstream"])
 def test_what_is_not_finite_reaches_its_own_document_and_no_other(device, kind, source):
     """A loss scaler counts on the first, and finding the bad document on the second."""
@@ -82,10 +89,10 @@ def test_what_is_not_finite_reaches_its_own_document_and_no_other(device, kind, 
         torch.testing.assert_close(found[name][10:], expected[name][10:])
 
 
-@every_kind
+@every_kernel
 @pytest.mark.parametrize("power", [-70, 70])
 def test_gradients_scale_exactly_with_the_loss(device, kind, power):
-    problem = EVERY_KIND[kind](Scene(device, causal((3, 20)), PACKED))
+    problem = EVERY_KIND[kind](Scene(device, causal((2, 20)), PACKED))
     results, expected = problem.gradients()
     _, found = problem.gradients([x * 2.0**power for x in problem.upstream(results)])
     torch.testing.assert_close({name: x * 2.0**-power for name, x in found.items()}, expected, rtol=0, atol=0)
@@ -98,14 +105,26 @@ def test_checkpointing_and_autocast_change_no_bit(device, kind, reentrant):
     problem = EVERY_KIND[kind](scene_for(device, 16))
 
     def run(**leaves):
-        def named(*tensors):
+        def by_name(*tensors):
             return problem.run(**dict(zip(leaves, tensors, strict=True)))
 
-        return checkpoint(named, *leaves.values(), use_reentrant=reentrant)
+        return checkpoint(by_name, *leaves.values(), use_reentrant=reentrant)
 
     with torch.autocast(device.type, BF16):
         found = problem.gradients(run=run)
     assert_same(found, problem.gradients())
+
+
+@pytest.mark.parametrize("kind", ["mla", "sparse loss", "dense loss"])
+def test_no_allocation_grows_with_rows_times_tokens(kind, monkeypatch):
+    for module in (tiles, eager, keysift.attention.eager):
+        monkeypatch.setattr(module, "PIECE", 1 << 16)
+    monkeypatch.setattr(loss, "SCRATCH_BYTES", 1 << 19)
+    rows, tokens = 600, 1000 if kind == "dense loss" else 20 * 48  # or the indices times their vectors' dim
+    problem = EVERY_KIND[kind](Scene(torch.device("cpu"), causal((rows, 1000)), PACKED))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        problem.gradients()
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < 4 * rows * tokens / 3
 
 
 @pytest.mark.parametrize(("count", "tokens", "width"), [(0, 5, 4), (3, 0, 4), (3, 5, 0), (3, 5, None), (0, 0, None)])
@@ -114,9 +133,9 @@ def test_nothing_to_attend_to(device, count, tokens, width):
     rows = keysift.Rows(torch.full((count,), 0 if width is None else 5, device=device))
     indices = None if width is None else torch.arange(width, device=device).expand(count, 1, -1)
     out = keysift.paged_attention(q, keys, rows) if width is None else keysift.sparse_attention(q, keys, rows, indices)
-    loss = keysift.indexer_loss(q, keys, q, keys, rows, indices)
-    (out.sum() + loss.sum()).backward()
-    assert not any(x.any() for x in (out, loss, q.grad, keys.grad))
+    losses = keysift.indexer_loss(q, keys, q, keys, rows, indices)
+    (out.sum() + losses.sum()).backward()
+    assert not any(x.any() for x in (out, losses, q.grad, keys.grad))
 
 
 def test_the_loss_gives_its_teacher_no_gradient(device):

@@ -64,8 +64,8 @@ def test_fixed_point_sums_do_not_depend_on_the_order_of_rows(device, backend):
     assert_same_bits(gradients(torch.arange(12)), gradients(torch.randperm(12)))
 
 
-@pytest.mark.parametrize("target", [90, 120])
-def test_the_kernels_compile_and_fit_and_serve_every_packed_shape(target):
+def test_the_kernels_compile_and_fit_and_serve_every_packed_shape():
+    target = 120  # it has the least shared memory
     script = Path(__file__).parents[1] / "compile_only.py"
     calls = ["mla_backward", "gqa_backward", "indexer_losses", "another_packed_shape"]
     done = subprocess.run([sys.executable, script, str(target), *calls], capture_output=True, text=True, check=False)

@@ -64,12 +64,11 @@ class Tile(NamedTuple):
 
     def add_to(self, sums: Tensor | None, vectors: Tensor) -> None:
         """Adds a result of `gather` where its columns lie in a store."""
-        if sums is not None and sums.numel():
-            index = sum(
-                axis * (stride // sums.shape[-1]) for axis, stride in zip(self.address, sums.stride(), strict=False)
-            )
-            rows = vectors.masked_fill_(~self.present[..., None], 0).flatten(0, 2)
-            _add_rows(sums.view(-1, sums.shape[-1]), (index * self.present).flatten(), rows)
+        if sums is not None:
+            index = torch.zeros_like(self.address[0])
+            for axis, size in zip(self.address, sums.shape, strict=False):
+                index = index * size + axis
+            _add_rows(sums.flatten(0, -2), index[self.present], vectors[self.present])
 
     def _stacked(self, x: Tensor) -> Tensor:
         return x.view(*self.present.shape[:2], -1, x.shape[-1])

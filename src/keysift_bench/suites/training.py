@@ -24,7 +24,7 @@ _TOLERANCE = 3e-2  # of a row's largest value; operands and results are rounded 
 
 
 def _batch(sizes: Sizes, tokens: int, is_sparse: bool = True) -> tuple[int, Rows, Tensor | None]:
-    """As many rows as tokens. Sparse rows each select `k` of them all, as in cuDNN's benchmark; dense ones are causal."""
+    """A row for each token. Sparse ones each select `k` of them all, as in cuDNN's benchmark; dense are causal."""
     if torch.get_default_device().type == "cuda" and not runs_experimental():
         raise RuntimeError(f"training's kernels need {EXPERIMENTAL}=1; plain PyTorch cannot be timed in a graph")
     count, context = sizes.rows(tokens), sizes.tokens(tokens)
