@@ -34,6 +34,7 @@ def _head_sums(
     out: tl.tensor,
     out_stride: tl.tensor,
     scale: tl.tensor,
+    HAS_ROPE: tl.constexpr,  # Triton 3.6 cannot compare a tuple that holds None with None
     RELU: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -53,7 +54,7 @@ def _head_sums(
         key_head = tl.full((), 0, tl.int32) + step // HEAD_TILES
         head, real = head_tile(key_head, step % HEAD_TILES, GROUP, HEADS)
         q = load_heads(queries, row, head, real, k, 0, DTYPE)
-        if rope is not None:
+        if HAS_ROPE:
             q_rope = load_heads(queries, row, head, real, rope, k.DIM, DTYPE)
         if lses is not None:
             lse = load_numbers(lses, row, head, real)
@@ -63,7 +64,7 @@ def _head_sums(
             column = base + tl.arange(0, KEYS)
             page, slot, present = find(columns, rows, k, row, key_head, seen, column)
             terms = dot(q, tl.trans(load_values(k, page, slot, key_head, present, DTYPE)), None)
-            if rope is not None:
+            if HAS_ROPE:
                 terms = dot(q_rope, tl.trans(load_values(rope, page, slot, key_head, present, DTYPE)), terms)
             if lses is not None:
                 terms = tl.exp(terms * scale - lse[:, None])
@@ -93,6 +94,7 @@ def head_sums(program: Program, job: HeadSums) -> None:
         job.out,
         job.out.stride(0),
         job.scale,
+        job.rope is not None,
         job.relu,
         job.k.heads,
         group,
@@ -118,12 +120,13 @@ def _divergence(
     loss: tl.tensor,
     stride: tl.tensor,
     width: tl.tensor,
+    HAS_ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """A program takes one row: first the two normalisers, and then the loss and its gradient."""
     row = tl.program_id(0)
     first, stop = tl.zeros_like(row), width.to(tl.int32)
-    if rows is not None:
+    if HAS_ROWS:
         first, stop, _ = visible_range(rows, row)
     scores += row.to(tl.int64) * stride
     masses += row.to(tl.int64) * stride
@@ -152,5 +155,5 @@ def _divergence(
 
 def divergence(program: Program, job: Divergence) -> None:
     (count, width), rows = job.scores.shape, None if job.rows is None else rows_arg(job.rows)
-    arguments = (job.scores, job.mass, rows, job.loss, job.scores.stride(0), width, _BLOCK)
+    arguments = (job.scores, job.mass, rows, job.loss, job.scores.stride(0), width, rows is not None, _BLOCK)
     program.launch_triton(_divergence, count, *arguments, **FUSED)
