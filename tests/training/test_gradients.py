@@ -3,7 +3,7 @@
 import pytest
 
 from core.cases import ATTENDERS, INDEXERS, Attender, Indexer, named
-from keysift.training import loss, tiles
+from keysift.training import loss, plan, tiles
 from scenes import BF16, F16, F32, FP8, PACKED, SINGLE, Scene, causal
 from training import problems
 from training.problems import SMALL, SMALL_INDEXER, SMALL_MLA, scene_for
@@ -70,6 +70,21 @@ def test_many_pieces_and_tiles(device, kind, monkeypatch):
     monkeypatch.setattr(tiles, "PIECE", 600)
     monkeypatch.setattr(loss, "SCRATCH_BYTES", 8 * 256 * 3 if kind == "dense loss" else 8 * 20 * 3)
     problems.EVERY_KIND[kind](Scene(device, causal((5, 45), (3, 3), window=30), PACKED)).check(F32)
+
+
+@pytest.mark.parametrize("kind", ["attention", "sparse loss", "dense loss"])
+def test_several_tiles_of_heads_keys_and_rows_in_triton(device, kind, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(plan, "_SUMS", 1)  # so that every tile is the smallest
+    monkeypatch.setattr("keysift.training.triton_loss._BLOCK", 16)
+    monkeypatch.setattr("keysift.training.triton_scores._SHARING_ROWS", 2)
+    scene, teacher = Scene(device, causal((2, 50), (1, 19)), PACKED), SMALL_MLA._replace(heads=20)
+    if kind == "attention":
+        problems.attention(scene, teacher, 37).check(F32)
+    else:
+        problems.loss(scene, SMALL_INDEXER._replace(heads=20), teacher, 37 if kind == "sparse loss" else None).check(
+            F32
+        )
 
 
 @pytest.mark.large
