@@ -43,8 +43,9 @@ def test_rope_gives_the_same_bits(batch, angles, columns, heads, dim, dtype):
 @pytest.mark.parametrize(
     ("dim", "counts", "has_bias"), [(4096, [32, 16, 16], False), (2100, [7, 1, 4], True), (40, [5], True)]
 )
-def test_projections_are_rounded_once(dim, counts, has_bias, dtype):
-    x = torch.randn(1, 1, dim).to(PLACE, dtype)
+@pytest.mark.parametrize("tokens", [(1, 1), (3, 1), (2, 2)])
+def test_projections_are_rounded_once(tokens, dim, counts, has_bias, dtype):
+    x = torch.randn(*tokens, 2 * dim).to(PLACE, dtype)[..., :dim]
     layers = [torch.nn.Linear(dim, count, has_bias, PLACE, dtype).requires_grad_(False) for count in counts]
     ours = triton_layers.project(x, [layer.weight for layer in layers], [layer.bias for layer in layers])
     for result, layer in zip(ours, layers, strict=True):
@@ -62,7 +63,7 @@ def test_a_model_gives_the_same_logits_through_the_interpreted_kernels(name, mon
     monkeypatch.setattr(fusions, "_fusible", lambda *tensors: True)
     monkeypatch.setattr(fusions, "_launched", lambda name, *arguments: used.append(name) or launched(name, *arguments))
     assert_same_generation(generate(model, ids, mask, 2), expected)
-    assert (used.count("rotate"), used.count("project")) == (2, 2)
+    assert (used.count("rotate"), used.count("project")) == (2, 8)
 
 
 def test_only_the_same_arithmetic_is_replaced():

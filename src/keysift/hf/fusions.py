@@ -1,4 +1,4 @@
-"""One kernel each for the usual RMSNorm, RoPE and projections of attention. They round where PyTorch does."""
+"""One kernel each for the usual RMSNorm, RoPE and projections. They round where PyTorch does."""
 
 import functools
 import importlib.util
@@ -18,6 +18,8 @@ from keysift.hf.step import RUNNING
 _ROPE = "apply_rotary_pos_emb"
 _HALVES = (torch.float16, torch.bfloat16)
 _WIDEST = 16384
+_MOST_TOKENS = 4  # of a fused projection, which uses no tensor cores. All must fit in `_WIDEST`.
+_GROUPS = (("q", "k", "v"), ("o",), ("gate", "up"), ("down",))
 
 _is_broken = importlib.util.find_spec("triton") is None or torch.version.hip is not None
 
@@ -70,16 +72,18 @@ def rms_norm(module: Any, stock: Callable[..., Tensor], hidden_states: Tensor) -
     return stock(hidden_states) if out is None else out
 
 
-def projections(attention: nn.Module) -> list[list[nn.Linear]]:
+def projections(module: nn.Module) -> list[list[nn.Linear]]:
     """Its plain linear layers, in groups that take the same input."""
-    groups = [[getattr(attention, f"{name}_proj", None) for name in names] for names in ("qkv", "o")]
+    groups = [[getattr(module, f"{name}_proj", None) for name in names] for names in _GROUPS]
     return [cast(list[nn.Linear], group) for group in groups if all(type(layer) is nn.Linear for layer in group)]
 
 
 def project(layer: nn.Linear, group: list[nn.Linear], stock: Callable[..., Tensor], input: Tensor) -> Tensor:
-    """For a single token, the first of a group computes all. cuBLAS takes two kernels for each, too small for a GPU."""
+    """For a few tokens, the first of a group computes all. cuBLAS takes two kernels for each, too small for a GPU."""
     step = RUNNING.get()
-    if step is None or input.numel() != layer.in_features or torch.is_autocast_enabled():
+    most = min(_MOST_TOKENS * layer.in_features, _WIDEST)
+    is_few = input.shape[-1:] == (layer.in_features,) and 0 < input.numel() <= most
+    if step is None or not is_few or torch.is_autocast_enabled():
         return stock(input)
     if layer is group[0]:
         weights, biases = [each.weight for each in group], [each.bias for each in group]

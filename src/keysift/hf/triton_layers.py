@@ -7,6 +7,8 @@ from torch import Tensor
 
 from keysift.sizes import ceil_div, ceil_pow2
 
+_TILE_WEIGHTS = 8192  # that a projection's program holds
+
 
 @triton.jit
 def _rounded(x: tl.tensor, like: tl.tensor) -> tl.tensor:
@@ -124,21 +126,19 @@ def _project_rows(
     out: tl.tensor,
     tile: tl.tensor,
     count: tl.tensor,
+    TOKENS: tl.constexpr,
     DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
-    CHUNK: tl.constexpr,
 ) -> None:
-    row = tile * ROWS + tl.arange(0, ROWS)
-    sums = tl.zeros((ROWS, CHUNK), tl.float32)
-    for first in tl.static_range(0, DIM, CHUNK):
-        column = first + tl.arange(0, CHUNK)[None, :]
-        inside = (row[:, None] < count) & (column < DIM)
-        weights = tl.load(weight + row[:, None].to(tl.int64) * DIM + column, inside, 0.0, eviction_policy="evict_first")
-        sums += weights.to(tl.float32) * tl.load(x + column, column < DIM, 0.0).to(tl.float32)
-    total = tl.sum(sums, 1)
-    if bias is not None:
-        total += tl.load(bias + row, row < count, 0.0).to(tl.float32)
-    tl.store(out + row, total, row < count)
+    row, column = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+    inside = (row[:, None] < count) & (column < DIM)
+    weights = tl.load(weight + row[:, None].to(tl.int64) * DIM + column, inside, 0.0, eviction_policy="evict_first")
+    for token in tl.static_range(TOKENS):
+        total = tl.sum(weights.to(tl.float32) * tl.load(x + token * DIM + column, column < DIM, 0.0).to(tl.float32), 1)
+        if bias is not None:
+            total += tl.load(bias + row, row < count, 0.0).to(tl.float32)
+        tl.store(out + token * count + row, total, row < count)
 
 
 @triton.jit
@@ -148,23 +148,23 @@ def _project(
     biases: tl.tuple,
     outs: tl.tuple,
     counts: tl.tuple,
+    TOKENS: tl.constexpr,
     DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
-    CHUNK: tl.constexpr,
 ) -> None:
     """Programs take tiles of rows of the first matrix, and then those of the next."""
     tile = tl.program_id(0)
     for at in tl.static_range(len(weights)):
         if (tile >= 0) & (tile * ROWS < counts[at]):
-            _project_rows(x, weights[at], biases[at], outs[at], tile, counts[at], DIM, ROWS, CHUNK)
+            _project_rows(x, weights[at], biases[at], outs[at], tile, counts[at], TOKENS, DIM, WIDTH, ROWS)
         tile -= (counts[at] + ROWS - 1) // ROWS
 
 
 def project(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) -> tuple[Tensor, ...]:
-    """One vector through several linear layers, whose weights are contiguous."""
-    (*outer, dim), rows, chunk = x.shape, 8, 1024
-    counts = [weight.shape[0] for weight in weights]
-    outs = tuple(x.new_empty((*outer, count)) for count in counts)
-    tensors, sizes = (x, tuple(weights), tuple(biases), outs), (dim, rows, min(chunk, ceil_pow2(dim)))
-    _project[(sum(ceil_div(count, rows) for count in counts),)](*tensors, tuple(counts), *sizes, num_warps=8)
+    """A few vectors through several linear layers, whose weights are contiguous."""
+    (*outer, dim), counts = x.shape, [weight.shape[0] for weight in weights]
+    rows, outs = max(_TILE_WEIGHTS // ceil_pow2(dim), 1), tuple(x.new_empty((*outer, count)) for count in counts)
+    tensors, sizes = (tuple(weights), tuple(biases), outs), (x.numel() // dim, dim, ceil_pow2(dim), rows)
+    _project[(sum(ceil_div(count, rows) for count in counts),)](x.contiguous(), *tensors, tuple(counts), *sizes)
     return outs
