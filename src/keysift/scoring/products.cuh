@@ -43,7 +43,7 @@ struct Products {
 #pragma unroll
       for (int part = 0; part < QUARTERS_PER_THREAD; part++) {
         const int held = index * HEADS + part * QUARTER + head;
-        add_head(quarters[part], head, dots[held / 2 * 4 + key * 2 + held % 2], weights[held]);
+        add_head(quarters[part], dots[held / 2 * 4 + key * 2 + held % 2], weights[held], head == 0);
       }
     }
 #pragma unroll

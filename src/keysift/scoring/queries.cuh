@@ -124,10 +124,10 @@ DEVICE float activate(float x) {
 
 // Each quarter of the heads is summed in order and the quarters pairwise, whichever threads hold them. So a score's
 // bits do not depend on the tile's shape.
-DEVICE void add_head(float& quarter, int head, float dot, float weight) {
+DEVICE void add_head(float& quarter, float dot, float weight, bool is_first = false) {
   const float x = activate(dot);
-  if constexpr (WEIGHTS == NO_WEIGHTS) quarter = head ? __fadd_rn(x, quarter) : x;
-  else quarter = head ? fmaf(x, weight, quarter) : __fmul_rn(x, weight);
+  if constexpr (WEIGHTS == NO_WEIGHTS) quarter = is_first ? x : __fadd_rn(x, quarter);
+  else quarter = is_first ? __fmul_rn(x, weight) : fmaf(x, weight, quarter);
 }
 
 DEVICE float add_quarters(const float (&quarters)[QUARTERS_PER_THREAD]) {

@@ -57,24 +57,33 @@ struct Products {
   }
 
   DEVICE void add_heads(Sums (&sums)[2]) const {
-    struct alignas(8 * EIGHTS) Weights {
-      float held[2 * EIGHTS];
+    constexpr int AT_ONCE = 2 * EIGHTS, SPAN = QUARTER > AT_ONCE ? QUARTER : AT_ONCE;  // of a thread's heads
+    struct alignas(4 * AT_ONCE) Weights {
+      float held[AT_ONCE];
     };
     float quarters[2][2][QUARTERS_PER_THREAD];  // for each half and key, of one row at a time
 #pragma unroll
-    for (int first = 0; first < N / 4; first += 2 * EIGHTS) {
-      const Weights weights = *reinterpret_cast<const Weights*>(tile.weights + lane_id() % 4 * (N / 4) + first);
-      float dots[EIGHTS][2][4] = {};
-      multiply(dots, 4 * first);
+    for (int first = 0; first < N / 4; first += SPAN) {
+      float running[SPAN / QUARTER][4];
 #pragma unroll
-      for (int at = 0; at < 2 * EIGHTS; at++) {
+      for (auto& four : running) four[0] = four[1] = four[2] = four[3] = -0.f;  // which adds to anything exactly
+      // Unrolled, ptxas would run two sums at a time, and wait for each load.
+#pragma unroll 1
+      for (int next = first; next < first + SPAN; next += AT_ONCE) {
+        const Weights weights = *reinterpret_cast<const Weights*>(tile.weights + lane_id() % 4 * (N / 4) + next);
+        float dots[EIGHTS][2][4] = {};
+        multiply(dots, 4 * next);
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-          const int half = i / 2, key = i % 2, held = first + at, part = held % HEADS / QUARTER;
-          add_head(quarters[half][key][part], held % QUARTER, dots[at / 2][half][2 * key + at % 2], weights.held[at]);
-          if ((held + 1) % (QUARTER * QUARTERS_PER_THREAD) == 0)
-            sums[half][held / HEADS][key] = add_quarters(quarters[half][key]);
+        for (int i = 0; i < 4 * AT_ONCE; i++) {
+          const int at = i / 4, half = i / 2 % 2, key = i % 2;
+          add_head(running[at / QUARTER][i % 4], dots[at / 2][half][2 * key + at % 2], weights.held[at]);
         }
+      }
+#pragma unroll
+      for (int i = 0; i < SPAN / QUARTER * 4; i++) {
+        const int half = i / 2 % 2, key = i % 2, held = first + i / 4 * QUARTER, part = held % HEADS / QUARTER;
+        quarters[half][key][part] = running[i / 4][i % 4];
+        if (part + 1 == QUARTERS_PER_THREAD) sums[half][held / HEADS][key] = add_quarters(quarters[half][key]);
       }
     }
   }
