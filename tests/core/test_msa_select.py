@@ -6,6 +6,7 @@ import torch
 import keysift
 import oracles
 from core.cases import Indexer, large, named
+from keysift.selection.msa import tuned
 from oracles import assert_equal
 from poison import bits
 from scenes import BF16, F16, F32, FP8, PACKED, Scene, causal, decode, mixed_batch
@@ -42,6 +43,14 @@ def test_a_prefill_whose_sequences_change_inside_a_tile(device, name, window):
     chunks = [(700, 9000), (1, 300), (333, 4000)] if device.type == "cuda" else [(70, 1050), (1, 300), (9, 700)]
     scene = Scene(device, causal(*chunks, window=window), case.page_size, absent=0.02, max_query_length=512)
     assert_right(scene, case, size, 16 if device.type == "cuda" else 4, last_blocks=2)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("name", ["minimax", "minimax-fp8"])
+def test_keys_that_outgrow_l2(device, name, monkeypatch):
+    monkeypatch.setattr(tuned, "L2_BYTES", 0)
+    case, size = CASES[name]
+    assert_right(Scene(device, causal((1, 2500), (1, 130), (1, 900)), case.page_size, absent=0.1), case, size, 4)
 
 
 @pytest.mark.gpu

@@ -35,6 +35,14 @@ DEVICE void copy_once(void* to, const void* from) {
                  : "memory");
 }
 
+// The same for 16 bytes, which become zeros unless they are `present`.
+DEVICE void copy_once(void* to, const void* from, bool present) {
+  const u32 address = shared_address(to) ^ u32(u64(from)) % 4;
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address), "l"(from),
+               "r"(present ? 16 : 0), "l"(evict_first())
+               : "memory");
+}
+
 // A store that L2 holds on to while other data streams through. Its reader must discard the line, as loads
 // do not always release it.
 DEVICE void store_held(float& to, float value) {

@@ -11,6 +11,7 @@ template <int BYTES>
 DEVICE void copy_once(void* to, const void* from) {
   copy_async<BYTES>(to, from);
 }
+DEVICE void copy_once(void* to, const void* from, bool present) { copy_async(to, from, present); }
 DEVICE void copy_box_once(void* to, const TensorMap& map, int x, int y, int z, Barrier& landed) {
   copy_box(to, map, x, y, z, landed);
 }

@@ -1,5 +1,6 @@
 """Summing in Triton. Tiles lie at fixed positions, so a row's bits do not depend on the width."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from keysift.sizes import ceil_div, ceil_pow2, round_length
 
 _CHUNK = 2048  # logits with one peak and one sum
 _TILE_ELEMENTS = 2048
+_MOST_PROGRAMS = 32  # for each multiprocessor
 _ABSENT = tl.constexpr(ABSENT_BITS)
 _LOWEST = tl.constexpr(-3e38)  # finite, so that the difference of two peaks is never NaN
 
@@ -44,9 +46,8 @@ def _load(logits: tl.tuple, row: tl.tensor, column: tl.tensor, seen: tl.tensor) 
 
 
 @triton.jit
-def _chunk_sums(logits: tl.tuple, peaks: tl.tensor, sums: tl.tensor) -> None:
-    overlap_with_neighbours()
-    row, chunk = tl.program_id(0) // logits.chunks, tl.program_id(0) % logits.chunks
+def _sum_chunk(logits: tl.tuple, peaks: tl.tensor, sums: tl.tensor, item: tl.tensor) -> None:
+    row, chunk = item // logits.chunks, item % logits.chunks
     owner = row // (logits.GROUP * logits.KV_HEADS) * logits.KV_HEADS + row % logits.KV_HEADS
     start = tl.load(logits.starts + owner)
     end = start + tl.load(logits.lengths + owner)
@@ -54,12 +55,21 @@ def _chunk_sums(logits: tl.tuple, peaks: tl.tensor, sums: tl.tensor) -> None:
         column = chunk * logits.CHUNK + tl.arange(0, logits.CHUNK)
         values = _load(logits, row, column, (column >= start) & (column < end))
         peak = tl.maximum(tl.max(values), _LOWEST)
-        tl.store(peaks + tl.program_id(0), peak)
-        tl.store(sums + tl.program_id(0), tl.sum(tl.exp(values - peak)))
+        tl.store(peaks + item, peak)
+        tl.store(sums + item, tl.sum(tl.exp(values - peak)))
 
 
-@triton.jit(do_not_specialize=["keep_first", "keep_last"])
-def _sum_heads(
+@triton.jit(do_not_specialize=["items"])
+def _chunk_sums(logits: tl.tuple, peaks: tl.tensor, sums: tl.tensor, items: tl.tensor) -> None:
+    overlap_with_neighbours()
+    item = tl.program_id(0)
+    while item < items:
+        _sum_chunk(logits, peaks, sums, item)
+        item += tl.num_programs(0)
+
+
+@triton.jit
+def _sum_tile(
     logits: tl.tuple,
     peaks: tl.tensor,
     sums: tl.tensor,
@@ -68,12 +78,12 @@ def _sum_heads(
     out_stride: tl.tensor,
     keep_first: tl.tensor,
     keep_last: tl.tensor,
+    item: tl.tensor,
     HEADS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    overlap_with_neighbours()
     tiles = logits.chunks * (logits.CHUNK // TILE)
-    owner, first = tl.program_id(0) // tiles, tl.program_id(0) % tiles * TILE
+    owner, first = item // tiles, item % tiles * TILE
     start = tl.load(logits.starts + owner)
     end = start + tl.load(logits.lengths + owner)
     if (first < end) & (first + TILE > start):
@@ -107,6 +117,36 @@ def _sum_heads(
         tl.store(target, mass, seen)
 
 
+@triton.jit(do_not_specialize=["keep_first", "keep_last", "items"])
+def _sum_heads(
+    logits: tl.tuple,
+    peaks: tl.tensor,
+    sums: tl.tensor,
+    sink: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    keep_first: tl.tensor,
+    keep_last: tl.tensor,
+    items: tl.tensor,
+    HEADS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    overlap_with_neighbours()
+    item = tl.program_id(0)
+    while item < items:
+        _sum_tile(logits, peaks, sums, sink, out, out_stride, keep_first, keep_last, item, HEADS, TILE)
+        item += tl.num_programs(0)
+
+
+def _programs(program: Program, rows: int, items_in_row: int) -> int:
+    """Most items may lie past their row's end, and a loop skips one sooner than a GPU starts a program for it.
+
+    With no factor in common with `items_in_row`, each program gets items from all along the rows.
+    """
+    counts = range(_MOST_PROGRAMS * program.gpu.multiprocessors, 0, -1)
+    return min(next(count for count in counts if math.gcd(count, max(items_in_row, 1)) == 1), rows * items_in_row)
+
+
 def sum_probabilities(program: Program, job: Summing) -> None:
     rows, owners = job.logits.shape[0], job.out.shape[0]
     group, chunks = rows // owners, program.length.ask(lambda n: ceil_div(round_length(n), _CHUNK))
@@ -121,10 +161,9 @@ def sum_probabilities(program: Program, job: Summing) -> None:
         *map(tl.constexpr, (group, job.kv_heads, _CHUNK)),
     )
     peaks, sums = (program.scratch((rows, chunks), torch.float32) for _ in range(2))
-    program.launch_triton(_chunk_sums, rows * chunks, logits, peaks, sums, **FUSED)
+    program.launch_triton(_chunk_sums, _programs(program, rows, chunks), logits, peaks, sums, rows * chunks, **FUSED)
     heads = ceil_pow2(group)
     tile = max(min(_TILE_ELEMENTS // heads, _CHUNK // 2), 32)
-    written = (job.out, job.out.stride(0), job.keep_first, job.keep_last)
-    program.launch_triton(
-        _sum_heads, owners * chunks * (_CHUNK // tile), logits, peaks, sums, job.sink, *written, heads, tile, **FUSED
-    )
+    tiles, written = chunks * (_CHUNK // tile), (job.out, job.out.stride(0), job.keep_first, job.keep_last)
+    arguments = (logits, peaks, sums, job.sink, *written, owners * tiles, heads, tile)
+    program.launch_triton(_sum_heads, _programs(program, owners, tiles), *arguments, **FUSED)

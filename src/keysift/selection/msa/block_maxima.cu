@@ -1,5 +1,6 @@
 // Each query's largest product in every block of 128 keys. One warpgroup loads the blocks. Each of the others holds
 // sets of 64 queries in registers, and takes its maxima while another multiplies. See docs/kernels/select.md.
+#include "device/cache_hints.cuh"
 #include "device/stretches.cuh"
 #include "device/wgmma.cuh"
 
@@ -53,9 +54,11 @@ DEVICE void load(const Args& args, Shared& shared) {
           const int source = pass + lane / 8;
           const u8* from = reinterpret_cast<u8*>(__shfl_sync(ALL_LANES, own, source)) + lane % 8 * 16;
 #pragma unroll
-          for (int slab = 0; slab < SLABS; slab++)
-            copy_async(shared.keys[stage][slab] + swizzled(token - lane + source, lane % 8), from + 128 * slab,
-                       present >> source & 1);
+          for (int slab = 0; slab < SLABS; slab++) {
+            u8* to = shared.keys[stage][slab] + swizzled(token - lane + source, lane % 8);
+            if constexpr (READ_ONCE) copy_once(to, from + 128 * slab, present >> source & 1);
+            else copy_async(to, from + 128 * slab, present >> source & 1);
+          }
         }
         if (SCALED)
           copy_async<4>(&shared.scales[stage][token], args.scales.at(places[i], run.kv_head), places[i].present());

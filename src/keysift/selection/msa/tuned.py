@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from keysift.device.stretches import Stretches
 from keysift.device.struct_args import RowsConfig, strided_struct
+from keysift.runtime.backend import L2_BYTES
 from keysift.runtime.nvrtc import Config
 from keysift.runtime.program import Program, require
 from keysift.scoring.tuned import OPERANDS, require_covered
@@ -26,6 +27,7 @@ class MaximaConfig(Config):
     sets: int  # of queries, for each
     stages: int
     resident: int  # blocks on one multiprocessor
+    read_once: bool
 
 
 def score(program: Program, job: Maxima) -> None:
@@ -39,14 +41,16 @@ def score(program: Program, job: Maxima) -> None:
     else:
         scorers, sets, resident, least_blocks = 3, 2 if key_bytes == 128 and group * query_length > 192 else 1, 1, 128
     stretch, stages = min(scorers * sets * _SET_QUERIES // group, query_length), 1536 // key_bytes // resident
+    # More loads in flight only slow a long stream from memory down.
+    streams = scorers == 1 and ceil_div(count, stretch) * keys.heads * width * _BLOCK_SIZE * key_bytes > L2_BYTES
+    stages = max(stages // 2, 2) if streams else stages
     require(stretch * heads * width < 1 << 31, "neighbouring rows have 2^31 scores or more")
     slots, units = resident * program.gpu.multiprocessors, ceil_div(count, stretch) * keys.heads
     # Several waves even out ragged rows, if each part stays long enough to repay its start.
     waves = min(max(units * width // (slots * least_blocks), 1), _MOST_WAVES)
     stretches = Stretches.of(program.gpu, rows, keys.heads, stretch, max(min(waves * slots // units, width), 1))
-    config = MaximaConfig(
-        RowsConfig.of(rows), OPERANDS[q.dtype], key_bytes, keys.scale is not None, scorers, sets, stages, resident
-    )
+    form = (OPERANDS[q.dtype], key_bytes, keys.scale is not None)
+    config = MaximaConfig(RowsConfig.of(rows), *form, scorers, sets, stages, resident, read_once=streams)
     program.launch(
         config,
         (stretches.blocks,),
