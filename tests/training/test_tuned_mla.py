@@ -36,10 +36,13 @@ def calls():
 def test_rows_of_many_tiles_in_several_pieces(device, calls, name, width, monkeypatch):
     monkeypatch.setattr(tuned, "_MOST_ROWS", 2)
     monkeypatch.setattr(tuned, "_TOKENS_IN_L2", 1 << 20 if "packed" in name else 0)
+    monkeypatch.setattr(tuned, "_PART_TOKENS", 1)
+    monkeypatch.setattr(tuned, "_LEAST_PART_TILES", 3)
     attender, options = CASES[name]
     scene = problems.scene_for(device, attender.page_size, [*causal((2, 700), (1, 3)), (0, 0, 0), (0, 500, 650)])
     problems.attention(scene, attender, width, **options).check(attender.dtype)
-    assert calls[-1].kernels.count("mla_backward") == (3 + 1 if "packed" in name else 3 * 2)
+    parts = 2 if width else 4
+    assert calls[-1].kernels.count("mla_backward") == (3 + 1 if "packed" in name else 3 * (1 + parts))
 
 
 @pytest.mark.ragged

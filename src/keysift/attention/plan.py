@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from keysift.runtime.backend import Gpu
 from keysift.runtime.program import Length
-from keysift.sizes import ceil_div, ceil_pow2, floor_pow2
+from keysift.sizes import ceil_div, ceil_pow2, floor_pow2, round_length
 
 # Partial results take at most this much memory.
 PARTIAL_BYTES = 256 << 20
@@ -50,6 +50,11 @@ class Splits(NamedTuple):
 
 def fitting_rows(rows: int, parts: int, row_bytes: int) -> int:
     return min(max(PARTIAL_BYTES // (parts * row_bytes), 1), rows)
+
+
+def pages_of_each(length: Length, page_size: int, most: int) -> int:
+    """Those of one sequence in a copy of what the rows may see, or `most + 1` if they are more than `most`."""
+    return length.ask(lambda n: min(ceil_div(round_length(n), page_size), most + 1))
 
 
 def plan_splits(

@@ -91,8 +91,8 @@ def patch(
     else:
         for module in modules:
             replace(module, patched.resume)
-        groups = [group for module in decoder.modules() for group in fusions.projections(module)]
-        for layer, group in {layer: group for group in groups for layer in group}.items():
+        groups = {layer: group for part in decoder.modules() for group in fusions.projections(part) for layer in group}
+        for layer, group in groups.items():
             replace(layer, functools.partial(fusions.project, layer, group))
         for module in anatomy.mask_makers(model, decoder):
             replace(module, patched.surround)

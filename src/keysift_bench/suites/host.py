@@ -78,12 +78,12 @@ def _operations(sizes: Sizes, batch: Batch) -> dict[str, Callable[[Rows], Ours]]
 
 
 def host(sizes: Sizes) -> Iterator[Workload]:
-    """Four rows take the most launches in attention, and many long ones in `select`. `--small` compiles nothing."""
-    few, many = selection.decode(sizes, 4, 131072), selection.decode(sizes, 128, 131072)
+    """Two rows take the most launches in attention, and many long ones in `select`. `--small` compiles nothing."""
+    few, many = selection.decode(sizes, 2, 131072), selection.decode(sizes, 128, 131072)
     for compiled in (False,) if sizes.small else (False, True):
         suffix = ", compiled" * compiled
-        yield Workload(f"topk, 4 rows{suffix}", partial(_topk_case, few, sizes.budget(2048), compiled))
+        yield Workload(f"topk, 2 rows{suffix}", partial(_topk_case, few, sizes.budget(2048), compiled))
         for name, build in _operations(sizes, few).items():
-            yield Workload(f"{name}, 4 rows{suffix}", partial(_growing_case, few, build, compiled))
+            yield Workload(f"{name}, 2 rows{suffix}", partial(_growing_case, few, build, compiled))
         select = _operations(sizes, many)["select"]
         yield Workload(f"select, 128 rows{suffix}", partial(_growing_case, many, select, compiled))

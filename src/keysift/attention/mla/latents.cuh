@@ -43,7 +43,8 @@ struct Gather {
   }
 
   // Call it for each tile in order, from -2. It gives the place of the lane's token, if that gets attention.
-  DEVICE Place look_up(const Latents& latents, u32 row, const Columns& columns, int tile) {
+  // With one source, the tiles may be `reversed`.
+  DEVICE Place look_up(const Latents& latents, u32 row, const Columns& columns, int tile, bool reversed = false) {
     Place place;
     latents.with_source(columns, tile, [&](const auto& source, const Span&, int) { place = next_place(source); });
     latents.with_source(columns, tile + 1, [&](const auto& source, const Span& span, int) {
@@ -58,7 +59,8 @@ struct Gather {
       }
     });
     latents.with_source(columns, tile + 2, [&](const auto& source, const Span& span, int number) {
-      const u32 column = u32(number) * TILE + first_token() + threadIdx.x % TOKENS;
+      const u32 first = (reversed ? span.tiles() - 1 - number : number) * TILE;
+      const u32 column = first + first_token() + threadIdx.x % TOKENS;
       position = -1;
       if (column < span.count) position = source.position(row, span.first + column);
     });
@@ -196,6 +198,14 @@ struct Query {
   DEVICE Query(u32 number, u32 heads)
       : row_in_run(RUN_ROWS > 1 ? number / heads : 0), head(number - row_in_run * heads) {}
 };
+
+// A warpgroup asks L2 for the first COUNT slabs of the vectors of 64 heads.
+template <int COUNT>
+DEVICE void prefetch_heads(const Floats& x, u32 row, u32 first_head, u32 heads) {
+  const u16* own = static_cast<u16*>(x.data) + x.offset(row, min(first_head + threadIdx.x % WARPGROUP / 2, heads - 1));
+#pragma unroll
+  for (int slab = 0; slab < COUNT; slab += 2) prefetch_line(own + 64 * min(slab + int(threadIdx.x % 2), COUNT - 1));
+}
 
 // A warpgroup starts copying COUNT queries of the run at `row`, with zeros for those past its `queries`.
 template <int COUNT, bool SHUFFLES = true>

@@ -21,6 +21,7 @@ struct Args {
   Floats q;
   Scaling scaling;
   Segments segments;
+  i64 wave;  // the blocks that run at once
 };
 
 struct Shared {
@@ -90,6 +91,15 @@ DEVICE void clean(Stage& stage) {
 #pragma unroll 1
   for (int at = lane_id() * 16; at < ROPE_SLAB * SLAB_BYTES; at += 32 * 16)
     keep_if_finite<TYPE>(*reinterpret_cast<uint4*>(stage[at / SLAB_BYTES] + at % SLAB_BYTES));
+}
+
+// The scorer ends early. It then asks L2 for the queries and indices of a block that is about to start.
+DEVICE void prefetch_for(const Args& args, u32 block) {
+  if (block >= gridDim.x || args.latents.parts > 1) return;
+  const u32 heads = args.segments.whole.heads, head_blocks = ceil_div(heads, u32(HEADS)), row = block / head_blocks;
+  args.latents.prefetch_lookups(row);
+  if constexpr (EXTRA) args.latents.extra.prefetch_lookups(row);
+  prefetch_heads<ROPE_SLAB + ROPE>(args.q, row, block % head_blocks * HEADS, heads);
 }
 
 DEVICE void score(const Args& args, Shared& shared, const Work& work) {
@@ -175,6 +185,7 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
   if (threadIdx.x % 4 == 0) shared.softmaxes()[pair] = softmax;
   arrive_named(TOTALS_READY, THREADS);
   if (PAIRED) cluster_arrive_relaxed(), cluster_wait();
+  else if (!BALANCED) prefetch_for(args, blockIdx.x + u32(args.wave));
 }
 
 // The two blocks of a cluster have attended to parts of one row. Each takes the other's sums for half of its warps.

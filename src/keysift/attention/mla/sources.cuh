@@ -2,6 +2,8 @@
 // tuned.py packs these structs.
 #pragma once
 #include "attention/segments.cuh"
+#include "device/cache_hints.cuh"
+#include "device/tiles.cuh"
 
 constexpr int TILE = 64;  // tokens
 static_assert(!(EXTRA && BALANCED));
@@ -45,6 +47,13 @@ struct Source {
   }
   DEVICE Span whole(Range range) const {
     return {range, LISTED ? 0 : range.start, range.end - range.start, PAGE ? 0 : rows.first_entry(range.sequence)};
+  }
+
+  // A warpgroup asks L2 for what a block reads first of a row.
+  DEVICE void prefetch_lookups(u32 row) const {
+    const u32 thread = threadIdx.x % WARPGROUP, column = thread * (128 / sizeof(Index));
+    if (LISTED && column * BLOCK < u32(width)) prefetch_line(indices + row * index_stride + column);
+    if (thread == 0) prefetch_line(rows.ends.data + row);
   }
 
   // A block's search for the last of the columns `first` to `stop` that is not padding, as short rows have much of it.

@@ -7,11 +7,12 @@ import torch
 from keysift.arguments import FP8
 from keysift.attention.job import Attention, Source
 from keysift.attention.mla.forms import FormConfig
+from keysift.attention.plan import pages_of_each
 from keysift.attention.softmax import SoftmaxConfig
 from keysift.device.struct_args import RowsConfig, rows_struct, strided_struct
 from keysift.runtime.nvrtc import Config
 from keysift.runtime.program import Length, Program
-from keysift.sizes import ceil_div, round_length
+from keysift.sizes import ceil_div
 from keysift.store import Tokens
 
 _MOST_BYTES = 256 << 20
@@ -47,7 +48,7 @@ def _extent(source: Source, length: Length | None, to_codes: bool) -> tuple[int,
     most_pages = _most_tokens(source, to_codes) // size
     if length is not None and source.k.paged and rows.sequence_count <= _MOST_SEQUENCES:
         fitting = min(most_pages, pages - 1) // rows.sequence_count
-        each = length.ask(lambda n: min(ceil_div(round_length(n), size), fitting + 1))
+        each = pages_of_each(length, size, fitting)
         if each <= fitting:
             return rows.sequence_count * each, each
     return (pages, 0) if pages <= most_pages else None

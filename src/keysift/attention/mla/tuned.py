@@ -124,17 +124,20 @@ def _attend_in_16_bits(program: Program, job: Attention) -> None:
     block, parts, cluster, balance, run_rows = plan
     shared = _macros(job, SegmentsConfig(balance is not None, run_rows), form)
     config: Config
+    own: dict[str, int] = {}  # fields that only one kernel takes
     if not program.gpu.has_wgmma:
         config, threads, shared_bytes = AmpereConfig(*shared, heads=block), 256, ampere_bytes(block)  # type: ignore[misc]
     elif block == WIDE:
         config, threads, shared_bytes = WideConfig(*shared, paired=cluster == 2), 384, 227 << 10  # type: ignore[misc]
+        own = {"wave": program.gpu.multiprocessors}
     else:
         config, threads = NarrowConfig(*shared, heads=block), 256  # type: ignore[misc]
         shared_bytes = (TILE + block) * VECTOR_BYTES + 1024
     query_blocks = ceil_div(run_rows * heads, block)
     grid = (query_blocks, balance.shares) if balance else (count * parts * query_blocks,)
     with segments(program, job.result, parts // cluster, balance, run_rows) as destinations:
-        program.launch(config, grid, threads, shared_bytes, cluster, **_operands(job, parts), segments=destinations)
+        operands = _operands(job, parts)
+        program.launch(config, grid, threads, shared_bytes, cluster, **operands, segments=destinations, **own)
 
 
 def _attend_in_fp8(program: Program, job: Attention) -> None:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 
 from keysift.attention.job import Attention
+from keysift.attention.plan import pages_of_each
 from keysift.attention.softmax import SoftmaxConfig
 from keysift.buffer import Buffer
 from keysift.device.struct_args import RowsConfig, rows_struct, strided_struct
 from keysift.runtime.nvrtc import Config
 from keysift.runtime.program import Program, require
-from keysift.sizes import ceil_div, round_length
 from keysift.store import Tokens
 
 _MOST_BYTES = 256 << 20
@@ -39,8 +39,7 @@ def widened(program: Program, job: Attention, counts: Buffer) -> Attention:
     extent, table = k.data.shape[:-2], None
     if k.paged:
         require(rows.sequence_count)
-        fitting = most // (rows.page_size * rows.sequence_count)
-        each = program.length.ask(lambda n: min(ceil_div(round_length(n), rows.page_size), fitting + 1))
+        each = pages_of_each(program.length, rows.page_size, most // (rows.page_size * rows.sequence_count))
         extent = (rows.sequence_count * each, rows.page_size)
         table = program.scratch((rows.sequence_count, each), torch.int32)
     tokens = extent[0] * max(rows.page_size, 1)

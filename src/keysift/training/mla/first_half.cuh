@@ -104,14 +104,22 @@ DEVICE void mix(const Backward& job, Shared& shared, const Work& work, PairTile*
   if (SCATTERS) arrive_named(ALL_BOUNDED, 2 * WARPGROUP);
 }
 
-// It also adds up the mixer's bounds, and hands them to their tokens.
-DEVICE void gather(const Backward& job, Shared& shared, const Work& work) {
+DEVICE void prefetch_for(const Backward& job, const Work& next) {
+  if (next.row >= job.latents.rows.count) return;
+  job.latents.prefetch_lookups(next.row);
+  prefetch_heads<SLABS>(job.q, next.row, next.first_head, job.heads);
+  prefetch_heads<ROPE_SLAB>(job.d_mix, next.row, next.first_head, job.heads);
+}
+
+// It also adds up the mixer's bounds, and hands them to their tokens. `next` is for a block that is about to start.
+DEVICE void gather(const Backward& job, Shared& shared, const Work& work, const Work& next) {
   Follower follower(job.latents, work);
   const int own = follower.first_token() + threadIdx.x % 16;
   int tokens[LAG] = {-1, -1, -1, -1};
   for (int tile = 0; tile < work.tiles + SCATTERS * LAG; tile++) {
     const Place place = follower.next();
     if (tile < work.tiles) shared.wait_for_room(tile);
+    if (tile == work.tiles - 1) prefetch_for(job, next);
     if (tile == work.tiles) sync_named(ALL_BOUNDED, 2 * WARPGROUP);
     float bound = 0;
 #pragma unroll
@@ -124,20 +132,20 @@ DEVICE void gather(const Backward& job, Shared& shared, const Work& work) {
   }
 }
 
-DEVICE void run(const Backward& job, Work work, PairTile* pairs, int role) {
+DEVICE void run(const Backward& job, Work work, const Work& next, PairTile* pairs, int role) {
   Shared& shared = shared_memory<Shared>();
   shared.init(2);
   if (threadIdx.x < WARPS) shared.weighed[threadIdx.x].init(1), shared.taken[threadIdx.x].init(1);
   wait_for_earlier_kernel();
   let_next_kernel_start();
   work.find_columns(job.latents, shared.scratch, [&] {
-    if (role == SCORER) work.copy_heads<SLABS>(job.q, job.heads, 0, SLABS, shared.stages[SCORER]);
-    if (role == MIXER) work.copy_heads<ROPE_SLAB>(job.d_mix, job.heads, 0, ROPE_SLAB, shared.stages[MIXER]);
+    if (role == SCORER) work.copy_heads<SLABS>(job.q, job.heads, 0, shared.stages[SCORER]);
+    if (role == MIXER) work.copy_heads<ROPE_SLAB>(job.d_mix, job.heads, 0, shared.stages[MIXER]);
     commit_copies();
   });
   if (role == GATHERER) {
     shrink_registers<56>();
-    gather(job, shared, work);
+    gather(job, shared, work, next);
   } else {
     grow_registers<224>();
     role == SCORER ? score(job, shared, work, pairs) : mix(job, shared, work, pairs);

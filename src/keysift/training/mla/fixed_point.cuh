@@ -3,7 +3,8 @@
 #pragma once
 #include "device/basics.cuh"
 
-constexpr int SLICES = 3, SLICE_DIM = 192;  // of a token's 576 sums
+// Each slice of a token's sums has half of its latent's dimensions, and then half of its rope's.
+constexpr int SLICES = 2, SLICE_LATENT_DIM = 256, SLICE_ROPE_DIM = 32, SLICE_DIM = SLICE_LATENT_DIM + SLICE_ROPE_DIM;
 
 // A total of bounds must be exact too. A bound is rounded up to 8 bits, and goes to the bin for its exponent.
 constexpr int BINS = 8, BIN_EXPONENTS = 32;

@@ -13,6 +13,9 @@ struct Args {
   Backward job;
   Piece ahead, behind;
   i64 tiles, slice_by_slice;
+  i64 wave;                       // the blocks that run at once
+  i64 part;                       // of each row behind
+  second_half::Carried* carried;  // [units, SLICES]
 };
 
 // Blocks come in rounds of one for the first half and SLICES for the second, for as long as both have work.
@@ -32,14 +35,19 @@ struct Task {
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_backward(const __grid_constant__ Args args) {
   const Task task(args);
-  const auto run = [&](const Piece& piece, auto half) {
+  const auto work_of = [&](const Piece& piece, u32 unit) {
     const u32 in_row = ceil_div(u32(args.job.heads), u32(HEADS));
-    const Work work{u32(piece.first_row) + task.unit / in_row, task.unit % in_row * HEADS};
-    half(work, piece.pairs + task.unit * args.tiles);
+    return Work{u32(piece.first_row) + unit / in_row, unit % in_row * HEADS};
   };
   const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
-  if (task.is_first_half)
-    run(args.ahead, [&](Work work, PairTile* pairs) { first_half::run(args.job, work, pairs, role); });
-  else
-    run(args.behind, [&](Work work, PairTile* pairs) { second_half::run(args.job, work, pairs, task.slice, role); });
+  if (task.is_first_half) {
+    const Work next = args.behind.units ? Work{~0u} : work_of(args.ahead, task.unit + args.wave);
+    first_half::run(args.job, work_of(args.ahead, task.unit), next, args.ahead.pairs + task.unit * args.tiles, role);
+  } else {
+    const second_half::Cut cut{task.slice, u32(args.part), args.carried + (task.unit * SLICES + task.slice)};
+    Work work = work_of(args.behind, task.unit);
+    // A wave begins with the tokens that the last one left in L2.
+    work.reversed = args.slice_by_slice && blockIdx.x / u32(args.wave) % 2;
+    second_half::run(args.job, work, args.behind.pairs + task.unit * args.tiles, cut, role);
+  }
 }

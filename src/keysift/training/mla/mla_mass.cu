@@ -66,7 +66,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_mass(const __grid_c
   let_next_kernel_start();
   Work work{gridDim.x - 1 - blockIdx.x, role == 2 ? HEADS : 0u};  // a causal batch's longest rows go first
   work.find_columns(args.latents, shared.scratch, [&] {
-    if (role) work.copy_heads<SLABS>(args.q, args.heads, 0, SLABS, shared.stages[role]);
+    if (role) work.copy_heads<SLABS>(args.q, args.heads, 0, shared.stages[role]);
     commit_copies();
   });
   if (role == 0) {

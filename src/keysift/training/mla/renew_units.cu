@@ -3,7 +3,7 @@
 #include "device/warp.cuh"
 #include "training/mla/fixed_point.cuh"
 
-constexpr int LANES = 16, LATENT_STEPS = 8, STEPS = 9, SLICE_STEPS = STEPS / SLICES;
+constexpr int LANES = 16, LATENT_STEPS = 8, STEPS = 9;
 
 struct Args {
   FixedPoint fixed;
@@ -13,7 +13,9 @@ struct Args {
 DEVICE void drain(const Args& args, i64 token, float unit) {
   const int lane = threadIdx.x % LANES;
   const auto integers = [&](int step) {
-    return reinterpret_cast<int4*>(args.fixed.slice_of(token, step / SLICE_STEPS)) + step % SLICE_STEPS * LANES + lane;
+    const int dim = 4 * (step % LATENT_STEPS * LANES + lane), is_rope = step == LATENT_STEPS;
+    const int each = is_rope ? SLICE_ROPE_DIM : SLICE_LATENT_DIM;
+    return reinterpret_cast<int4*>(args.fixed.slice_of(token, dim / each) + is_rope * SLICE_LATENT_DIM + dim % each);
   };
   const auto floats = [&](int step) {
     if (step == LATENT_STEPS) return args.rope_sums ? args.rope_sums + token * LANES + lane : nullptr;

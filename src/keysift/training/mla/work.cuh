@@ -6,13 +6,14 @@ constexpr int HEADS = 64, WARPS = WARPGROUP / 32;
 
 struct Work {
   u32 row, first_head;
+  bool reversed;  // it takes its tiles from the last to the first
   Columns columns;
   int tiles;
 
   // The whole block calls it, as it would `Latents::columns`.
   template <int BLOCK_WARPS, class Meanwhile>
-  DEVICE void find_columns(const Latents& latents, int (&scratch)[BLOCK_WARPS], Meanwhile meanwhile) {
-    columns = latents.columns({row, 0, TO_THE_END}, scratch, meanwhile);
+  DEVICE void find_columns(const Latents& latents, int (&scratch)[BLOCK_WARPS], Meanwhile meanwhile, u32 part = 0) {
+    columns = latents.columns(latents.part_of(row, part, 0), scratch, meanwhile);
     tiles = __shfl_sync(ALL_LANES, columns.tiles(), 0);
   }
 
@@ -25,19 +26,17 @@ struct Work {
     return {load(head()), load(head() + 8)};
   }
 
-  // A warpgroup starts copying COUNT slabs of the heads' vectors, with zeros for heads and slabs that are not there.
+  // A warpgroup starts copying COUNT slabs of the heads' vectors, or the first `pieces` of each. The rest is zeros.
   template <int COUNT>
-  DEVICE void copy_heads(const Floats& x, int heads, int first_slab, int slabs, u8 (*to)[SLAB_BYTES]) const {
+  DEVICE void copy_heads(const Floats& x, int heads, int first_dim, u8 (*to)[SLAB_BYTES], u32 pieces = 8) const {
     const u32 piece = threadIdx.x % 8;
 #pragma unroll
     for (int pass = 0; pass < HEADS; pass += WARPGROUP / 8) {
       const int local = pass + threadIdx.x % WARPGROUP / 8, head = first_head + local;
-      const u16* from = static_cast<u16*>(x.data) + x.offset(row, min(head, heads - 1)) + 8 * piece;
+      const u16* from = static_cast<u16*>(x.data) + x.offset(row, min(head, heads - 1)) + first_dim;
 #pragma unroll
-      for (int i = 0; i < COUNT; i++) {
-        const int slab = first_slab + i;
-        copy_async(to[i] + swizzled(local, piece), from + 64 * min(slab, slabs - 1), head < heads && slab < slabs);
-      }
+      for (int i = 0; i < COUNT; i++)
+        copy_once(to[i] + swizzled(local, piece), from + 64 * i + piece % pieces * 8, head < heads && piece < pieces);
     }
   }
 };
@@ -49,5 +48,5 @@ struct Follower : Gather<WARPS> {
   int tile = -2;
 
   DEVICE Follower(const Latents& latents, const Work& work) : latents(latents), work(work) { next(), next(); }
-  DEVICE Place next() { return look_up(latents, work.row, work.columns, tile++); }
+  DEVICE Place next() { return look_up(latents, work.row, work.columns, tile++, work.reversed); }
 };
