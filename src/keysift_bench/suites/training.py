@@ -146,3 +146,6 @@ def training(sizes: Sizes) -> Iterator[Workload]:
         yield Workload(f"gqa sparse loss {size}", partial(_loss_case, sizes, tokens, True, False))
         yield Workload(f"mla sparse loss {size}", partial(_loss_case, sizes, tokens, True))
         yield Workload(f"mla dense loss {size}", partial(_loss_case, sizes, tokens, False))
+    for tokens in (20000, 65536):  # which the kernels were not tuned on
+        name = f"mla backward {short(sizes.tokens(tokens))}, 64 heads"
+        yield Workload(name, partial(_backward_case, sizes, tokens, 64, True))
