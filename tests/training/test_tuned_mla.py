@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import keysift
+from absent_gpu import is_hopper
 from core.cases import Attender
 from keysift.training.mla import tuned
 from poison import assert_same_bits
@@ -20,7 +21,7 @@ CASES = {
 
 @pytest.fixture
 def device(backend, device):
-    if backend not in ("emulator", "auto") or (device.type == "cuda" and torch.cuda.get_device_capability() != (9, 0)):
+    if backend not in ("emulator", "auto") or (device.type == "cuda" and not is_hopper(device)):
         pytest.skip("it is about the tuned kernels")
     return device
 
