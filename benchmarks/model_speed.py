@@ -10,6 +10,7 @@ built by then, but a patched model's capture of its graph is part of its decode 
 
 import argparse
 import functools
+import gc
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -242,6 +243,9 @@ def table(config, lengths, settings, gate=None, batch=1, decode_only=False):
         print(row(model, shape, name, setting, prefilled), flush=True)
         del prefilled
         vars(model).pop("_cache", None)  # where `generate` keeps a static cache
+        if decode_only:
+            torch.compiler.reset()  # its graphs hold gigabytes, which the next setting's prefill needs
+            gc.collect()
         torch.cuda.empty_cache()
     compile_stock.cache_clear()  # it holds the model
 
