@@ -19,12 +19,14 @@ DEVICE u64 evict_first() {
   return policy;
 }
 
+// The XOR changes nothing, as `from` is aligned. It keeps ptxas 13.0 from splitting a uniform register off the address,
+// which together with a cache hint it encodes as an illegal instruction.
+DEVICE u32 hinted_address(void* to, const void* from) { return shared_address(to) ^ u32(u64(from)) % 4; }
+
 // As copy_async of 4 or 16 bytes, for data that is read once.
 template <int BYTES>
 DEVICE void copy_once(void* to, const void* from) {
-  // The XOR changes nothing, as `from` is aligned. It keeps ptxas 13.0 from splitting a uniform register off the
-  // address, which together with a cache hint it encodes as an illegal instruction.
-  const u32 address = shared_address(to) ^ u32(u64(from)) % 4;
+  const u32 address = hinted_address(to, from);
   if constexpr (BYTES == 16)
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
                  "l"(evict_first())
@@ -37,7 +39,7 @@ DEVICE void copy_once(void* to, const void* from) {
 
 // The same for 16 bytes, which become zeros unless they are `present`.
 DEVICE void copy_once(void* to, const void* from, bool present) {
-  const u32 address = shared_address(to) ^ u32(u64(from)) % 4;
+  const u32 address = hinted_address(to, from);
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address), "l"(from),
                "r"(present ? 16 : 0), "l"(evict_first())
                : "memory");

@@ -58,7 +58,6 @@ constexpr char FLAGS<TYPE, A, B>[] = {',', '0' + A, ',', '0' + B, 0};
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
 #define SUMS_68(i) SUMS_64(i), SUMS_4(i + 64)
-#define SUMS_96(i) SUMS_64(i), SUMS_32(i + 64)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
 
 // Defines wgmma<TYPE, TRANSPOSE_B, TRANSPOSE_A>(d, a, b, accumulate) for one N, with `a` in shared memory or registers.
@@ -87,6 +86,5 @@ SHAPE(32, 16, 16, 17, 18, 19, 20, 21, 22, 23)
 SHAPE(64, 32, 32, 33, 34, 35, 36, 37, 38, 39)
 SHAPE(128, 64, 64, 65, 66, 67, 68, 69, 70, 71)
 SHAPE(136, 68, 68, 69, 70, 71, 72, 73, 74, 75)
-SHAPE(192, 96, 96, 97, 98, 99, 100, 101, 102, 103)
 SHAPE(256, 128, 128, 129, 130, 131, 132, 133, 134, 135)
 #undef SHAPE

@@ -45,76 +45,22 @@ def _load(logits: tl.tuple, row: tl.tensor, column: tl.tensor, seen: tl.tensor) 
     return scaled
 
 
-@triton.jit
-def _sum_chunk(logits: tl.tuple, peaks: tl.tensor, sums: tl.tensor, item: tl.tensor) -> None:
-    row, chunk = item // logits.chunks, item % logits.chunks
-    owner = row // (logits.GROUP * logits.KV_HEADS) * logits.KV_HEADS + row % logits.KV_HEADS
-    start = tl.load(logits.starts + owner)
-    end = start + tl.load(logits.lengths + owner)
-    if (chunk * logits.CHUNK < end) & ((chunk + 1) * logits.CHUNK > start):
-        column = chunk * logits.CHUNK + tl.arange(0, logits.CHUNK)
-        values = _load(logits, row, column, (column >= start) & (column < end))
-        peak = tl.maximum(tl.max(values), _LOWEST)
-        tl.store(peaks + item, peak)
-        tl.store(sums + item, tl.sum(tl.exp(values - peak)))
-
-
 @triton.jit(do_not_specialize=["items"])
 def _chunk_sums(logits: tl.tuple, peaks: tl.tensor, sums: tl.tensor, items: tl.tensor) -> None:
     overlap_with_neighbours()
     item = tl.program_id(0)
     while item < items:
-        _sum_chunk(logits, peaks, sums, item)
+        row, chunk = item // logits.chunks, item % logits.chunks
+        owner = row // (logits.GROUP * logits.KV_HEADS) * logits.KV_HEADS + row % logits.KV_HEADS
+        start = tl.load(logits.starts + owner)
+        end = start + tl.load(logits.lengths + owner)
+        if (chunk * logits.CHUNK < end) & ((chunk + 1) * logits.CHUNK > start):
+            column = chunk * logits.CHUNK + tl.arange(0, logits.CHUNK)
+            values = _load(logits, row, column, (column >= start) & (column < end))
+            peak = tl.maximum(tl.max(values), _LOWEST)
+            tl.store(peaks + item, peak)
+            tl.store(sums + item, tl.sum(tl.exp(values - peak)))
         item += tl.num_programs(0)
-
-
-@triton.jit
-def _sum_tile(
-    logits: tl.tuple,
-    peaks: tl.tensor,
-    sums: tl.tensor,
-    sink: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    keep_first: tl.tensor,
-    keep_last: tl.tensor,
-    item: tl.tensor,
-    HEADS: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    tiles = logits.chunks * (logits.CHUNK // TILE)
-    owner, first = item // tiles, item % tiles * TILE
-    start = tl.load(logits.starts + owner)
-    end = start + tl.load(logits.lengths + owner)
-    if (first < end) & (first + TILE > start):
-        head, kv_head = tl.arange(0, HEADS), owner % logits.KV_HEADS
-        exists = head < logits.GROUP
-        row = ((owner // logits.KV_HEADS * logits.GROUP + head) * logits.KV_HEADS + kv_head)[:, None]
-        column = first + tl.arange(0, TILE)
-        seen = (column >= start) & (column < end)
-        values = _load(logits, row, column[None, :], exists[:, None] & seen[None, :])
-
-        # Each head's denominator, from its chunks and its sink.
-        peak, total = tl.full((HEADS,), _LOWEST, tl.float32), tl.zeros((HEADS,), tl.float32)
-        if sink is not None:
-            peak = tl.maximum(peak, tl.load(sink + kv_head * logits.GROUP + head, exists, 0.0).to(tl.float32))
-            total += 1.0
-        base = start // logits.CHUNK
-        while base * logits.CHUNK < end:
-            chunk = base + tl.arange(0, 32)[None, :]
-            written = exists[:, None] & (chunk * logits.CHUNK < end)
-            found = tl.load(peaks + row * logits.chunks + chunk, written, _LOWEST)
-            higher = tl.maximum(peak, tl.max(found, 1))
-            parts = tl.load(sums + row * logits.chunks + chunk, written, 0.0) * tl.exp(found - higher[:, None])
-            peak, total = higher, total * tl.exp(peak - higher) + tl.sum(parts, 1)
-            base += 32
-
-        mass = tl.sum(tl.exp(values - peak[:, None]) * (1 / tl.maximum(total, 1.0))[:, None], 0)
-        is_kept = (column < start + keep_first) | (column >= end - keep_last)
-        target, mass = out + owner.to(tl.int64) * out_stride + column, tl.where(is_kept, float("inf"), mass)
-        is_there = tl.max((values != -float("inf")).to(tl.int32), 0) > 0
-        mass = tl.where(is_there, mass.to(tl.int32, bitcast=True), _ABSENT).to(tl.float32, bitcast=True)
-        tl.store(target, mass, seen)
 
 
 @triton.jit(do_not_specialize=["keep_first", "keep_last", "items"])
@@ -134,7 +80,39 @@ def _sum_heads(
     overlap_with_neighbours()
     item = tl.program_id(0)
     while item < items:
-        _sum_tile(logits, peaks, sums, sink, out, out_stride, keep_first, keep_last, item, HEADS, TILE)
+        tiles = logits.chunks * (logits.CHUNK // TILE)
+        owner, first = item // tiles, item % tiles * TILE
+        start = tl.load(logits.starts + owner)
+        end = start + tl.load(logits.lengths + owner)
+        if (first < end) & (first + TILE > start):
+            head, kv_head = tl.arange(0, HEADS), owner % logits.KV_HEADS
+            exists = head < logits.GROUP
+            row = ((owner // logits.KV_HEADS * logits.GROUP + head) * logits.KV_HEADS + kv_head)[:, None]
+            column = first + tl.arange(0, TILE)
+            seen = (column >= start) & (column < end)
+            values = _load(logits, row, column[None, :], exists[:, None] & seen[None, :])
+
+            # Each head's denominator, from its chunks and its sink.
+            peak, total = tl.full((HEADS,), _LOWEST, tl.float32), tl.zeros((HEADS,), tl.float32)
+            if sink is not None:
+                peak = tl.maximum(peak, tl.load(sink + kv_head * logits.GROUP + head, exists, 0.0).to(tl.float32))
+                total += 1.0
+            base = start // logits.CHUNK
+            while base * logits.CHUNK < end:
+                chunk = base + tl.arange(0, 32)[None, :]
+                written = exists[:, None] & (chunk * logits.CHUNK < end)
+                found = tl.load(peaks + row * logits.chunks + chunk, written, _LOWEST)
+                higher = tl.maximum(peak, tl.max(found, 1))
+                parts = tl.load(sums + row * logits.chunks + chunk, written, 0.0) * tl.exp(found - higher[:, None])
+                peak, total = higher, total * tl.exp(peak - higher) + tl.sum(parts, 1)
+                base += 32
+
+            mass = tl.sum(tl.exp(values - peak[:, None]) * (1 / tl.maximum(total, 1.0))[:, None], 0)
+            is_kept = (column < start + keep_first) | (column >= end - keep_last)
+            target, mass = out + owner.to(tl.int64) * out_stride + column, tl.where(is_kept, float("inf"), mass)
+            is_there = tl.max((values != -float("inf")).to(tl.int32), 0) > 0
+            mass = tl.where(is_there, mass.to(tl.int32, bitcast=True), _ABSENT).to(tl.float32, bitcast=True)
+            tl.store(target, mass, seen)
         item += tl.num_programs(0)
 
 
