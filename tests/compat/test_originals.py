@@ -20,16 +20,25 @@ def both(name):
     return compat, pytest.importorskip(name)
 
 
+# What the engines' own copies take after the originals' parameters. test_engine_calls.py binds their calls.
+FURTHER = {
+    "fp8_mqa_logits": ["cu_seq_len_k_start", "cu_seq_len_k_end"],
+    "fp8_fp4_mqa_logits": ["schedule_meta"],
+    "fp8_fp4_paged_mqa_logits": ["max_model_len"],
+    "flash_mla_with_kvcache": ["out"],
+    "flash_mla_sparse_fwd": ["out"],
+}
+# A builtin with no signature, a class that the original does not export, and planners that take any arguments.
+UNCOMPARED = ("get_num_sms", "FlashMLASchedMeta", "get_mla_metadata", "get_mla_decoding_metadata")
+
+
 @pytest.mark.parametrize("name", ["deep_gemm", "flash_mla", "flashinfer"])
 def test_parameters_have_the_same_names_and_order(name):
-    """The engines' own copies have further names and last parameters, which test_engine_calls.py covers."""
     _, original = both(name)
-    functions = [getattr(compat, each) for each in compat.__all__ if each != "get_num_sms" and hasattr(original, each)]
-    functions = [each for each in functions if each.__module__ == f"keysift.compat.{name}"]
-    assert functions
-    for function in functions:
-        ours, theirs = (list(inspect.signature(x).parameters) for x in (function, getattr(original, function.__name__)))
-        assert ours[-2:] == ["args", "kwargs"] or ours[: len(theirs)] == theirs  # the planners take anything
+    functions = [getattr(compat, function) for function in compat.__all__ if function not in UNCOMPARED]
+    for function in (each for each in functions if each.__module__ == f"keysift.compat.{name}"):
+        theirs = inspect.signature(getattr(original, function.__name__)).parameters
+        assert list(inspect.signature(function).parameters) == [*theirs, *FURTHER.get(function.__name__, [])]
 
 
 def test_fp8_mqa_logits():
