@@ -18,6 +18,7 @@ def poison_allocations(monkeypatch):
     for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (torch.Tensor, "new_empty")):
         allocate = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, _new=allocate, **kwargs: poison(_new(*args, **kwargs)))
+    monkeypatch.setattr(prepared, "takes_raw_memory", lambda program: False)
     empty_strided = prepared.empty_strided
     monkeypatch.setattr(prepared, "empty_strided", lambda device: lambda *form: poison(empty_strided(device)(*form)))
 

@@ -11,7 +11,7 @@ import torch
 import keysift
 import oracles
 from core.cases import ATTENDERS, INDEXERS, choose
-from keysift.runtime import operation, prepared
+from keysift.runtime import operation, prepared, signature
 from keysift.selection import sifting
 from poison import assert_same_bits, placed, poison_allocations
 from scenes import Scene, causal, decode, normal
@@ -130,12 +130,53 @@ def test_a_call_discards_whole_lines_wherever_its_scratch_was_allocated(tuned_de
     q, store, keys, options = INDEXERS["v32"].inputs(scene)
     expected, _ = oracles.select(scene, q, keys, 50, **options)
     lines = itertools.cycle((0, 0, 64, 64))
+    monkeypatch.setattr(prepared, "takes_raw_memory", lambda program: False)
     monkeypatch.setattr(
         prepared, "empty_strided", lambda device: lambda shape, _, dtype: placed(next(lines), shape, dtype, device)
     )
     for _ in range(2):
         oracles.assert_equal(keysift.select(q, store, scene.rows, 50, **options), expected)
     assert planned.call_count == 1
+
+
+@pytest.mark.gpu
+def test_scratch_without_a_tensor_is_counted_freed_and_captured():
+    x = torch.ones(1 << 22, dtype=torch.int32, device="cuda")
+    out, expected = torch.empty_like(x), x.cumsum(0)
+    keysift.cumsum(x, out=out)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    keysift.cumsum(x, out=out)
+    assert torch.cuda.max_memory_allocated() > torch.cuda.memory_allocated() == before
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        keysift.cumsum(x, out=out)
+    torch.cuda.empty_cache()
+    x.fill_(2)
+    graph.replay()
+    assert torch.equal(out.long(), 2 * expected)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("repeats", [1, 2])
+def test_the_quick_test_of_layouts_passes_only_equal_ones(mode, repeats):
+    x = torch.zeros(2, 2)
+    tensors = [x, x + 1, x.T, x[:1], x[:, :1], x[0], x[0, 0], x[None], x[:0], x[:1].expand(2, 2), x.view(torch.int32)]
+    tensors += [x.as_strided((1, 2), (0, 1)), x.clone().requires_grad_(), x.to("meta"), x.to(torch.float8_e4m3fn)]
+    with mode():
+        for first, second in itertools.product(tensors, repeat=2):
+            passes = signature.layout_test([first] * repeats)(*[first, second][-repeats:])
+            assert passes == (signature.layouts([first]) == signature.layouts([second]))
+
+
+def test_one_tensor_may_be_two_arguments(device, planned, monkeypatch):
+    monkeypatch.setattr(operation, "layouts", read := mock.Mock(wraps=operation.layouts))
+    ends = torch.tensor([1, 0], device=device)
+    keys, q = torch.arange(4.0, device=device).view(4, 1, 1), torch.ones(2, 1, 1, device=device)
+    rows = keysift.Rows(ends, sequences=ends, offsets=torch.tensor([0, 2], device=device))
+    for _ in range(2):
+        assert keysift.select(q, keys, rows, 1).flatten().tolist() == [0, -1]
+    assert planned.call_count == read.call_count == 1
 
 
 def test_a_store_follows_a_tensor_whose_memory_is_replaced(device):
@@ -148,6 +189,27 @@ def test_a_store_follows_a_tensor_whose_memory_is_replaced(device):
     assert keysift.select(q, store, rows, 1).item() == 3
     keys.data = torch.arange(12.0, device=device).view(12, 1, 1)[::2]
     assert keysift.select(q, store, rows, 1).item() == 5
+
+
+def test_rows_follow_tensors_that_are_replaced_moved_or_resized(device):
+    keys, q = torch.arange(8.0, device=device).view(4, 2, 1, 1), torch.ones(2, 1, 1, device=device)
+    rows = keysift.Rows(torch.tensor([9], device=device), page_table=torch.tensor([[0, 1, 2]], device=device))
+
+    def best():
+        return keysift.select(q[: len(rows.ends)], keys, rows, 1).flatten().tolist()
+
+    assert best() == [5]
+    rows.page_table.resize_(1, 2)
+    assert best() == [3]
+    rows.page_table.data = torch.tensor([[3, 0]], device=device)
+    assert best() == [1]
+    rows.starts = torch.tensor([2], device=device)
+    assert best() == [3]
+    rows.ends, rows.starts = torch.tensor([1, 3], device=device), None
+    rows.sequences = torch.zeros_like(rows.ends)
+    assert best() == [0, 1]
+    rows.ends.resize_(1), rows.sequences.resize_(1)
+    assert best() == [0]
 
 
 def test_out_is_written_and_returned_even_when_it_is_the_input(tuned_device, planned):

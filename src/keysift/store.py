@@ -133,7 +133,7 @@ class Store:
             if not _is_expanded(scale):
                 expect_dense_last_axis("scale", scale)
         self._tokens = Tokens(data, scale, bits or 0)
-        self._described: tuple[list[Any], object] = ([None], None)  # for runtime/signature.py
+        self._described: tuple[Any, ...] = (data, scale, [None], None)  # for runtime/signature.py
         self._bytes = None
         if not torch.compiler.is_compiling():
             # torch.compile loses writes to differently typed views of one buffer, so it is given uint8 views.

@@ -32,12 +32,13 @@ Extra = tuple[KVCache, Rows] | tuple[KVCache, Rows, Tensor]
 DEFAULT_TAIL = (None, None, 1, False, None, None, None, False)
 
 
-def _caches(kv: KVCache, extra: Extra | None) -> tuple[Any, ...]:
-    if extra is None:
-        return has_rope_in_values(kv), None, None, None, False
+_NO_EXTRA = (None, None, None, False)
+
+
+def _unpacked(extra: Extra) -> tuple[Any, ...]:
     if not isinstance(extra, tuple | list) or len(extra) not in (2, 3) or extra[0] is None or extra[1] is None:
         raise TypeError("extra must be (kv, rows) or (kv, rows, indices)")
-    return has_rope_in_values(kv), *(*extra, None)[:3], has_rope_in_values(extra[0])
+    return *(*extra, None)[:3], has_rope_in_values(extra[0])
 
 
 def sparse_attention(
@@ -80,8 +81,11 @@ def sparse_attention(
     """
     if indices is None:
         raise TypeError("indices is a NoneType; it must be a torch.Tensor")
-    options = (scale, sink, softcap, gate, bool(return_lse), bool(batch_invariant), precision, out)
-    result, lse = SPARSE_ATTENTION(q, kv, rows, indices, None, *options, block_size, *_caches(kv, extra))
+    extra_kv, extra_rows, extra_indices, extra_rope = _NO_EXTRA if extra is None else _unpacked(extra)
+    result, lse = SPARSE_ATTENTION(
+        q, kv, rows, indices, None, scale, sink, softcap, gate, bool(return_lse), bool(batch_invariant), precision, out,
+        block_size, has_rope_in_values(kv), extra_kv, extra_rows, extra_indices, extra_rope,
+    )  # fmt: skip
     result = result if out is None else out
     return (result, lse) if return_lse else result
 
@@ -109,8 +113,11 @@ def paged_attention(
 
     The other arguments and the result are as in `sparse_attention`.
     """
-    options = (scale, sink, softcap, gate, bool(return_lse), bool(batch_invariant), None, out)
-    result, lse = PAGED_ATTENTION(q, kv, rows, None, mask, *options, 1, *_caches(kv, extra))
+    extra_kv, extra_rows, extra_indices, extra_rope = _NO_EXTRA if extra is None else _unpacked(extra)
+    result, lse = PAGED_ATTENTION(
+        q, kv, rows, None, mask, scale, sink, softcap, gate, bool(return_lse), bool(batch_invariant), None, out,
+        1, has_rope_in_values(kv), extra_kv, extra_rows, extra_indices, extra_rope,
+    )  # fmt: skip
     result = result if out is None else out
     return (result, lse) if return_lse else result
 

@@ -6,22 +6,24 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from keysift.buffer import Buffer, Late
 from keysift.runtime import backend
+from keysift.runtime.backend import raw_setting
 from keysift.runtime.explain import EXPLAINING, Record
 from keysift.runtime.loader import loader
 from keysift.runtime.prepared import LaunchFailed, Prepared, allocator
 from keysift.runtime.program import Job, Program
 from keysift.runtime.registration import register
-from keysift.runtime.signature import Signature, Values
+from keysift.runtime.signature import Signature, Values, layout_test, layouts
 from keysift.runtime.warm_up import LONGEST, WARMING, Request
 from keysift.store import KVCache, Store
 
 _MOST_STEPS = 16384  # in all the programs that are kept
+_MOST_RECENT = 8  # layouts, of calls that are otherwise alike
 
 
 class Checked(NamedTuple, Generic[Job]):
@@ -58,13 +60,25 @@ class _Call:
         self.condition = checked.condition.of if isinstance(checked.condition, Late) else None
         self.prepared: list[Prepared] = []  # in the order of their lengths
         self.latest: Prepared | None = None
+        self.has_layouts: Callable[..., bool] = lambda *tensors: False
 
 
 class _Calls(dict[tuple[Any, ...], _Call]):
-    steps = 0
+    """By their description and their tensors' layouts. `recent` finds most of them without reading the layouts."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.recent: dict[tuple[Any, ...], list[_Call]] = {}
+
+    def remember(self, description: tuple[Any, ...], tensors: list[Tensor], call: _Call) -> None:
+        if not call.has_layouts(*tensors):  # a guard also fails under another autocast or inference mode
+            call.has_layouts = layout_test(tensors)
+        others = [each for each in self.recent.get(description, ()) if each is not call]
+        self.recent[description] = [call, *others][:_MOST_RECENT]
 
     def clear(self) -> None:
         super().clear()
+        self.recent.clear()
         self.steps = 0
 
     def make_room(self, steps: int) -> None:
@@ -117,7 +131,7 @@ class Operation(Generic[Job]):
         # Unless someone is tracing, skip the operator: boxing thirty arguments costs more than a launch.
         if not (is_compiling() or is_in_torch_dispatch_mode()):
             return self._run(arguments, self.differentiate)
-        if self.differentiate is not None and torch.is_grad_enabled() and _requires_grad(arguments):
+        if self.differentiate is not None and is_grad_enabled() and _requires_grad(arguments):
             return self.differentiate(self, *arguments)
         writes = self._written is not None and arguments[self._written] is not None
         return (self._mutating if writes else self._functional)(arguments)  # type: ignore[misc]
@@ -125,20 +139,20 @@ class Operation(Generic[Job]):
     def _run(self, arguments: Sequence[Any], differentiate: Callable[..., Any] | None = None) -> list[Any]:
         # 1. Check, and make the job.
         values: Values = []
+        tensors: list[Tensor] = []
         try:
-            key = (self, backend.raw_setting(), torch.is_grad_enabled(), *self._signature.describe(arguments, values))
-            call = CALLS.get(key)
+            description = (self, raw_setting(), is_grad_enabled(), self._signature.describe(arguments, values, tensors))
+            recent = CALLS.recent.get(description, ())
         except (AttributeError, TypeError):  # the check will name the argument
-            key, call = None, None
-        if call is None:
-            # The key tells a call with gradients from one without, and none is ever kept. So inference never asks.
-            if differentiate is not None and torch.is_grad_enabled() and _requires_grad(arguments):
+            description, recent = None, ()
+        for call in recent:
+            if call.has_layouts(*tensors):
+                break
+        else:
+            # Facts tell a call with gradients from one without, and none is ever kept. So inference never asks.
+            if differentiate is not None and is_grad_enabled() and _requires_grad(arguments):
                 return differentiate(self, *arguments)
-            checked = self._check(*self._signature.outline(arguments))
-            if key is None:
-                raise TypeError(f"an argument of {self.name} has a type that it cannot take")
-            CALLS.make_room(1)
-            call = CALLS[key] = _Call(checked, values[1].device)
+            call = self._call(arguments, description, tensors, values)
         if call.gpu_index is not None and call.gpu_index != torch._C._cuda_getDevice():
             with torch.cuda.device(call.device):
                 return self._run(arguments)
@@ -162,6 +176,19 @@ class Operation(Generic[Job]):
         for records in EXPLAINING.get():
             records.append(Record(self.name, prepared.backend, [*prepared.kernels], prepared.reason))
         return results
+
+    def _call(
+        self, arguments: Sequence[Any], description: tuple[Any, ...] | None, tensors: list[Tensor], values: Values
+    ) -> _Call:
+        if description is None or not all(isinstance(x, Tensor) for x in tensors):
+            self._check(*self._signature.outline(arguments))
+            raise TypeError(f"an argument of {self.name} has a type that it cannot take")
+        if (call := CALLS.get(key := (description, layouts(tensors)))) is None:
+            call = _Call(self._check(*self._signature.outline(arguments)), values[1].device)
+            CALLS.make_room(1)
+            CALLS[key] = call
+        CALLS.remember(description, tensors, call)
+        return call
 
     def _fake(self, arguments: Sequence[Any]) -> list[Any]:
         results = _new_results(self._check(*self._signature.outline(arguments, traced=True)))

@@ -58,6 +58,11 @@ def empty_strided(device: torch.device) -> Callable[[Sequence[int], Sequence[int
     return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
+def takes_raw_memory(program: Program) -> bool:
+    """Whether its scratch needs no tensor. Making and freeing one takes over half a microsecond."""
+    return program.device.type == "cuda" and all(isinstance(step, Launch) for step in program.steps)
+
+
 def allocator(result: Buffer) -> Callable[[Values], Tensor]:
     shape, strides, dtype, empty = result.shape, result.strides, result.dtype, empty_strided(result.device)
     if any(isinstance(size, Late) for size in shape):
@@ -80,7 +85,9 @@ class Prepared:
         self._late: list[tuple[int, Callable[[Values], Any]]] = []
 
         self._places, size = place_scratch(program, results)
-        scratch = Buffer.new(((size + SCRATCH_ALIGNMENT) // 4,), torch.int32, self._device) if size else None
+        size = size and size + SCRATCH_ALIGNMENT
+        self._raw_bytes = size if takes_raw_memory(program) else 0
+        scratch = Buffer.new((size // 4,), torch.int32, self._device) if size > self._raw_bytes else None
         # As for an argument, an address has its tensor in the next slot.
         slots = [(self._slot(key=x), self._slot())[0] for x in (*results, scratch)]
         self._allocations = [(slot, allocator(x)) for slot, x in zip(slots, (*results, scratch), strict=True) if x]
@@ -100,20 +107,26 @@ class Prepared:
         for slot, allocate in self._allocations:
             values[slot + 1] = tensor = allocate(values)
             values[slot] = tensor.data_ptr()
-        if self._places:
-            values[self._scratch] = values[self._allocated] + SCRATCH_ALIGNMENT - 1 & -SCRATCH_ALIGNMENT
         launcher = None
         if self._current_stream:
             launcher = driver.launcher()
-            values[self._room], values[self._stream] = launcher.room, self._current_stream()
-        for slot, base, offset in self._offsets:
-            values[slot] = values[base] + offset
-        for slot, compute in self._late:
-            values[slot] = compute(values)
+            values[self._room] = launcher.room
+            values[self._stream] = stream = self._current_stream()
+        raw = self._raw_bytes and torch._C._cuda_cudaCachingAllocator_raw_alloc(self._raw_bytes, stream)
+        try:
+            if self._places:
+                values[self._scratch] = (raw or values[self._allocated]) + SCRATCH_ALIGNMENT - 1 & -SCRATCH_ALIGNMENT
+            for slot, base, offset in self._offsets:
+                values[slot] = values[base] + offset
+            for slot, compute in self._late:
+                values[slot] = compute(values)
 
-        # Launch.
-        for step in self._steps:
-            step(values, launcher)
+            # Launch.
+            for step in self._steps:
+                step(values, launcher)
+        finally:
+            if raw:
+                torch._C._cuda_cudaCachingAllocator_raw_delete(raw)
         return values[self._results]
 
     def _slot(self, value: Any = None, key: object = None) -> int:

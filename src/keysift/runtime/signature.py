@@ -2,11 +2,15 @@
 
 Describing is on the path of every call. It also lists the call's values: an address and then the tensor itself for
 each tensor, and each length. Outlining numbers the same values in the same order.
+
+Reading a tensor's layout from Python takes a microsecond. So describing only lists the tensors whose layouts are static
+facts too, and `layout_test` compares them all at once with those of an earlier call.
 """
 
 import functools
 import inspect
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 from typing import Annotated, Any, NamedTuple
@@ -27,9 +31,24 @@ Table = Annotated[Buffer, "table"]
 AnyTokens = Annotated[Tokens, "or a sketch"]
 
 
-def _describe_tensor(x: Tensor, values: Values) -> object:
+def layouts(tensors: list[Tensor]) -> tuple[object, ...]:
+    return tuple((x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in tensors)
+
+
+def layout_test(tensors: list[Tensor]) -> Callable[..., bool]:
+    """Passes tensors only if they have the `layouts` of these, which it does not hold. It is torch.compile's guard."""
+    if len(set(map(id, tensors))) < len(tensors):  # a guard fails any tensor that it is given twice
+        tests = [layout_test([x]) for x in tensors]
+        return lambda *others: all(map(operator.call, tests, others))
+    sizes: list[Any] = [list(x.shape) for x in tensors]
+    strides: list[Any] = [list(x.stride()) for x in tensors]
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def _describe_tensor(x: Tensor, values: Values, tensors: list[Tensor]) -> object:
     values += (address := x.data_ptr(), x)
-    return x.shape, x.stride(), x.dtype, x.device, address % VECTOR_BYTES, x.requires_grad
+    tensors.append(x)
+    return address % VECTOR_BYTES
 
 
 def _outline_tensor(name: str, x: Any, slots: Slots) -> Any:
@@ -45,54 +64,56 @@ def _alignment(bits: int) -> int:
     return (bits := bits | VECTOR_BYTES) & -bits
 
 
-def _is_table(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    return len(shape) == 2 and strides[1] == 1 and 0 < shape[1] <= MAX_LENGTH and strides[0] <= MAX_LENGTH
+def _is_table(width: int, stride: int, step: int) -> bool:
+    return step == 1 and 0 < width <= MAX_LENGTH and stride <= MAX_LENGTH
 
 
-def _describe_table(x: Tensor, values: Values) -> object:
-    if not _is_table(shape := x.shape, strides := x.stride()):
-        return _describe_tensor(x, values)
-    values += (address := x.data_ptr(), x, shape[1], strides[0])
-    return (
-        shape[0],
-        (dtype := x.dtype),
-        x.device,
-        (address | strides[0] * dtype.itemsize) % VECTOR_BYTES,
-        x.requires_grad,
-    )
+def _describe_table(x: Tensor, values: Values, tensors: list[Tensor]) -> object:
+    if x.ndim == 2:
+        (count, width), (stride, step) = x.shape, x.stride()
+        if _is_table(width, stride, step):
+            values += (address := x.data_ptr(), x, width, stride)
+            dtype = x.dtype
+            return count, dtype, x.device, (address | stride * dtype.itemsize) % VECTOR_BYTES, x.requires_grad
+    return _describe_tensor(x, values, tensors)
 
 
 def _outline_table(name: str, x: Any, slots: Slots) -> Any:
     table = _outline_tensor(name, x, slots)
-    if slots is not None and isinstance(table, Buffer) and _is_table(table.shape, table.strides):
+    if (
+        slots is not None
+        and isinstance(table, Buffer)
+        and table.ndim == 2
+        and _is_table(table.shape[1], *table.strides)
+    ):
         table.alignment = _alignment(table.alignment | table.strides[0] * table.dtype.itemsize)
         table.shape, table.strides = (table.shape[0], Late(itemgetter(next(slots)))), (Late(itemgetter(next(slots))), 1)
     return table
 
 
-def _describe_rows(rows: Rows, values: Values) -> object:
-    """`Rows` has checked that its tensors agree with `ends`, and no kernel depends on their alignment."""
-    ends, starts, sequences, table, offsets = rows.ends, rows.starts, rows.sequences, rows.page_table, rows.offsets
+def _describe_rows(rows: Rows, values: Values, tensors: list[Tensor]) -> object:
+    """No kernel depends on the alignment of their tensors."""
+    ends = rows.ends
     values += (ends.data_ptr(), ends)
-    start_facts = sequence_facts = table_facts = None
-    if starts is not None:
+    tensors.append(ends)
+    if (starts := rows.starts) is not None:
         values += (starts.data_ptr(), starts)
-        start_facts = starts.stride(), starts.dtype
-    if sequences is not None:
+        tensors.append(starts)
+    if (sequences := rows.sequences) is not None:
         values += (sequences.data_ptr(), sequences)
-        sequence_facts = sequences.stride(), sequences.dtype
-    if table is not None:
-        if _is_table(shape := table.shape, strides := table.stride()):
-            values += (table.data_ptr(), table, shape[1], strides[0])
-            table_facts = shape[0], table.dtype
+        tensors.append(sequences)
+    table_facts: object = None
+    if (table := rows.page_table) is not None:
+        (count, width), (stride, step) = table.shape, table.stride()
+        if _is_table(width, stride, step):
+            values += (table.data_ptr(), table, width, stride)
+            table_facts = count, table.dtype
         else:
-            table_facts = _describe_tensor(table, values)  # type: ignore[assignment]
-    offset_facts = None if offsets is None else _describe_tensor(offsets, values)
+            table_facts = _describe_tensor(table, values, tensors)
+    if (offsets := rows.offsets) is not None:
+        _describe_tensor(offsets, values, tensors)
     values.append(length := rows.max_length)
-    return (
-        ends.shape, ends.stride(), ends.dtype, ends.device,
-        start_facts, sequence_facts, table_facts, offset_facts, length is None, rows.max_query_length,
-    )  # fmt: skip
+    return starts is None, sequences is None, table_facts, offsets is None, length is None, rows.max_query_length
 
 
 def _outline_rows(name: str, rows: Rows, slots: Slots) -> Rows:
@@ -112,17 +133,19 @@ def _token(facts: object) -> object:
     return object()
 
 
-def _describe_store(store: Any, values: Values) -> object:
+def _describe_store(store: Any, values: Values, tensors: list[Tensor]) -> object:
     """A `Store` outlives many calls, so it remembers its facts for as long as its tensors keep their addresses."""
     if isinstance(store, Store):
-        (data, scale, _), (own, token) = store._tokens, store._described
+        data, scale, own, token = store._described
         if own[0] != data.data_ptr() or (scale is not None and own[2] != scale.data_ptr()):
-            own = []
-            store._described = own, token = own, _token(_describe_store(store._tokens, own))
+            own, parts = [], list[Tensor]()
+            token = _token((_describe_store(store._tokens, own, parts), layouts(parts)))
+            store._described = data, scale, own, token
         values += own
         return (token,) if data.requires_grad else token  # which may change at any time
     data, scale, bits = store if type(store) is Tokens else (store, None, 0)
-    return _describe_tensor(data, values), None if scale is None else _describe_tensor(scale, values), bits
+    first = _describe_tensor(data, values, tensors)
+    return first, None if scale is None else _describe_tensor(scale, values, tensors), bits
 
 
 def _outline_store(name: str, store: Any, slots: Slots, takes_sketch: bool = False) -> Tokens:
@@ -130,12 +153,16 @@ def _outline_store(name: str, store: Any, slots: Slots, takes_sketch: bool = Fal
     return tokens_of(name, tokens, takes_sketch=takes_sketch)  # as buffers, they must not require gradients
 
 
-def _describe_kv(kv: Any, values: Values) -> object:
-    k, v, rope = (kv.k, kv.v, kv.rope) if isinstance(kv, (KVCache, KVTokens)) else (kv, None, None)
+_CACHES = (KVCache, KVTokens)
+
+
+def _describe_kv(kv: Any, values: Values, tensors: list[Tensor]) -> object:
+    if not isinstance(kv, _CACHES):
+        return _describe_store(kv, values, tensors), None, None
     return (
-        _describe_store(k, values),
-        None if v is None else _describe_store(v, values),
-        None if rope is None else _describe_store(rope, values),
+        _describe_store(kv.k, values, tensors),
+        None if kv.v is None else _describe_store(kv.v, values, tensors),
+        None if kv.rope is None else _describe_store(kv.rope, values, tensors),
     )
 
 
@@ -145,11 +172,11 @@ def _outline_kv(name: str, kv: Any, slots: Slots) -> KVTokens:
 
 
 class Kind(NamedTuple):
-    describe: Callable[[Any, Values], object] | None = None  # without it, an argument is its own fact
+    describe: Callable[[Any, Values, list[Tensor]], object] | None = None  # without it, an argument is its own fact
     outline: Callable[[str, Any, Slots], Any] = lambda name, x, slots: x
 
 
-_NUMBER = Kind(lambda x, values: (type(x), x))  # since True == 1 == 1.0
+_NUMBER = Kind(lambda x, values, tensors: (type(x), x))  # since True == 1 == 1.0
 _KINDS: dict[object, Kind] = {
     Buffer: Kind(_describe_tensor, _outline_tensor),
     Table: Kind(_describe_table, _outline_table),
@@ -166,6 +193,21 @@ _KINDS: dict[object, Kind] = {
 _OPTIONAL = {kind | None: kind for kind in (Buffer, Table, Rows, Tokens, KVTokens, int, float, str)}
 
 
+def _describer(kinds: Sequence[Kind]) -> Callable[[Sequence[Any], Values, list[Tensor]], tuple[object, ...]]:
+    """A function with each argument's fact spelt out, as `namedtuple` makes them. A loop takes a microsecond more.
+
+    It raises `AttributeError` for some arguments of the wrong type.
+    """
+    facts = [
+        f"None if x{at} is None else describe{at}(x{at}, values, tensors)" if kind.describe else f"x{at}"
+        for at, kind in enumerate(kinds)
+    ]
+    scope: dict[str, Any] = {f"describe{at}": kind.describe for at, kind in enumerate(kinds)}
+    names = "".join(f"x{at}, " for at in range(len(kinds)))
+    exec(f"def describe(arguments, values, tensors):\n {names}= arguments\n return ({', '.join(facts)},)", scope)
+    return scope["describe"]
+
+
 class Signature:
     """Read from the annotations of an operation's check."""
 
@@ -173,17 +215,7 @@ class Signature:
         annotations = {name: each.annotation for name, each in inspect.signature(check).parameters.items()}
         self.types = {name: _OPTIONAL.get(each, each) for name, each in annotations.items()}
         self._optional = {name for name, each in annotations.items() if each in _OPTIONAL}
-        self._describers = [
-            (at, kind.describe) for at, kind in enumerate(map(_KINDS.__getitem__, self.types.values())) if kind.describe
-        ]
-
-    def describe(self, arguments: Sequence[Any], values: Values) -> list[object]:
-        """It raises `AttributeError` for some arguments of the wrong type."""
-        facts = [*arguments]
-        for at, describe in self._describers:
-            if (x := arguments[at]) is not None:
-                facts[at] = describe(x, values)
-        return facts
+        self.describe = _describer([_KINDS[kind] for kind in self.types.values()])
 
     def outline(self, arguments: Sequence[Any], *, traced: bool = False) -> list[Any]:
         """The arguments of the check, with buffers for tensors and late values for lengths."""
