@@ -151,15 +151,15 @@ def test_a_row_that_several_programs_share_with_a_large_k(device):
     assert_equal(keysift.topk(scores, 9000), expected_topk(scores, 9000)[0])
 
 
-@pytest.mark.parametrize(("budget", "helpers"), [(8 << 20, 3), (512 << 20, 102)])
+@pytest.mark.parametrize(("budget", "helpers"), [(16 << 20, 7), (512 << 20, 82)])
 def test_helpers_keep_to_a_selections_scratch(budget, helpers):
-    grids, q, keys = [], torch.empty(30, 4, 64, dtype=torch.float16), torch.empty(40_000, 1, 64, dtype=torch.float16)
+    grids, q, keys = [], torch.empty(50, 4, 64, dtype=torch.float16), torch.empty(40_000, 1, 64, dtype=torch.float16)
     with (
         mock.patch.object(CudaBuild, "compile", return_value=Binary(b"")),
         absent_gpu(GPUS[90], ["triton"], lambda kernel, config, parameters: grids.append((kernel, config[0]))),
     ):
-        keysift.select(q, keys, keysift.Rows(torch.full((30,), 40_000)), 100, max_scratch_bytes=budget)
-    assert grids[-1] == ("topk_long", 30 + helpers)
+        keysift.select(q, keys, keysift.Rows(torch.full((50,), 40_000)), 100, max_scratch_bytes=budget)
+    assert grids[-1] == ("topk_long", 50 + helpers)
 
 
 def test_every_plan_fits_its_rows_and_the_gpu():

@@ -14,6 +14,8 @@ CAPACITY = 8192
 MOST_K = CAPACITY  # with a list twice as long
 _LONGEST_SHORT_ROW = 32768
 _LEAST_TEAM = 4  # blocks that a long row should get
+_LEAST_CLUSTER = 3  # that is kept in the place of helpers
+_LEAST_HELPERS = 8  # fewer seldom repay what they cost rows of equal lengths
 _MOST_K_FOR_HELPERS = 2048  # where a small cluster could serve instead
 _MOST_HELPERS = 15  # of one row, as in team.cuh
 
@@ -66,7 +68,8 @@ def _cluster_size(gpu: Gpu, rows: int, width: int) -> int:
 
 def _helpers(rows: int, width: int, spare: int) -> int:
     """The smallest block must have a thread for each row's length."""
-    return max(min(spare, rows * _MOST_HELPERS), 0) if width > _LONGEST_SHORT_ROW and rows <= 512 else 0
+    is_worthwhile = width > _LONGEST_SHORT_ROW and rows <= 512 and spare >= _LEAST_HELPERS
+    return min(spare, rows * _MOST_HELPERS) if is_worthwhile else 0
 
 
 def planned_width(program: Program, job: Ranking, extra: int = 0) -> int:
@@ -88,6 +91,6 @@ def plan_ranking(gpu: Gpu, rows: int, width: int, k: int) -> Plan | None:
         return Plan(True, 512, 16 if helpers else 32, 2, helpers=helpers)
     # Helpers go where the long rows are, but their lists take 2 us longer to arrive than a cluster's, and
     # longer still with a large k.
-    if cluster < (_LEAST_TEAM if k <= _MOST_K_FOR_HELPERS else 2) and (helpers := _helpers(rows, width, spare)):
+    if cluster < (_LEAST_CLUSTER if k <= _MOST_K_FOR_HELPERS else 2) and (helpers := _helpers(rows, width, spare)):
         return Plan(True, 1024, 16, 1, 1, capacity, helpers)
     return Plan(True, 1024, min(max(ceil_pow2(ceil_div(width, cluster)) // 1024, 8), 32), 1, cluster, capacity)
