@@ -101,6 +101,63 @@ def test_parts_share_the_tiles_of_two_caches(tuned_device, force, path, parts, w
     extra_cache.assert_right(*inputs, sink=torch.randn(path.case.heads, device=tuned_device))
 
 
+@pytest.fixture
+def take_turns(tuned_device, monkeypatch):
+    """Gives mla_persistent.cu this many rows at once, and asserts that it ran."""
+    poison_allocations(monkeypatch)
+    monkeypatch.setattr(mla, "plan_mla", lambda *shape: Plan(64, 1))
+
+    def use(rows):
+        monkeypatch.setattr(mla, "rows_at_once", lambda *shape: rows)
+        CALLS.clear()
+
+    with running("mla_persistent", "sparse_attention", "paged_attention"):
+        yield use
+
+
+# Rows of one tile or none bring a block's lookups furthest ahead of its sums.
+TURN_SPANS = [(0, 0, 700), (1, 3, 90), (0, 0, 0), (1000, 0, 9), (0, 650, 651), (1, 0, 60), (0, 0, 0), (0, 9, 400)]
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("rows", [1, 3, len(TURN_SPANS) - 1])
+@pytest.mark.parametrize("path", [WIDE, NO_ROPE, ON_GPU["wide-f16"]], ids=["bf16", "no-rope", "f16"])
+def test_a_block_takes_rows_in_turn(tuned_device, take_turns, path, rows):
+    take_turns(rows)
+    scene = Scene(tuned_device, TURN_SPANS, path.case.page_size, absent=0.15, wild=True)
+    indices, named_tokens = choose(scene, 1, 461)
+    indices[1, 0, 130:], indices[4:6, 0, 50:] = -1, -1
+    gate = normal(len(TURN_SPANS), path.case.heads, 512, dtype=path.case.dtype, device=tuned_device)
+    options = {"gate": gate, "sink": torch.randn(path.case.heads, device=tuned_device), "softcap": 20.0}
+    assert_right(scene, path.case.inputs(scene, named_tokens), indices, **options if rows == 3 else {})
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(("width", "other_width"), [(150, None), (200, 100), (None, None)])
+def test_turns_go_through_two_caches(tuned_device, take_turns, width, other_width):
+    take_turns(2)
+    path = NO_ROPE
+    scenes = extra_cache.ragged_scenes(tuned_device, path.case.page_size, 6)
+    inputs = extra_cache.two_caches(path.case, *scenes, width, other_width)
+    extra_cache.assert_right(*inputs, sink=torch.randn(path.case.heads, device=tuned_device))
+
+
+@pytest.mark.parametrize("path", [WIDE, NO_ROPE], ids=["bf16", "no-rope"])
+def test_turns_change_no_bits(tuned_device, monkeypatch, path):
+    """A batch-invariant row may meet either kernel."""
+    scene = Scene(tuned_device, TURN_SPANS[:3], path.case.page_size)
+    indices, named_tokens = choose(scene, 1, 200)
+    q, kv, _, _ = path.case.inputs(scene, named_tokens)
+    options = {"sink": torch.randn(path.case.heads, device=tuned_device), "return_lse": True, "batch_invariant": True}
+    results = []
+    for kernel, rows in (("mla_wide", 3), ("mla_persistent", 2)):
+        monkeypatch.setattr(mla, "rows_at_once", lambda *shape, rows=rows: rows)
+        CALLS.clear()
+        with running(kernel, "sparse_attention"):
+            results.append(keysift.sparse_attention(q, kv, scene.rows, indices, **options))
+    assert_same_bits(*results)
+
+
 @pytest.mark.ragged
 @every_path
 def test_dense_rows_are_split_by_their_own_lengths(tuned_device, force, path):
@@ -153,6 +210,16 @@ def test_peaks_that_rise_late_and_in_some_heads_only(tuned_device, force, path):
     for head, (position, size) in enumerate([(299, 0.6), (130, 0.15), (70, 0.3), (0, 0.6)]):
         q[0, head] = size * keys[0, position, 0]
     assert_right(scene, (q, kv, keys, values), torch.arange(300, device=tuned_device)[None, None])
+
+
+@pytest.mark.parametrize("size", [2.0**-100, 2.0**100])
+@pytest.mark.parametrize("plan", [(64, 4, 2), (64, 1, 1, Balance(3, 1))], ids=["pairs", "shares"])
+def test_parts_in_float16_keep_latents_of_any_size(tuned_device, force, plan, size):
+    force(*plan)
+    scene = Scene(tuned_device, decode(500, 70), 64)
+    q, kv, keys, values = NO_ROPE.case._replace(page_size=64).inputs(scene)
+    kv.k.data.mul_(size)
+    assert_right(scene, (q / size, kv, keys * size, values * size))
 
 
 @pytest.mark.ragged

@@ -126,6 +126,19 @@ def test_mla_without_wgmma(capability, heads, form, block):
 
 
 @needs_emulator
+@pytest.mark.parametrize(("capability", "heads", "form"), [(80, 70, "bf16"), (89, 20, "fp8/128")])
+def test_dense_mla_without_wgmma_is_shared_out_by_length(capability, heads, form):
+    case = Attender(heads, 1, 512, torch.bfloat16, form, 16, "joined", rope=64)
+    spans = [(1, 3, 90), (0, 0, 1500), (0, 0, 0), (1000, 0, 9), (0, 650, 651), (1, 0, 130)]
+    scene = Scene(CPU, spans, case.page_size, absent=0.15, wild=True)
+    (q, kv, keys, values), sink = case.inputs(scene), torch.randn(heads)
+    with emulator.emulated(gpu=GPUS[capability]), keysift.explain() as calls:
+        actual = keysift.paged_attention(q, kv, scene.rows, return_lse=True, sink=sink)
+    assert calls[0].kernels == ["mla_ampere", "merge_shares"]
+    oracles.assert_attention_close(actual, oracles.attention(scene, q, keys, values, None, sink=sink), q.dtype)
+
+
+@needs_emulator
 def test_a_kernel_that_needs_hopper_says_so():
     case = ATTENDERS["llama"]
     scene = Scene(CPU, causal((40, 40)), case.page_size)

@@ -9,8 +9,8 @@ constexpr int THREADS = 128;
 constexpr int VECTORS = THREADS / CHUNKS;  // of four dimensions, in one block
 
 struct Args {
-  const float4* outs;  // [parts, T, H, dim / 4]
-  const float* lses;   // [parts, T, H]
+  const void* outs;   // [parts, T, H, dim]
+  const float* lses;  // [parts, T, H]
   i64 parts, softmaxes;
   Result result;
 };
@@ -35,7 +35,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void merge(const Args args) {
       const int part = round + chunk * CHUNK + i;
       terms[i] = {{0, 0, 0, 0}, minus_infinity(), 1};
       if (part < int(args.parts) && vector < vectors)
-        terms[i] = {args.outs[part * vectors + vector], args.lses[part * u32(args.softmaxes) + softmax], 1};
+        terms[i] = {load_part(args.outs, part * vectors + vector), args.lses[part * u32(args.softmaxes) + softmax], 1};
     }
 #pragma unroll
     for (Sum& term : terms) term = as_term(term);

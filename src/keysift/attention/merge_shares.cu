@@ -6,8 +6,8 @@
 constexpr int THREADS = 128;
 
 struct Args {
-  const float4* outs;  // [2 * shares, run_rows, H, dim / 4]
-  const float* lses;   // [2 * shares, run_rows, H]
+  const void* outs;   // [2 * shares, run_rows, H, dim]
+  const float* lses;  // [2 * shares, run_rows, H]
   const uint2* continued;
   i64 run_rows;
   Result result;
@@ -21,7 +21,8 @@ struct Piece {
   DEVICE Sum load(u32 part, u32 vector) const {
     if (part >= parts || vector >= end) return {{0, 0, 0, 0}, minus_infinity(), 0};
     const u32 first = (2 * (first_share + part) + (part == 0)) * u32(args.run_rows) * u32(args.result.heads);
-    return {__ldcs(args.outs + first * VECTORS_PER_HEAD + vector), args.lses[first + vector / VECTORS_PER_HEAD], 0};
+    const float4 values = load_part<true>(args.outs, first * VECTORS_PER_HEAD + vector);
+    return {values, args.lses[first + vector / VECTORS_PER_HEAD], 0};
   }
 
   DEVICE void store(u32 vector, const Sum& sum) const {

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from keysift.attention.job import Attention, Result
-from keysift.attention.splits import destination, result_struct
+from keysift.attention.splits import destination, partials, result_struct
 from keysift.device.shares import MOST_STEPS, Balance, balance_struct
 from keysift.runtime.nvrtc import Config, FromAmpere
 from keysift.runtime.program import Length, Program, Struct
@@ -31,6 +31,7 @@ class SegmentsConfig(Config):
 class MergeSharesConfig(FromAmpere):
     source = "attention/merge_shares.cu"
     vectors_per_head: int
+    half_parts: bool
 
 
 def can_balance(rows: int, length: Length) -> bool:
@@ -49,23 +50,24 @@ def draft_rows(job: Attention) -> int:
 
 
 @contextlib.contextmanager
-def segments(program: Program, result: Result, parts: int, balance: Balance | None, run_rows: int) -> Iterator[Struct]:
+def segments(
+    program: Program, result: Result, parts: int, balance: Balance | None, run_rows: int, half_parts: bool = False
+) -> Iterator[Struct]:
     """The `Segments` struct for one kernel. Leaving the block merges the rows that it has split."""
     if balance is None:
-        with destination(program, result, parts) as whole:
+        with destination(program, result, parts, half_parts) as whole:
             yield *whole, *(0,) * len(whole), None, *balance_struct(None)
         return
     _, heads, dim = result.out.shape
-    outs = program.scratch((2 * balance.shares * run_rows, heads, dim), torch.float32)
-    lses = program.scratch(outs.shape[:2], torch.float32)
+    partial = partials(program, result, 2 * balance.shares * run_rows, half_parts)
     continued = program.scratch((balance.shares, 2), torch.int32)
-    yield *result_struct(result), *result_struct(Result(outs, lses)), continued, *balance_struct(balance)
+    yield *result_struct(result), *result_struct(partial), continued, *balance_struct(balance)
     program.launch(
-        MergeSharesConfig(dim // 4),
+        MergeSharesConfig(dim // 4, half_parts),
         (ceil_div(run_rows * heads * dim // 4, _MERGE_VECTORS), balance.shares),
         _MERGE_THREADS,
-        outs=outs,
-        lses=lses,
+        outs=partial.out,
+        lses=partial.lse,
         continued=continued,
         run_rows=run_rows,
         result=result_struct(result),

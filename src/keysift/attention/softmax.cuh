@@ -92,17 +92,19 @@ DEVICE uint4 transpose_in_quad(u32 (&words)[4]) {
   return {words[0], words[1], words[2], words[3]};
 }
 
-// Finishes the thread's row R of `sums`, whose columns are dimensions from `first_dim`, and writes it if `wanted`.
+// Scales and gates the thread's row R of `sums`, whose columns are dimensions from `first_dim`.
 template <int R, int COUNT>
-DEVICE void store_sums(const Result& result, float (&sums)[COUNT], i64 row, int head, int first_dim, float factor,
-                       bool wanted) {
+DEVICE void finish_sums(const Result& result, float (&sums)[COUNT], i64 row, int head, int first_dim, float factor,
+                        bool wanted) {
   const int in_quad = threadIdx.x % 4;
   const bool gated = GATE && result.gate && wanted && factor != 0;
+  if (__any_sync(ALL_LANES, wanted && factor == 0)) {
 #pragma unroll
-  for (int i = 2 * R; i < COUNT; i += 4) {
-    sums[i] = factor == 0 ? 0 : sums[i] * factor;
-    sums[i + 1] = factor == 0 ? 0 : sums[i + 1] * factor;
+    for (int i = 2 * R; i < COUNT; i += 4)
+      if (factor == 0) sums[i] = sums[i + 1] = 0;
   }
+#pragma unroll
+  for (int i = 2 * R; i < COUNT; i += 4) sums[i] *= factor, sums[i + 1] *= factor;
   if (gated) {
     const i64 at = result.gate.offset(row, head) + first_dim + 2 * in_quad;
 #pragma unroll
@@ -111,7 +113,14 @@ DEVICE void store_sums(const Result& result, float (&sums)[COUNT], i64 row, int 
       sums[i] *= sigmoid(logit.x), sums[i + 1] *= sigmoid(logit.y);
     }
   }
+}
 
+// Finishes that row, and writes it if `wanted`.
+template <int R, int COUNT>
+DEVICE void store_sums(const Result& result, float (&sums)[COUNT], i64 row, int head, int first_dim, float factor,
+                       bool wanted) {
+  finish_sums<R>(result, sums, row, head, first_dim, factor, wanted);
+  const int in_quad = threadIdx.x % 4;
   const i64 at = result.out.offset(row, head) + first_dim;
   if (result.out.format == Floats::f32) {
     float2* pairs = reinterpret_cast<float2*>(static_cast<float*>(result.out.data) + at) + in_quad;

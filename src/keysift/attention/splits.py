@@ -28,6 +28,7 @@ class MergeConfig(FromAmpere):
     chunks: int
     chunk: int
     vectors_per_head: int
+    half_parts: bool
 
 
 def require_operands(job: Attention) -> None:
@@ -54,8 +55,15 @@ def result_struct(result: Result) -> Struct:
     return *floats_struct(out), *floats_struct(gate), *floats_struct(sink), lse, out.shape[1]
 
 
+def partials(program: Program, result: Result, count: int, half_parts: bool) -> Result:
+    """Scratch for `count` rows' partial results: float32, or float16 with scales as in merge.cuh."""
+    _, heads, dim = result.out.shape
+    form = ((count, heads, dim + dim // 32), torch.float16) if half_parts else ((count, heads, dim), torch.float32)
+    return Result(program.scratch(*form), program.scratch((count, heads), torch.float32))
+
+
 @contextlib.contextmanager
-def destination(program: Program, result: Result, parts: int) -> Iterator[Struct]:
+def destination(program: Program, result: Result, parts: int, half_parts: bool = False) -> Iterator[Struct]:
     """The `Result` struct for one kernel that attends to each row in `parts` parts. Leaving the block merges them.
 
     The kernel writes every part's lse. The values of a part whose lse is infinite are ignored.
@@ -64,17 +72,15 @@ def destination(program: Program, result: Result, parts: int) -> Iterator[Struct
         yield result_struct(result)
         return
     count, heads, dim = result.out.shape
-    outs = program.scratch((parts * count, heads, dim), torch.float32)
-    lses = program.scratch((parts * count, heads), torch.float32)
-    yield result_struct(Result(outs, lses))
+    yield result_struct(partial := partials(program, result, parts * count, half_parts))
     chunks = min(ceil_pow2(ceil_div(parts, _CHUNK)), _MOST_CHUNKS)
     program.launch(
-        MergeConfig(chunks, min(ceil_pow2(parts), _CHUNK), dim // 4),
+        MergeConfig(chunks, min(ceil_pow2(parts), _CHUNK), dim // 4, half_parts),
         (ceil_div(count * heads * dim // 4, _THREADS // chunks),),
         _THREADS,
         _THREADS * _SUM_BYTES,
-        outs=outs,
-        lses=lses,
+        outs=partial.out,
+        lses=partial.lse,
         parts=parts,
         softmaxes=count * heads,
         result=result_struct(result),

@@ -11,6 +11,13 @@ DEVICE void copy_bulk_once(void* to, const void* from, int bytes, Barrier& lande
       : "memory");
 }
 
+// From shared to global memory. Its writers call fence_async_proxy().
+DEVICE void store_bulk(void* to, const void* from, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(shared_address(from)),
+               "r"(bytes)
+               : "memory");
+}
+
 // Adds integers in shared memory to those in global memory, each atomically. Their writers call fence_async_proxy().
 DEVICE void add_bulk(int* to, const int* from, int bytes) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.s32 [%0], [%1], %2;" ::"l"(to),
@@ -18,10 +25,10 @@ DEVICE void add_bulk(int* to, const int* from, int bytes) {
                : "memory");
 }
 
-DEVICE void commit_additions() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+DEVICE void commit_bulk() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until at most PENDING of this thread's committed groups still read shared memory. None may when it ends.
 template <int PENDING>
-DEVICE void wait_additions() {
+DEVICE void wait_bulk_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }

@@ -36,6 +36,11 @@ DEVICE float2 unpack_f16(u32 pair) {
   return values;
 }
 
+DEVICE u32 multiply_bf16(u32 pair, u32 factors) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(0x80008000));
+  return pair;
+}
+
 // Four codes to two pairs that are exactly 256 times smaller, with integers alone.
 DEVICE uint2 e4m3_to_small_f16(u32 codes) {
   const auto pair = [=](u32 bytes_and_signs) {

@@ -1,17 +1,24 @@
-// The host's version of keysift/device/bulk.cuh. An addition reads its terms only when its thread waits for it.
+// The host's version of keysift/device/bulk.cuh. Shared memory is read only when the thread waits for that.
 #pragma once
 #include "device/cache_hints.cuh"
 
 namespace emu {
 
-struct Additions {
+struct BulkWrites {
   static constexpr int MOST = 16;
   struct {
     int* to;
     const int* from;
     int count, group;
+    bool adds;
   } ring[MOST];
   int started, finished, groups;
+
+  void start(void* to, const void* from, int bytes, bool adds) {
+    if ((u64(to) | shared_address(from) | bytes) % 16) fail("a bulk write is not aligned to 16 bytes");
+    if (started - finished == MOST) fail("nothing has waited for the bulk writes");
+    ring[started++ % MOST] = {static_cast<int*>(to), static_cast<const int*>(from), bytes / 4, groups, adds};
+  }
 };
 
 }  // namespace emu
@@ -21,21 +28,22 @@ DEVICE void copy_bulk_once(void* to, const void* from, int bytes, Barrier& lande
   landed.await({.barrier = &landed, .to = static_cast<u8*>(to), .from = from, .bytes = bytes});
 }
 
-DEVICE void add_bulk(int* to, const int* from, int bytes) {
-  emu::Additions& additions = emu::thread_state<emu::Additions>();
-  if ((u64(to) | shared_address(from) | bytes) % 16) emu::fail("an addition is not aligned to 16 bytes");
-  if (additions.started - additions.finished == additions.MOST) emu::fail("nothing has waited for the additions");
-  additions.ring[additions.started++ % additions.MOST] = {to, from, bytes / 4, additions.groups};
+DEVICE void store_bulk(void* to, const void* from, int bytes) {
+  emu::thread_state<emu::BulkWrites>().start(to, from, bytes, false);
 }
 
-DEVICE void commit_additions() { emu::thread_state<emu::Additions>().groups++; }
+DEVICE void add_bulk(int* to, const int* from, int bytes) {
+  emu::thread_state<emu::BulkWrites>().start(to, from, bytes, true);
+}
+
+DEVICE void commit_bulk() { emu::thread_state<emu::BulkWrites>().groups++; }
 
 template <int PENDING>
-DEVICE void wait_additions() {
-  for (auto& additions = emu::thread_state<emu::Additions>(); additions.finished < additions.started;) {
-    const auto [to, from, count, group] = additions.ring[additions.finished % additions.MOST];
-    if (group >= additions.groups - PENDING) return;
-    for (int i = 0; i < count; ++i) to[i] += from[i];
-    additions.finished++;
+DEVICE void wait_bulk_reads() {
+  for (auto& writes = emu::thread_state<emu::BulkWrites>(); writes.finished < writes.started;) {
+    const auto [to, from, count, group, adds] = writes.ring[writes.finished % writes.MOST];
+    if (group >= writes.groups - PENDING) return;
+    for (int i = 0; i < count; ++i) to[i] = (adds ? to[i] : 0) + from[i];
+    writes.finished++;
   }
 }

@@ -21,6 +21,10 @@ DEVICE u32 pack_e4m3(const float (&x)[4]) {
 DEVICE float2 unpack_bf16(u32 pair) { return {emu::from_bfloat(pair), emu::from_bfloat(pair >> 16)}; }
 DEVICE float unpack_e8m0(u32 byte) { return byte == 255 ? __uint_as_float(0x7fc00000) : exp2f(int(byte) - 127); }
 DEVICE float2 unpack_f16(u32 pair) { return {emu::from_half(pair), emu::from_half(pair >> 16)}; }
+DEVICE u32 multiply_bf16(u32 pair, u32 factors) {
+  const float2 x = unpack_bf16(pair), y = unpack_bf16(factors);
+  return pack_bf16(x.x * y.x, x.y * y.y);
+}
 DEVICE uint2 e4m3_to_f16(u32 codes, float factor = 1) {
   const auto value = [=](int i) { return emu::from_e4m3(codes >> 8 * i) * factor; };
   return {pack_f16(value(0), value(1)), pack_f16(value(2), value(3))};

@@ -1,4 +1,4 @@
-// Gathers tiles of MLA latents into shared memory, for mla_wide.cu and mla_narrow.cu. forms.py has these macros:
+// Gathers tiles of MLA latents into shared memory, for the MLA kernels. forms.py has these macros:
 //   ROPE:       keys have 64 more dimensions than values.
 //   QUANTISED:  a latent is 512 e4m3 codes and four float32 scales, unless it is also
 //   MIXED:      448 codes, seven e8m0 scales, and 64 values of 16 bits that come from `rope`.
@@ -37,17 +37,17 @@ struct Gather {
 
   DEVICE static int first_token() { return threadIdx.x / 32 % WARPS * TOKENS; }
 
-  template <class Source>
-  DEVICE Place next_place(const Source& source) const {
-    return {page >= 0 && page < int(source.rows.store_size) ? int(page) : -1, slot};
+  // Of the lane's token, if that gets attention. It follows `load_page`, which follows `load_position`.
+  DEVICE Place place(const Latents& latents, const Columns& columns, int tile) const {
+    Place found;
+    latents.with_source(columns, tile, [&](const auto& source, const Span&, int) {
+      found = {page >= 0 && page < int(source.rows.store_size) ? int(page) : -1, slot};
+    });
+    return found;
   }
 
-  // Call it for each tile in order, from -2. It gives the place of the lane's token, if that gets attention.
-  // With one source, the tiles may be `reversed`.
-  DEVICE Place look_up(const Latents& latents, u32 row, const Columns& columns, int tile, bool reversed = false) {
-    Place place;
-    latents.with_source(columns, tile, [&](const auto& source, const Span&, int) { place = next_place(source); });
-    latents.with_source(columns, tile + 1, [&](const auto& source, const Span& span, int) {
+  DEVICE void load_page(const Latents& latents, const Columns& columns, int tile) {
+    latents.with_source(columns, tile, [&](const auto& source, const Span& span, int) {
       const auto& rows = source.rows;
       const bool wanted = span.range.holds(position);
       page = -1;
@@ -58,13 +58,23 @@ struct Gather {
         if (wanted) page = rows.table_row(span.range.sequence)[u32(position) / source.DIVISOR];
       }
     });
-    latents.with_source(columns, tile + 2, [&](const auto& source, const Span& span, int number) {
+  }
+
+  // With one source, the tiles may be `reversed`.
+  DEVICE void load_position(const Latents& latents, u32 row, const Columns& columns, int tile, bool reversed = false) {
+    latents.with_source(columns, tile, [&](const auto& source, const Span& span, int number) {
       const u32 first = (reversed ? span.tiles() - 1 - number : number) * TILE;
       const u32 column = first + first_token() + threadIdx.x % TOKENS;
       position = -1;
       if (column < span.count) position = source.position(row, span.first + column);
     });
-    return place;
+  }
+
+  // All three for the tiles of one row. Call it for each in order, from -2.
+  DEVICE Place look_up(const Latents& latents, u32 row, const Columns& columns, int tile, bool reversed = false) {
+    const Place found = place(latents, columns, tile);
+    load_page(latents, columns, tile + 1), load_position(latents, row, columns, tile + 2, reversed);
+    return found;
   }
 
   // A bit for each of this warp's tokens.
@@ -183,9 +193,14 @@ struct Gather {
     }
   };
 
-  // The product is taken in float32, so each value is rounded once.
+  // Each value is rounded once.
   DEVICE static uint4 widen(u32 low_codes, u32 high_codes, float scale) {
-    const auto scaled = [=](u32 pair) { return pack_operand(unpack_f16(pair).x * scale, unpack_f16(pair).y * scale); };
+    const auto scaled = [=](u32 pair) {
+      const float2 x = unpack_f16(pair);
+      // bfloat16 holds both a code and a power of two, so their product is as exact for an instruction less.
+      if (MIXED && TYPE == Operand::bf16) return multiply_bf16(pack_bf16(x.x, x.y), pack_bf16(scale, scale));
+      return pack_operand(x.x * scale, x.y * scale);
+    };
     const uint2 low = e4m3_to_f16(low_codes), high = e4m3_to_f16(high_codes);
     return {scaled(low.x), scaled(low.y), scaled(high.x), scaled(high.y)};
   }

@@ -10,7 +10,7 @@ constexpr int WARPS = 8, THREADS = 32 * WARPS;
 constexpr int HEAD_SLAB_BYTES = HEADS * TILE_ROW_BYTES;
 // A team of warps loads some of a tile's tokens, and each of them then finds those tokens' logits for 16 heads.
 constexpr int TEAM_WARPS = HEADS / 16, TEAMS = WARPS / TEAM_WARPS, TEAM_TOKENS = TILE / TEAMS;
-static_assert(!BALANCED);
+static_assert(RUN_ROWS == 1);
 
 struct Args {
   Latents latents;
@@ -27,6 +27,7 @@ struct Shared {
   float by_head[HEADS];  // a tile's decays, and at last the peaks
   u8 present[WARPS];
   int scratch[WARPS];
+  Share share;
 };
 
 enum Named { FIRST_HALF_READ = 1, FIRST_TEAM };
@@ -198,14 +199,8 @@ struct Loader {
   }
 };
 
-extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_ampere(const __grid_constant__ Args args) {
-  Shared& shared = shared_memory<Shared>();
-  const u32 heads = args.segments.whole.heads, head_blocks = ceil_div(heads, u32(HEADS)), parts = args.latents.parts;
-  const u32 row = blockIdx.x / head_blocks / parts, part = blockIdx.x / head_blocks % parts;
-  const int first_head = blockIdx.x % head_blocks * HEADS;
-  const Segment segment = args.latents.part_of(row, part, part);
-  wait_for_earlier_kernel();
-  let_next_kernel_start();
+DEVICE void attend(const Args& args, Shared& shared, const Segment& segment, int first_head) {
+  const u32 heads = args.segments.whole.heads, row = segment.row;
   const Columns columns = args.latents.columns(segment, shared.scratch, [&] {
     if (threadIdx.x >= WARPGROUP) return;
     copy_queries<HEADS>(args.q, row, first_head, heads, heads, shared.queries[0], shared.queries[ROPE_SLAB]);
@@ -240,6 +235,23 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_ampere(const __grid
     else __syncwarp();
   }
   weigher.publish(shared);
-  sums.write<0>(shared, args.segments.whole, segment.target, first_head);
-  sums.write<1>(shared, args.segments.whole, segment.target, first_head);
+  sums.write<0>(shared, args.segments.result(segment), segment.target, first_head);
+  sums.write<1>(shared, args.segments.result(segment), segment.target, first_head);
+}
+
+// A BALANCED grid is blocks of heads x shares. Any other is rows x parts x blocks of heads, on one axis.
+extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_ampere(const __grid_constant__ Args args) {
+  Shared& shared = shared_memory<Shared>();
+  const u32 head_blocks = ceil_div(u32(args.segments.whole.heads), u32(HEADS)), parts = args.latents.parts;
+  const int first_head = blockIdx.x % head_blocks * HEADS;
+  wait_for_earlier_kernel();
+  let_next_kernel_start();
+  if constexpr (BALANCED) {
+    args.segments.find(shared.share, shared.scratch, args.latents.rows);
+    for (u32 row = shared.share.begin.unit; shared.share.reaches(row); row++)
+      attend(args, shared, Segments::of(shared.share, row), first_head);
+  } else {
+    const u32 row = blockIdx.x / head_blocks / parts, part = blockIdx.x / head_blocks % parts;
+    attend(args, shared, args.latents.part_of(row, part, part), first_head);
+  }
 }

@@ -19,6 +19,7 @@ _MOST_NARROW_TILES = 4  # up to which one narrow block on each multiprocessor is
 _LEAST_WIDE_TILES = 4  # in a part, to repay merging it
 _FEW_TILES = 20  # in a row, up to which parts are few enough to merge even if they have two tiles each
 _LEAST_SPLIT_WIDTH = 1024
+_LONGEST_GRID = 65535
 _MOST_WAVES = 8  # past which a last, short wave costs little
 
 
@@ -35,13 +36,13 @@ def _block(heads: int, quantised: bool) -> int:
     return max(ceil_pow2(heads), 8) if heads <= (16 if quantised else 32) else WIDE
 
 
-def _balanced(gpu: Gpu, rows: int, heads: int, width: Length, drafts: int) -> Plan | None:
+def _balanced(gpu: Gpu, block: int, rows: int, heads: int, width: Length, drafts: int) -> Plan | None:
     # From 128 heads on, one row's products take longer than reading its latents.
-    run_rows = drafts if heads < 2 * WIDE and drafts * heads <= _MOST_RUN_QUERIES else 1
-    shares = max(gpu.multiprocessors // ceil_div(run_rows * heads, WIDE), 1)
+    run_rows = drafts if gpu.has_wgmma and heads < 2 * WIDE and drafts * heads <= _MOST_RUN_QUERIES else 1
+    shares = max(gpu.multiprocessors // ceil_div(run_rows * heads, block), 1)
     if rows == 1 or drafts > MOST_DRAFT_ROWS or not repays_balancing(rows, shares, width):
         return None
-    return Plan(WIDE, 1, 1, Balance(shares, _START_COST, _LEAST_TILES), run_rows)
+    return Plan(block, 1, 1, Balance(shares, _START_COST, _LEAST_TILES), run_rows)
 
 
 def _tiles_over(width: Length, count: int, most: int) -> int:
@@ -76,12 +77,14 @@ def ampere_bytes(block: int) -> int:
     return (TILE + block) * VECTOR_BYTES + block * 2 * TILE + 1024
 
 
-def _without_wgmma(gpu: Gpu, rows: int, heads: int, width: Length, batch_invariant: bool) -> Plan:
+def _without_wgmma(gpu: Gpu, rows: int, heads: int, width: Length, batch_invariant: bool, drafts: int | None) -> Plan:
     block = min(max(ceil_pow2(heads), 16), WIDE)
     while block > 16 and ampere_bytes(block) > gpu.shared_bytes:
         block //= 2
     if batch_invariant:
         return Plan(block, 1)
+    if balanced := drafts and _balanced(gpu, block, rows, heads, width, drafts):
+        return balanced
 
     def most_parts(block: int) -> int:
         return max(gpu.multiprocessors // (rows * ceil_div(heads, block)), 1)
@@ -97,11 +100,16 @@ def plan_mla(
 ) -> Plan:
     """`width` is the most tokens that a row attends to. `drafts` rows may share them, or None with indices."""
     if not gpu.has_wgmma:
-        return _without_wgmma(gpu, rows, heads, width, batch_invariant)
+        return _without_wgmma(gpu, rows, heads, width, batch_invariant, drafts)
     block = _block(heads, quantised)
     if batch_invariant:
         return Plan(block, 1)
-    return (drafts and _balanced(gpu, rows, heads, width, drafts)) or _in_parts(gpu, block, rows, heads, width)
+    return (drafts and _balanced(gpu, WIDE, rows, heads, width, drafts)) or _in_parts(gpu, block, rows, heads, width)
+
+
+def rows_at_once(gpu: Gpu, rows: int, heads: int, rows_are_alike: bool) -> int:
+    """Fixed turns are as even as the GPU's own scheduling only if neighbouring rows take equally long."""
+    return min(rows, max(gpu.multiprocessors // ceil_div(heads, WIDE), 1) if rows_are_alike else _LONGEST_GRID)
 
 
 def rows_in_last_wave(gpu: Gpu, rows: int, heads: int, width: int, quantised: bool) -> int:

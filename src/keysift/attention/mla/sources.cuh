@@ -30,6 +30,16 @@ struct Columns {
   DEVICE u32 tiles() const { return spans[0].tiles() + (EXTRA ? spans[EXTRA].tiles() : 0); }
 };
 
+// The threads that search a row's indices together.
+struct WholeBlock {
+  static DEVICE u32 thread() { return threadIdx.x; }
+  static DEVICE void sync() { __syncthreads(); }
+};
+struct OwnWarpgroup {
+  static DEVICE u32 thread() { return threadIdx.x % WARPGROUP; }
+  static DEVICE void sync() { sync_named(15 - threadIdx.x / WARPGROUP, WARPGROUP); }
+};
+
 template <class CacheRows, int BYTES, u32 BLOCK>
 struct Source {
   static constexpr bool LISTED = BYTES > 0;
@@ -56,8 +66,8 @@ struct Source {
     if (thread == 0) prefetch_line(rows.ends.data + row);
   }
 
-  // A block's search for the last of the columns `first` to `stop` that is not padding, as short rows have much of it.
-  template <int THREADS, int AT_ONCE>
+  // A team's search for the last of the columns `first` to `stop` that is not padding, as short rows have much of it.
+  template <class Team, int THREADS, int AT_ONCE>
   struct Search {
     static constexpr int BATCH = ceil_div(AT_ONCE, THREADS);
     const Index* list;
@@ -67,14 +77,14 @@ struct Source {
     // It starts the first loads.
     DEVICE Search(const Source& source, u32 row, u32 first, u32 most)
         : list(source.indices + row * source.index_stride), first(first), stop(min(most, u32(source.width))),
-          column(first + threadIdx.x) {
+          column(first + Team::thread()) {
       if constexpr (LISTED) load();
     }
     DEVICE void load() {
 #pragma unroll
       for (int i = 0; i < BATCH; i++) found[i] = list[min(column + i * THREADS, stop - 1) / BLOCK];
     }
-    // The columns up to it. This ends with the block's barrier.
+    // The columns up to it. This ends with the team's barrier.
     DEVICE int count(int (&scratch)[THREADS / 32]) {
       int used = 0;
       for (; column < stop; load()) {
@@ -84,8 +94,8 @@ struct Source {
         if (column >= stop) break;
       }
       used = __reduce_max_sync(ALL_LANES, used);
-      if (threadIdx.x % 32 == 0) scratch[threadIdx.x / 32] = used;
-      __syncthreads();
+      if (threadIdx.x % 32 == 0) scratch[Team::thread() / 32] = used;
+      Team::sync();
 #pragma unroll
       for (int other : scratch) used = max(used, other);
       return used;
@@ -115,12 +125,17 @@ struct Latents : OwnSource {
     else visit(static_cast<const OwnSource&>(*this), columns.own(), tile);
   }
 
-  // Called by a whole block, and ends with its barrier. `meanwhile` runs once the loads are on their way.
-  template <int WARPS, class Work>
+  DEVICE void prefetch_lookups(u32 row) const {
+    OwnSource::prefetch_lookups(row);
+    if constexpr (EXTRA) extra.prefetch_lookups(row);
+  }
+
+  // Called by a whole team, and ends with its barrier. `meanwhile` runs once the loads are on their way.
+  template <class Team = WholeBlock, int WARPS, class Work>
   DEVICE Columns columns(const Segment& segment, int (&scratch)[WARPS], Work meanwhile) const {
-    if constexpr (EXTRA) return columns_of_both(segment.row, segment.first, scratch, meanwhile);
+    if constexpr (EXTRA) return columns_of_both<Team>(segment.row, segment.first, scratch, meanwhile);
     u32 first = segment.first;
-    Search<32 * WARPS, 2048> search(*this, segment.row, first, segment.stop);
+    Search<Team, 32 * WARPS, 2048> search(*this, segment.row, first, segment.stop);
     const Range range = Run::at(rows, segment.row).range;
     const i64 offset = PAGE_SIZE ? 0 : rows.first_entry(range.sequence);
     meanwhile();
@@ -128,7 +143,7 @@ struct Latents : OwnSource {
       const u32 length = range.end - range.start, each = ceil_div(ceil_div(length, u32(TILE)), u32(parts)) * TILE;
       const u32 most = BALANCED ? segment.stop - first : each;
       first = min(BALANCED ? first : first * each, length);
-      __syncthreads();
+      Team::sync();
       return {{{range, int(range.start + first), int(min(most, length - first)), offset}}};
     }
     const int used = search.count(scratch);
@@ -136,17 +151,17 @@ struct Latents : OwnSource {
   }
 
   // The parts share the tiles that the row really has.
-  template <int WARPS, class Work>
+  template <class Team, int WARPS, class Work>
   DEVICE Columns columns_of_both(u32 row, u32 part, int (&scratch)[WARPS], Work meanwhile) const {
-    Search<32 * WARPS, 1024> own_search(*this, row, 0, TO_THE_END);
-    ExtraSource::Search<32 * WARPS, 1024> extra_search(extra, row, 0, TO_THE_END);
+    Search<Team, 32 * WARPS, 1024> own_search(*this, row, 0, TO_THE_END);
+    ExtraSource::Search<Team, 32 * WARPS, 1024> extra_search(extra, row, 0, TO_THE_END);
     const Range own_range = rows.range(row), extra_range = extra.rows.range(row);
     meanwhile();
     Columns columns;
     Span &own = columns.spans[0], &other = columns.spans[EXTRA];
     own = whole(own_range), other = extra.whole(extra_range);
     if constexpr (LISTED) own.count = own_search.count(scratch) * (own_range.end > 0);
-    if (LISTED == ExtraSource::LISTED) __syncthreads();
+    if (LISTED == ExtraSource::LISTED) Team::sync();
     if constexpr (ExtraSource::LISTED) other.count = extra_search.count(scratch) * (extra_range.end > 0);
     const int each = ceil_div(columns.tiles(), u32(parts)), begin = part * each, before = own.tiles();
     own.narrow_to(begin, begin + each), other.narrow_to(begin - before, begin + each - before);

@@ -3,12 +3,23 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from keysift.attention.job import Attention, Source
 from keysift.attention.mla.forms import FormConfig
-from keysift.attention.mla.plan import TILE, VECTOR_BYTES, WIDE, ampere_bytes, plan_mla, rows_in_last_wave
+from keysift.attention.mla.plan import (
+    TILE,
+    VECTOR_BYTES,
+    WIDE,
+    Plan,
+    ampere_bytes,
+    plan_mla,
+    rows_at_once,
+    rows_in_last_wave,
+)
 from keysift.attention.mla.staging import staged
 from keysift.attention.plan import EXTRA_LENGTH
-from keysift.attention.segments import SegmentsConfig, draft_rows, segments
+from keysift.attention.segments import MOST_DRAFT_ROWS, SegmentsConfig, draft_rows, segments
 from keysift.attention.softmax import SoftmaxConfig, scaling_struct
 from keysift.attention.splits import floats_struct, require_operands, result_struct
 from keysift.device.struct_args import (
@@ -53,6 +64,11 @@ class LatentsConfig(Config):
 class WideConfig(LatentsConfig):
     source = "attention/mla/mla_wide.cu"
     paired: bool
+    half_parts: bool
+
+
+class PersistentConfig(LatentsConfig):
+    source = "attention/mla/mla_persistent.cu"
 
 
 @dataclass(frozen=True)
@@ -116,6 +132,17 @@ def _listed_width(job: Attention) -> int:
     return ceil_div(job.source.width, TILE) * TILE + (job.extra.width or EXTRA_LENGTH)
 
 
+def _rows_are_alike(job: Attention) -> bool:
+    """As in a prefill, unless they are dense and some long rows of other sequences may be among them."""
+    return job.rows.query_length > MOST_DRAFT_ROWS and (job.indices is not None or job.rows.sequence_count == 1)
+
+
+def _suits_turns(job: Attention, form: FormConfig) -> bool:
+    """Codes are faster in mla_wide.cu. Shared memory has no room for a float32 result, or for the columns of two
+    caches beside the queries' rope."""
+    return not (form.quantised or job.result.out.dtype == torch.float32 or (job.extra and form.rope))
+
+
 def _attend_in_16_bits(program: Program, job: Attention) -> None:
     (count, heads, _), form = job.q.shape, FormConfig.of(job.source, job.q.dtype)
     length = program.length if job.indices is None else Length(_listed_width(job))
@@ -123,19 +150,25 @@ def _attend_in_16_bits(program: Program, job: Attention) -> None:
     plan = plan_mla(program.gpu, count, heads, length, form.quantised, job.batch_invariant, drafts)
     block, parts, cluster, balance, run_rows = plan
     shared = _macros(job, SegmentsConfig(balance is not None, run_rows), form)
+    at_once = rows_at_once(program.gpu, count, heads, _rows_are_alike(job))
+    if program.gpu.has_wgmma and plan == Plan(WIDE, 1) and at_once < count and _suits_turns(job, form):
+        fields = _operands(job, 1) | {"result": result_struct(job.result)}
+        return program.launch(PersistentConfig(*shared), (ceil_div(heads, WIDE), at_once), 384, 227 << 10, **fields)
+    # Parts in a scaled float16 move half the bytes, and are still eight times as exact as a result in bfloat16.
+    half_parts = program.gpu.has_wgmma and block == WIDE and job.result.out.dtype == torch.bfloat16
     config: Config
     own: dict[str, int] = {}  # fields that only one kernel takes
     if not program.gpu.has_wgmma:
         config, threads, shared_bytes = AmpereConfig(*shared, heads=block), 256, ampere_bytes(block)  # type: ignore[misc]
     elif block == WIDE:
-        config, threads, shared_bytes = WideConfig(*shared, paired=cluster == 2), 384, 227 << 10  # type: ignore[misc]
-        own = {"wave": program.gpu.multiprocessors}
+        config = WideConfig(*shared, paired=cluster == 2, half_parts=half_parts)  # type: ignore[misc]
+        threads, shared_bytes, own = 384, 227 << 10, {"wave": program.gpu.multiprocessors}
     else:
         config, threads = NarrowConfig(*shared, heads=block), 256  # type: ignore[misc]
         shared_bytes = (TILE + block) * VECTOR_BYTES + 1024
     query_blocks = ceil_div(run_rows * heads, block)
     grid = (query_blocks, balance.shares) if balance else (count * parts * query_blocks,)
-    with segments(program, job.result, parts // cluster, balance, run_rows) as destinations:
+    with segments(program, job.result, parts // cluster, balance, run_rows, half_parts) as destinations:
         operands = _operands(job, parts)
         program.launch(config, grid, threads, shared_bytes, cluster, **operands, segments=destinations, **own)
 

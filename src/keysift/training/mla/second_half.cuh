@@ -170,7 +170,7 @@ DEVICE void scatter_pass(Shared& shared, int stage, int* target, float scale) {
 #pragma unroll
   for (int half = 0; half < 2; half++) {
     const float factor = __shfl_sync(ALL_LANES, scale, 8 * half + lane / 4);
-    wait_additions<0>();
+    wait_bulk_reads<0>();
     __syncwarp();
     round_terms(own, sums, half, factor);
     if (LAST) round_terms(own + PASS_DIM / 2, rope_sums, half, factor);
@@ -179,7 +179,7 @@ DEVICE void scatter_pass(Shared& shared, int stage, int* target, float scale) {
     if (lane / 8 == half && scale > 0)
       add_bulk(target + LAST * PASS_DIM, terms.of(lane % 8), 4 * (LAST ? Terms::DIM : PASS_DIM));
     __syncwarp();
-    commit_additions();
+    commit_bulk();
   }
 }
 
@@ -195,7 +195,7 @@ DEVICE void scatter(const Backward& job, Shared& shared, const Work& work, int s
     scatter_pass<false>(shared, stage, target, scale);
     scatter_pass<true>(shared, stage, target, scale);
   }
-  wait_additions<0>();
+  wait_bulk_reads<0>();
 }
 
 DEVICE void run(const Backward& job, Work work, const PairTile* pairs, const Cut& cut, int role) {

@@ -1,0 +1,139 @@
+// MLA for 64 heads of one whole row after another, as wide.cuh and turns.cuh describe. A row's queries come in through
+// the stage of its break, and the result of the row before goes out through it.
+#include "attention/mla/turns.cuh"
+
+static_assert(!QUANTISED, "the summing warps would have no time to widen codes");
+
+struct Args {
+  Latents latents;
+  Floats q;
+  Scaling scaling;
+  Result result;  // of 16 bits
+};
+
+// In a break, `decays` are the factors that finish the row before.
+struct Shared {
+  Ring ring;
+  Agenda agenda;
+};
+static_assert(sizeof(Shared) <= 227 << 10);
+
+DEVICE void keep_query_rope(Ring& ring, int stage) {
+  sync_named(SCORERS, WARPGROUP);  // all four warps are done with the last row's queries
+  const uint4* from = reinterpret_cast<uint4*>(ring.stages[stage][ROPE_SLAB]) + threadIdx.x % WARPGROUP;
+  uint4* to = reinterpret_cast<uint4*>(ring.query_rope) + threadIdx.x % WARPGROUP;
+#pragma unroll
+  for (int at = 0; ROPE && at < SLAB_BYTES / 16; at += WARPGROUP) to[at] = from[at];
+}
+
+DEVICE void score(const Args& args, Shared& shared, const Turns& turns) {
+  Softmax softmax;
+  for (u32 turn = 0, step = 0;; turn++) {
+    Ring& ring = afresh(shared.ring);
+    float2 factors = {};
+    shared.agenda.look_ahead(args.latents, turns, turn, [&] {
+      if (turn) factors = turns.finish(args.result, softmax, turn - 1);
+    });
+
+    const int stage = step % STAGES;
+    ring.loaded[stage].wait(step / STAGES % 2);
+    if (threadIdx.x % 4 == 0) ring.decays[stage][own_pair()] = factors;
+    if (!turns.has(turn)) return ring.weighed[stage].arrive_as_warp();
+    Scorer scorer(ring);
+    keep_query_rope(ring, stage), scorer.take_queries(stage);
+    ring.weighed[stage].arrive_as_warp();
+
+    softmax = {};
+    const u32 first = ++step, stop = first + shared.agenda.tiles(turn);
+    for (; step < stop; step++) {
+      float dots[TILE / 2];
+      scorer.multiply(dots, step, step > first);
+      apply_softcap(dots, args.scaling.inner);
+      scorer.weigh(softmax, dots, step % STAGES, args.scaling.outer);
+      scorer.hand_over(dots, step % STAGES, step + 1 == stop);
+    }
+  }
+}
+
+// The summing warps' side of the ring.
+struct Loader {
+  using Lanes = Gather<SUMMING_WARPS>;
+
+  const Args& args;
+  Shared& shared;
+  const Turns& turns;
+  Lookups lookups;
+
+  DEVICE void copy_queries(Stage& stage, u32 row) const {
+#pragma unroll
+    for (int pass = 0; pass < Lanes::PASSES; pass++) {
+      const u32 head = turns.first_head() + Lanes::first_token() + 4 * pass + threadIdx.x % 32 / 8;
+      const bool exists = head < u32(args.result.heads);
+      const u16* from = static_cast<u16*>(args.q.data) + args.q.offset(row, exists ? head : 0) + threadIdx.x % 8 * 8;
+#pragma unroll
+      for (int slab = 0; slab < ROPE_SLAB + ROPE; slab++)
+        copy_async(stage[slab] + Lanes::own_piece(pass), from + 64 * slab, exists);
+    }
+  }
+
+  // Call it for each step in order, from -1.
+  DEVICE void request(int step) {
+    const Place place = lookups.advance(args.latents, turns, shared.agenda);
+    if (step < 0) return;
+    const int stage = u32(step) % STAGES;
+    const auto [turn, tile] = lookups.now;
+    shared.ring.released[stage].wait(u32(step) / STAGES % 2 ^ 1);
+    if (tile >= 0) Lanes::copy(args.latents, shared.agenda[turn], tile, shared.ring.stages[stage], place);
+    else if (turns.has(turn)) copy_queries(shared.ring.stages[stage], turns.row(turn));
+    shared.ring.publish(stage, place);
+  }
+
+  DEVICE void release(u32 step) { shared.ring.released[step % STAGES].arrive_as_warp(), request(step + STAGES); }
+};
+
+DEVICE void write(const Result& result, Sums& sums, u32 row, u32 head, int half, float2 factors, Stage& stage) {
+  auto& patches = reinterpret_cast<Patch<u16>(&)[SUMMING_WARPS][2]>(stage)[threadIdx.x / 32];
+  Destination{result, row, head, head < u32(result.heads)}.store<0>(sums, half, factors.x, patches[0]);
+  Destination{result, row, head + 8, head + 8 < u32(result.heads)}.store<1>(sums, half, factors.y, patches[1]);
+  wait_bulk_reads<0>();
+}
+
+DEVICE void sum(const Args& args, Shared& shared, const Turns& turns, int half) {
+  Ring& ring = shared.ring;
+  Loader loader{args, shared, turns};
+#pragma unroll 1
+  for (int step = -1; step <= STAGES; step++) {
+    if (step == STAGES) ring.weighed[0].wait(0), ring.released[0].arrive_as_warp();
+    loader.request(step);
+  }
+
+  for (u32 turn = 0, step = 1; turns.has(turn); turn++, step++) {
+    Sums sums = {};
+    for (; loader.lookups.was_tile(STAGES - 1); step++) add_tile(sums, ring, step, half), loader.release(step);
+    const int stage = step % STAGES;
+    ring.weighed[stage].wait(step / STAGES % 2);
+    const u32 head = turns.first_head() + own_query();
+    write(args.result, sums, turns.row(turn), head, half, ring.decays[stage][own_pair()], ring.stages[stage]);
+    loader.release(step);
+  }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_persistent(const __grid_constant__ Args args) {
+  Shared& shared = shared_memory<Shared>();
+  const Turns turns{args.latents.rows};
+  const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
+  if (threadIdx.x < STAGES) shared.ring.init(threadIdx.x);
+  wait_for_earlier_kernel();
+  let_next_kernel_start();
+  if (role == 2) prefetch_heads<ROPE_SLAB + ROPE>(args.q, turns.row(0), turns.first_head(), args.result.heads);
+  else shared.agenda.begin(args.latents, turns, role, shared.ring.stages);
+  __syncthreads();
+
+  if (role == 2) {
+    grow_registers<SCORER_REGISTERS>();
+    score(args, shared, turns);
+  } else {
+    shrink_registers<SUMMER_REGISTERS>();
+    sum(args, shared, turns, role);
+  }
+}

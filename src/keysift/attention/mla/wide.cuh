@@ -1,0 +1,137 @@
+// What mla_wide.cu and mla_persistent.cu do with a tile. One warpgroup holds 64 queries in registers, and turns the
+// tile into weights. Two more each sum half of the dimensions. See docs/kernels/mla.md.
+#pragma once
+#include "attention/mla/patches.cuh"
+#include "device/afresh.cuh"
+#include "device/fragments.cuh"
+
+constexpr int HEADS = 64, STAGES = 3;
+constexpr int THREADS = 3 * WARPGROUP, SUMMING_WARPS = 8;
+constexpr int SCORER_REGISTERS = 184, SUMMER_REGISTERS = 160;
+
+// The steps of 16 dimensions whose queries stay in registers. There is room for all of the latent's but one.
+constexpr int HELD_STEPS = LATENT_DIM / 16 - 1;
+
+// The sums of a tile start only when this many of the next tile's steps are under way. They then fill the tensor cores
+// during that tile's softmax, and do not delay it. With codes to widen, the summing warps have no time to wait.
+constexpr int HOLD = QUANTISED ? 0 : 26;
+
+enum Named { SCORERS = 1, TOTALS_READY };
+
+// A block's tiles are numbered by `step`, and lie in stage `step % STAGES`.
+struct Ring {
+  Stage stages[STAGES];  // a tile's weights replace its rope slab
+  u8 query_rope[ROPE ? SLAB_BYTES : 1024];
+  u8 query_last_step[2][HEADS][16];
+  float2 decays[STAGES][HEADS / 2];
+  alignas(8) u8 present[STAGES][SUMMING_WARPS];
+  Barrier loaded[STAGES], weighed[STAGES], released[STAGES];
+
+  DEVICE void init(int stage) {
+    loaded[stage].init(SUMMING_WARPS * (QUANTISED ? 1 : 33));
+    weighed[stage].init(WARPGROUP / 32);
+    released[stage].init(SUMMING_WARPS);
+  }
+
+  // A summing warp has started its copies. Codes are not loaded until they are widened.
+  DEVICE void publish(int stage, Place place) {
+    const u32 bits = Gather<SUMMING_WARPS>::present(place);
+    if (threadIdx.x % 32 == 0) present[stage][threadIdx.x / 32] = bits;
+    if (!QUANTISED) loaded[stage].arrive_after_copies(), loaded[stage].arrive_as_warp();
+  }
+};
+
+// A thread has two queries, 8 apart. These number the pair, and its first query.
+DEVICE int own_pair() { return threadIdx.x % WARPGROUP / 4; }
+DEVICE u32 own_query() { return threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 4; }
+
+DEVICE void hide_absent(float (&dots)[TILE / 2], const u8* bytes) {
+  const u64 present = *reinterpret_cast<const u64*>(bytes);
+  if (present == ~0ull) return;
+  const u64 mine = present >> threadIdx.x % 4 * 2;
+#pragma unroll
+  for (int i = 0; i < TILE / 2; i++)
+    if (!(mine >> column_of(i) & 1)) dots[i] = minus_infinity();
+}
+
+struct Scorer {
+  Ring& ring;
+  // Where this lane points ldmatrix and stmatrix for the first 16 columns. Later steps flip the bits of 32 * step.
+  const int matrix_row = swizzled(threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 16, threadIdx.x % 32 / 16);
+  u32 queries[LATENT_DIM / 4];
+
+  DEVICE explicit Scorer(Ring& ring) : ring(ring) {}
+
+  // The queries' latent parts pass through a stage. This ends with the warpgroup's barrier.
+  DEVICE void take_queries(int stage) {
+#pragma unroll
+    for (int step = 0; step <= HELD_STEPS; step++) {
+      // The pieces are shuffled here, since in the copy each would become a request of its own.
+      const u32 low = true_piece(2 * step), high = true_piece(2 * step + 1);
+      const int row = high - low == 1 ? matrix_row : matrix_row ^ threadIdx.x % 32 / 16 * 48;
+      load_matrices(queries + 4 * step, ring.stages[stage][low / 8] + (row ^ low % 8 * 16));
+    }
+    store_matrices(ring.query_last_step[threadIdx.x % 32 / 16][matrix_row / TILE_ROW_BYTES], queries + 4 * HELD_STEPS);
+    fence_async_proxy();
+    sync_named(SCORERS, WARPGROUP);
+  }
+
+  // With `holds_last`, the sums of the tile before are still to be let go.
+  DEVICE void multiply(float (&dots)[TILE / 2], int step, bool holds_last) {
+    const int stage = step % STAGES, last = (step + STAGES - 1) % STAGES;
+    bool held = HOLD && holds_last && threadIdx.x % 32 == 0;
+    if (held && !ring.loaded[stage].has_passed(step / STAGES % 2)) ring.weighed[last].arrive(), held = false;
+    __syncwarp();
+    ring.loaded[stage].wait(step / STAGES % 2);
+    fence_async_proxy();
+    const Descriptor keys = describe(ring.stages[stage]), query_rope = describe(ring.query_rope);
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < 4 * ROPE; i++)
+      wgmma<TYPE>(dots, query_rope + 32 * i, keys + (ROPE_SLAB * SLAB_BYTES + 32 * i), i);
+    wgmma<TYPE>(dots, describe_halves(ring.query_last_step, HEADS), keys + (7 * SLAB_BYTES + 96), ROPE);
+#pragma unroll
+    for (int i = 0; i < HELD_STEPS; i++) {
+      wgmma<TYPE>(dots, queries + 4 * i, keys + (i / 4 * SLAB_BYTES + i % 4 * 32));
+      if (i + 1 == HOLD && held) ring.weighed[last].arrive();
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin(dots);
+  }
+
+  DEVICE void weigh(Softmax& softmax, float (&dots)[TILE / 2], int stage, float outer) {
+    hide_absent(dots, ring.present[stage]);
+    const float2 decay = softmax.weigh(dots, outer);
+    if (threadIdx.x % 4 == 0) ring.decays[stage][own_pair()] = decay;
+    if (ROPE || RUN_ROWS > 1) sync_named(SCORERS, WARPGROUP);  // all four warps have read the stage
+  }
+
+  DEVICE void hand_over(const float (&weights)[TILE / 2], int stage, bool is_last) {
+#pragma unroll
+    for (int step = 0; step < TILE / 16; step++) {
+      u32 words[4];
+#pragma unroll
+      for (int i = 0; i < 4; i++) words[i] = pack_operand(weights[8 * step + 2 * i], weights[8 * step + 2 * i + 1]);
+      store_matrices(ring.stages[stage][ROPE_SLAB] + (matrix_row ^ step * 32), words);
+    }
+    fence_async_proxy();
+    if (!HOLD || is_last) ring.weighed[stage].arrive_as_warp();
+    else __syncwarp();
+  }
+};
+
+DEVICE void add_tile(Sums& sums, Ring& ring, int step, int half) {
+  const int stage = step % STAGES;
+  ring.weighed[stage].wait(step / STAGES % 2);
+  rescale(sums, ring.decays[stage][own_pair()]);
+  const Descriptor weights = describe(ring.stages[stage][ROPE_SLAB]);
+  const Descriptor values = describe(ring.stages[stage][4 * half], SLAB_BYTES);
+  pin(sums);
+  wgmma_fence();
+#pragma unroll
+  for (int i = 0; i < TILE / 16; i++) wgmma<TYPE, true>(sums, weights + 32 * i, values + 16 * TILE_ROW_BYTES * i);
+  wgmma_commit();
+  wgmma_wait<0>();
+  pin(sums);
+}
