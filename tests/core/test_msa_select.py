@@ -50,7 +50,20 @@ def test_a_prefill_whose_sequences_change_inside_a_tile(device, name, window):
 def test_keys_that_outgrow_l2(device, name, monkeypatch):
     monkeypatch.setattr(tuned, "L2_BYTES", 0)
     case, size = CASES[name]
-    assert_right(Scene(device, causal((1, 2500), (1, 130), (1, 900)), case.page_size, absent=0.1), case, size, 4)
+    assert_right(Scene(device, causal((2, 2500), (2, 130), (2, 900)), case.page_size, absent=0.1), case, size, 4)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("name", ["minimax", "minimax-fp8", "scaled", "dim-64"])
+@pytest.mark.parametrize("waves", [0, 8], ids=["one part", "many"])
+def test_rows_that_share_no_keys(device, name, waves, monkeypatch):
+    monkeypatch.setattr(tuned, "_MOST_WAVES", waves)
+    case, size = CASES[name]
+    spans = [(0, 0, 2500), (1, 300, 1100), (2, 0, 0), (1000, 0, 9), (3, 127, 129)]
+    scene = Scene(device, spans, case.page_size, absent=0.1, wild=True, max_query_length=1)
+    with keysift.explain() as calls:
+        assert_right(scene, case, size, 4, first_blocks=1)
+    assert calls[0].backend != "cuda" or calls[0].kernels[0] == "decode_maxima"
 
 
 @pytest.mark.gpu

@@ -45,6 +45,15 @@ DEVICE void copy_once(void* to, const void* from, bool present) {
                : "memory");
 }
 
+// For data that is read once, by requests that each take part of a line. The first brings all of that into L2.
+DEVICE uint4 load_once(const uint4* from) {
+  uint4 x;
+  asm volatile("ld.global.cs.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "l"(from));
+  return x;
+}
+
 // A store that L2 holds on to while other data streams through. Its reader must discard the line, as loads
 // do not always release it.
 DEVICE void store_held(float& to, float value) {

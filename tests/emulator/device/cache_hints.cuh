@@ -5,6 +5,7 @@
 DEVICE void prefetch_line(const void*) {}
 DEVICE void prefetch_map(const TensorMap&) {}
 DEVICE void prefetch_box(const TensorMap&, int, int, int) {}
+DEVICE uint4 load_once(const uint4* from) { return *from; }
 DEVICE void store_held(float& to, float value) { to = value; }
 DEVICE void discard_line(const void* at) { __builtin_memset(const_cast<void*>(at), 0x7f, 128); }
 template <int BYTES>

@@ -11,4 +11,9 @@ def _portable(program: Program, job: Maxima) -> None:
     portable.score(program, job)
 
 
-MAXIMA: list[Kernel[Maxima]] = [Kernel("cuda", tuned.score), Kernel("triton", _portable), in_torch(eager.score)]
+MAXIMA: list[Kernel[Maxima]] = [
+    Kernel("cuda", tuned.score_decode),
+    Kernel("cuda", tuned.score),
+    Kernel("triton", _portable),
+    in_torch(eager.score),
+]

@@ -1,12 +1,12 @@
-"""Blocks' best scores on Hopper, for blocks of 128 keys that fill one or two rows of a tensor-core tile."""
+"""Blocks' best scores in CUDA, for blocks of 128 keys that fill one or two rows of a tensor-core tile."""
 
 from dataclasses import dataclass
 
 from keysift.device.stretches import Stretches
-from keysift.device.struct_args import RowsConfig, strided_struct
+from keysift.device.struct_args import RowsConfig, rows_struct, strided_struct
 from keysift.runtime.backend import L2_BYTES
-from keysift.runtime.nvrtc import Config
-from keysift.runtime.program import Program, require
+from keysift.runtime.nvrtc import Config, FromAmpere
+from keysift.runtime.program import Program, Struct, Word, require
 from keysift.scoring.tuned import OPERANDS, require_covered
 from keysift.selection.msa.job import Maxima
 from keysift.sizes import ceil_div
@@ -14,6 +14,8 @@ from keysift.sizes import ceil_div
 _BLOCK_SIZE = 128
 _SET_QUERIES = 64
 _MOST_WAVES = 8
+_DECODE_QUERIES = 8
+_MOST_GRID_ROWS = 65535
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,55 @@ class MaximaConfig(Config):
     read_once: bool
 
 
-def score(program: Program, job: Maxima) -> None:
-    query, keys, (count, heads, width) = job.query, job.keys, job.out.shape
+@dataclass(frozen=True)
+class DecodeConfig(FromAmpere):
+    source = "selection/msa/decode_maxima.cu"
+    rows: RowsConfig
+    operand: str
+    key_bytes: int
+    scaled: bool
+    resident: int
+
+
+def _fields(job: Maxima) -> dict[str, Word | Struct]:
+    """Those that both kernels take."""
+    q, keys = job.query.q, job.keys
+    return {
+        "keys": strided_struct(keys.data),
+        "scales": strided_struct(keys.scale),
+        "q": q,
+        "row_bytes": q.stride(0) * q.dtype.itemsize,
+        "head_bytes": q.stride(1) * q.dtype.itemsize,
+        "group": q.shape[1] // keys.heads,
+        "first_blocks": job.query.keep_first,
+        "last_blocks": job.query.keep_last,
+        "out": job.out,
+        "width": job.out.shape[2],
+        "ranges": job.ranges,
+    }
+
+
+def _form(job: Maxima) -> tuple[RowsConfig, str, int, bool]:
     require(job.block_size == _BLOCK_SIZE, f"block_size is {job.block_size}, and the tuned kernel needs {_BLOCK_SIZE}")
-    require_covered(query, keys)
-    q, rows, group, key_bytes = query.q, query.rows, heads // keys.heads, keys.format.vector_bytes
+    require_covered(job.query, job.keys)
+    form = job.keys.format
+    return RowsConfig.of(job.query.rows), OPERANDS[form.dtype], form.vector_bytes, job.keys.scale is not None
+
+
+def score_decode(program: Program, job: Maxima) -> None:
+    rows, keys, (count, heads, width) = job.query.rows, job.keys, job.out.shape
+    # Its products round differently from wgmma's.
+    require((rows.one_per_sequence or rows.query_length == 1) and not job.query.batch_invariant)
+    require(heads // keys.heads <= _DECODE_QUERIES and max(count, keys.heads) <= _MOST_GRID_ROWS)
+    form, resident = _form(job), 8 if keys.format.vector_bytes == 128 else 4
+    parts = min(max(_MOST_WAVES * resident * program.gpu.multiprocessors // (count * keys.heads), 1), width)
+    config = DecodeConfig(*form, resident)
+    program.launch(config, (parts, keys.heads, count), _BLOCK_SIZE, 256, rows=rows_struct(rows, keys), **_fields(job))
+
+
+def score(program: Program, job: Maxima) -> None:
+    query, keys, (count, heads, width), form = job.query, job.keys, job.out.shape, _form(job)
+    rows, group, key_bytes = query.rows, heads // keys.heads, keys.format.vector_bytes
     query_length = 1 if rows.one_per_sequence else rows.query_length
     if group * query_length <= _SET_QUERIES:  # bound by memory
         scorers, sets, resident, least_blocks = 1, 1, 2, 32
@@ -49,23 +95,12 @@ def score(program: Program, job: Maxima) -> None:
     # Several waves even out ragged rows, if each part stays long enough to repay its start.
     waves = min(max(units * width // (slots * least_blocks), 1), _MOST_WAVES)
     stretches = Stretches.of(program.gpu, rows, keys.heads, stretch, max(min(waves * slots // units, width), 1))
-    form = (OPERANDS[q.dtype], key_bytes, keys.scale is not None)
-    config = MaximaConfig(RowsConfig.of(rows), *form, scorers, sets, stages, resident, read_once=streams)
+    config = MaximaConfig(*form, scorers, sets, stages, resident, read_once=streams)
     program.launch(
         config,
         (stretches.blocks,),
         128 * (scorers + 1),
         stages * _BLOCK_SIZE * (key_bytes + 4) + 2048,
         runs=stretches.struct(rows, keys),
-        keys=strided_struct(keys.data),
-        scales=strided_struct(keys.scale),
-        q=q,
-        row_bytes=q.stride(0) * q.dtype.itemsize,
-        head_bytes=q.stride(1) * q.dtype.itemsize,
-        group=group,
-        first_blocks=query.keep_first,
-        last_blocks=query.keep_last,
-        out=job.out,
-        width=width,
-        ranges=job.ranges,
+        **_fields(job),
     )
