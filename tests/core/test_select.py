@@ -33,6 +33,19 @@ def test_kept_positions_win_unless_absent(device, first, last):
     assert_exact(scene, INDEXERS["glm"], 50, keep_first=first, keep_last=last)
 
 
+@pytest.mark.ragged
+@pytest.mark.parametrize("absent", [0, 0.15])
+@pytest.mark.parametrize("case", named(INDEXERS, simulated=["v32", "v32-packed", "smollm"]))
+def test_rows_whose_tokens_are_all_chosen(device, case, absent):
+    """Without `return_scores`, a kernel need not score them."""
+    spans = [*mixed_batch(device), *causal((9, 204)), (0, 63, 129), (0, 70, 270), (0, 70, 271)]
+    scene = Scene(device, spans, case.page_size, absent=absent, wild=True)
+    q, store, keys, options = case.inputs(scene)
+    assert_equal(
+        keysift.select(q, store, scene.rows, 200, **options), oracles.select(scene, q, keys, 200, **options)[0]
+    )
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("k", [1, 2048, 8192])
 def test_lengths_around_k(device, k):

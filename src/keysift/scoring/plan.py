@@ -41,7 +41,7 @@ def plan(
 STAGE_KEYS = 128
 
 _SET_QUERIES = 128
-_LEAST_DOUBLED_HEADS = 64
+_LEAST_DOUBLED_HEADS = 32
 _MOST_DRAFT_ROWS = 8
 
 # Starting on a tile of rows costs about as much as this many stages.
@@ -98,10 +98,12 @@ def tuned_plan(
     query_length: int,
     ragged: bool,
     widens: bool = False,
+    sifts: bool = False,
 ) -> TunedPlan:
     """`length` is the most stages that a row has. Rows are `ragged` if they may belong to different sequences."""
     heads, query_bytes = max(ceil_pow2(heads), 4), key_bytes * (1 + widens)
-    doubles = widens and heads >= _LEAST_DOUBLED_HEADS  # one set of twice the queries, so keys are widened once
+    # One set of twice the queries widens keys once. A list's writer takes at most four rows.
+    doubles = widens and heads >= _LEAST_DOUBLED_HEADS << sifts
     tile_rows = min(ceil_pow2(query_length), (_SET_QUERIES << doubles) // heads)
     rows = max(tile_rows, 8 // heads)
     # A third set hides more of the sums over heads, but there is no room for it beside keys of 256 bytes.

@@ -1,5 +1,6 @@
 // The scores that a warpgroup makes of a tile's queries and the ring's keys, 64 at a time, with wgmma.
 #pragma once
+#include "device/afresh.cuh"
 #include "device/wgmma.cuh"
 #include "scoring/queries.cuh"
 
@@ -11,6 +12,7 @@ struct Products {
   DEVICE Products(const Ring& ring, const QueryTile& tile) : ring(describe(ring.keys)), q(describe(tile.q)) {}
 
   DEVICE void take_weights(const QueryTile& tile) {
+    if constexpr (BALANCED && SETS > 1) q = describe(afresh(tile).q);
 #pragma unroll
     for (int i = 0; i < N / 4; i++)
       weights[i] = WEIGHTS == NO_WEIGHTS ? 1.f : tile.weights[threadIdx.x % 4 * (N / 4) + i];

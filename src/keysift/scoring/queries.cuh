@@ -35,39 +35,73 @@ DEVICE int own_key() {
 using Sums = float[ROWS_PER_THREAD][2];  // over the heads that a thread holds, for both its keys
 using Scores = float[ROWS_PER_THREAD][KEYS_PER_THREAD];
 
+// The query in one column of a tile.
+struct Column {
+  i64 row, head;
+  int place;  // of its weight
+  bool real;
+
+  DEVICE Column(const Queries& queries, int column, i64 first_row, int rows, int group) {
+    const int lane = column / 2 % 4, held = column / 8 * 2 + column % 2;
+    const int own = own_row(lane, held / HEADS), member = held % HEADS + lane % LANES_PER_ROW * (N / 4);
+    row = first_row + own, head = group * queries.heads + member;
+    place = lane * (N / 4) + held, real = own < rows && member < queries.heads;
+  }
+  DEVICE const uint4* vector(const Queries& queries) const {
+    const i64 offset = real ? row * queries.row_stride + head * queries.head_stride : 0;
+    return reinterpret_cast<const uint4*>(queries.q + offset);
+  }
+};
+
 struct alignas(1024) QueryTile {
+  static constexpr int PIECES = KEY_BYTES / 16, LOADERS = CONSUMERS / SETS;
+
   u8 q[PANELS * (1 + WIDENS)][WIDTH * TILE_ROW_BYTES];  // widened, each word's second pair is in the second panel
   float weights[WIDTH];
 
   // All consumers of the tile call it. Follow with a wait for the copies, fence_async_proxy() and a barrier.
   DEVICE void load(const Queries& queries, i64 first_row, int rows, int group) {
-    constexpr int PIECES = KEY_BYTES / 16;
-    for (int at = threadIdx.x % (CONSUMERS / SETS); at < N * PIECES; at += CONSUMERS / SETS) {
-      const int column = at / PIECES, piece = at % PIECES, lane = column / 2 % 4, held = column / 8 * 2 + column % 2;
-      const int row = own_row(lane, held / HEADS), member = held % HEADS + lane % LANES_PER_ROW * (N / 4);
-      const bool real = row < rows && member < queries.heads;
-      const i64 head = group * queries.heads + member;
-      const u8* from = queries.q + (real ? (first_row + row) * queries.row_stride + head * queries.head_stride : 0);
-      if constexpr (WIDENS)
-        widen(swizzled(column, piece), real ? reinterpret_cast<const uint4*>(from)[piece] : uint4{});
-      else
-        copy_async(&q[piece / 8][swizzled(column, piece % 8)], from + piece * 16, real);
-      if (WEIGHTS == NO_WEIGHTS || piece) continue;
-      const i64 index = real ? (first_row + row) * queries.weight_stride + head : 0;
-      float& weight = weights[lane * (N / 4) + held];
-      if constexpr (WEIGHTS == F32_WEIGHTS) {
-        copy_async<4>(&weight, static_cast<const float*>(queries.weights) + index, real);
-      } else {
-        const u16 bits = real ? static_cast<const u16*>(queries.weights)[index] : 0;
-        weight = (WEIGHTS == F16_WEIGHTS ? unpack_f16(bits) : unpack_bf16(bits)).x;
-      }
+    if constexpr (WIDENS) return widen(queries, first_row, rows, group);
+    for (int at = threadIdx.x % LOADERS; at < N * PIECES; at += LOADERS) {
+      const Column column(queries, at / PIECES, first_row, rows, group);
+      const int piece = at % PIECES;
+      copy_async(&q[piece / 8][swizzled(at / PIECES, piece % 8)], column.vector(queries) + piece, column.real);
+      if (piece == 0) load_weight(queries, column);
     }
   }
 
-  DEVICE void widen(int at, uint4 codes) {
-    const uint2 x = e4m3_to_f16(codes.x), y = e4m3_to_f16(codes.y), z = e4m3_to_f16(codes.z), w = e4m3_to_f16(codes.w);
-    *reinterpret_cast<uint4*>(q[0] + at) = {x.x, y.x, z.x, w.x};
-    *reinterpret_cast<uint4*>(q[WIDENS] + at) = {x.y, y.y, z.y, w.y};
+  DEVICE void load_weight(const Queries& queries, const Column& column) {
+    const i64 index = column.real ? column.row * queries.weight_stride + column.head : 0;
+    float& weight = weights[column.place];
+    if constexpr (WEIGHTS == F32_WEIGHTS) {
+      copy_async<4>(&weight, static_cast<const float*>(queries.weights) + index, column.real);
+    } else if constexpr (WEIGHTS != NO_WEIGHTS) {
+      const u16 bits = column.real ? static_cast<const u16*>(queries.weights)[index] : 0;
+      weight = (WEIGHTS == F16_WEIGHTS ? unpack_f16(bits) : unpack_bf16(bits)).x;
+    }
+  }
+
+  // All of a thread's codes wait for memory together.
+  DEVICE void widen(const Queries& queries, i64 first_row, int rows, int group) {
+    constexpr int TURNS = ceil_div(N * PIECES, LOADERS);
+    const int own = threadIdx.x % LOADERS;
+    uint4 codes[TURNS] = {};
+#pragma unroll
+    for (int turn = 0; turn < TURNS; turn++) {
+      const int at = turn * LOADERS + own;
+      const Column column(queries, at / PIECES, first_row, rows, group);
+      if (at < N * PIECES && column.real) codes[turn] = column.vector(queries)[at % PIECES];
+    }
+    for (int at = own; at < N; at += LOADERS) load_weight(queries, Column(queries, at, first_row, rows, group));
+#pragma unroll
+    for (int turn = 0; turn < TURNS; turn++) {
+      const int at = turn * LOADERS + own, place = swizzled(at / PIECES, at % PIECES);
+      if (at >= N * PIECES) break;
+      const uint4 four = codes[turn];
+      const uint2 x = e4m3_to_f16(four.x), y = e4m3_to_f16(four.y), z = e4m3_to_f16(four.z), w = e4m3_to_f16(four.w);
+      *reinterpret_cast<uint4*>(q[0] + place) = {x.x, y.x, z.x, w.x};
+      *reinterpret_cast<uint4*>(q[WIDENS] + place) = {x.y, y.y, z.y, w.y};
+    }
   }
 
   // Asks L2 for what `load` will copy.

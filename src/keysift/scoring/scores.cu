@@ -166,6 +166,28 @@ DEVICE void skip(const Args& args) {
   }
 }
 
+// Whether all tokens of a range, which is not empty, are there. A whole warp calls it.
+DEVICE bool is_whole(const Rows& rows, const Range& range) {
+  const int step = PAGE_SIZE ? PAGE_SIZE : range.end - range.start, last = range.end - 1;
+  bool whole = true;
+  for (i64 position = range.start + i64(lane_id()) * step; position < i64(last) + step; position += 32 * i64(step))
+    whole &= rows.locate(range.sequence, min(position, i64(last)), true).present();
+  return __all_sync(ALL_LANES, whole);
+}
+
+// The producers end first. Each warp then fills some of the rows that were not scored.
+DEVICE void fill_unranked(const Args& args) {
+  const u32 warps = PRODUCER_WARPS * gridDim.x, count = u32(args.rows.count) * GROUPS;
+  for (u32 at = warp_id() % PRODUCER_WARPS * gridDim.x + blockIdx.x; at < count; at += warps) {
+    const Range range = args.rows.range(at / GROUPS);
+    if (range.end == 0 || range.end - range.start > args.window.unranked) continue;
+    const bool whole = is_whole(args.rows, range);
+    float* out = args.out + at / GROUPS * args.row_stride + at % GROUPS * args.group_stride;
+    for (int position = range.start + lane_id(); position < range.end; position += 32)
+      out[position] = whole || args.rows.locate(range.sequence, position, true).present() ? 0 : absent_score();
+  }
+}
+
 // A consumer warp, idle at the start, asks for this many boxes sooner than the producers can. More gain nothing.
 constexpr u32 EARLY_BOXES = 4;
 
@@ -197,5 +219,6 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_con
   } else {
     if constexpr (WGMMA && SETS == 3) shrink_registers<56>();
     producer.run(args.schedule, shared.share);
+    if (COLUMNS == TOKENS && !LIST_CAPACITY && args.window.unranked) fill_unranked(args);
   }
 }

@@ -142,7 +142,8 @@ def score(program: Program, job: Scoring, sifting: Sifting | None = None, *, lea
     gpu, ragged = program.gpu, query.rows.sequence_count > 1 and job.blocks is None
     box, widens = _box_keys(job) if gpu.has_wgmma else 0, q.dtype == FP8 and gpu.capability < 89
     require(not widens or key_bytes == 128, "keys hold 256 fp8 values, and the GPU's tensor cores take none")
-    tiles = tuned_plan(gpu, count, groups, heads, length, key_bytes, query_length, ragged, widens)
+    lists = None if sifting is None else sifting.lists
+    tiles = tuned_plan(gpu, count, groups, heads, length, key_bytes, query_length, ragged, widens, lists is not None)
     read_once = query.rows.query_length <= tiles.tile_rows and count * groups * job.planned_width * key_bytes > L2_BYTES
     config = ScoresConfig(
         RowsConfig.of(query.rows),
@@ -170,7 +171,7 @@ def score(program: Program, job: Scoring, sifting: Sifting | None = None, *, lea
         groups=groups,
         read_once=read_once,
         holds_scores=read_once and job.discarded,
-        list_capacity=0 if sifting is None or sifting.lists is None else sifting.lists.shape[1],
+        list_capacity=0 if lists is None else lists.shape[1],
         may_skip=least_scores > 0,
     )
     program.launch(
@@ -187,6 +188,7 @@ def score(program: Program, job: Scoring, sifting: Sifting | None = None, *, lea
             query.keep_last,
             job.blocks,
             job.blocks and job.blocks.shape[2],
+            job.unranked,
         ),
         schedule=(
             tiles.tiles,

@@ -96,16 +96,24 @@ DEVICE void score_pass(Ring& ring, Products& products, Writer writer, Pass pass,
     const u32 slot = stage % STAGES;
     ring.ready[slot].wait(stage / STAGES % 2);
     products.take_keys(slot, 0), products.take_keys(slot, 1);
+    // With all of the stage in registers, its slot is filled again during the products.
+    const bool plain = ring.plain[slot];
+    float scales[2][8 * KEYS_PER_THREAD];
+    int entries[2][8 * KEYS_PER_THREAD];
+#pragma unroll
+    for (int i = 0; i < 2 * KEYS_PER_THREAD; i++) {
+      const int half = i % 2, at = i / 2 * 8, key = 64 * half + own_key() + at;
+      scales[half][at] = ring.scales[slot][key], entries[half][at] = ring.entries[slot][key];
+    }
+    ring.empty[slot].arrive_as_warp();
     Sums sums[2];
     products.add_heads(sums);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const int key = 64 * half + own_key();
       Scores scores;
-      finish(scores, sums[half], &ring.scales[slot][key]);
-      writer.write(scores, pass.column(stage - first_stage) + key, ring.plain[slot], &ring.entries[slot][key], half);
+      finish(scores, sums[half], scales[half]);
+      writer.write(scores, pass.column(stage - first_stage) + 64 * half + own_key(), plain, entries[half], half);
     }
-    ring.empty[slot].arrive_as_warp();
   }
   writer.flush(0), writer.flush(1);
 }

@@ -13,11 +13,12 @@ struct Window {
   i64 first, width, keep_first, keep_last;
   const int* blocks;
   i64 block_count;
+  i64 unranked;  // as in job.py
 };
 
 // One row. `low` and `high` are columns. The others count entries, which differ from columns only in a list.
 struct Span {
-  int sequence;  // -1 if the row has no columns
+  int sequence;  // -1 if the row has no columns to score
   int low, high;
   int start, end, head_end, tail_start;
 };
@@ -38,7 +39,7 @@ DEVICE Span span_of(const Rows& rows, const Window& window, int first_row, int i
   if constexpr (COLUMNS == LISTED_TOKENS) low = 0, high = end ? int(window.block_count) * BLOCK_SIZE : 0;
   const int stop = int(window.first + window.width);
   low = clamp(low, int(window.first), stop), high = clamp(high, low, stop);
-  return {low < high ? range.sequence : -1, low, high, start, end, head_end, tail_start};
+  return {high - low > int(window.unranked) ? range.sequence : -1, low, high, start, end, head_end, tail_start};
 }
 
 // A share of the columns of one tile of rows, for one key head. `begin` and `end` are fractions, in units of 2^-32.
@@ -56,7 +57,7 @@ DEVICE int stages_of_tile(const Rows& rows, const Window& window, u32 tile) {
   for (int row = 0; row < TILE_ROWS; row++) {
     const Span span = span_of(rows, window, tile * TILE_ROWS, row);
     if (span.sequence >= 0 && span.sequence != sequence) stages += most, most = 0, sequence = span.sequence;
-    most = max(most, ceil_div(span.high, STAGE_KEYS) - span.low / STAGE_KEYS);
+    most = max(most, span.sequence < 0 ? 0 : ceil_div(span.high, STAGE_KEYS) - span.low / STAGE_KEYS);
   }
   return stages + most;
 }

@@ -4,13 +4,15 @@
 #include "device/lanes.cuh"
 #include "scoring/queries.cuh"
 
+DEVICE float absent_score() { return __uint_as_float(0xffffffff); }
+
 // A score at the edge of a range, among forced columns or of a key that is not there.
 DEVICE float edge_score(float score, const Span& span, int column, int entry, bool marks_absent) {
   const float infinity = __uint_as_float(0x7f800000);
   const int at = COLUMNS == LISTED_TOKENS ? entry : column;
   const bool kept = at < span.head_end || at >= span.tail_start;
   if constexpr (COLUMNS == TOUCHED_BLOCKS) return kept ? infinity : entry < 0 ? -infinity : score;
-  return entry < 0 ? __uint_as_float(marks_absent ? 0xffffffff : 0xff800000) : kept ? infinity : score;
+  return entry < 0 ? (marks_absent ? absent_score() : -infinity) : kept ? infinity : score;
 }
 
 DEVICE void store_score(float& to, float score) {

@@ -29,6 +29,11 @@ class Selection(NamedTuple):
         """Top-k's part of the scratch."""
         return self.scratch_bytes // 32
 
+    @property
+    def unranked(self) -> int:
+        """The most tokens that a row can have for its scores not to matter."""
+        return self.indices.shape[2] if self.values is None else 0
+
     def cut(self, part: slice) -> "Selection":
         values = self.values and self.values[part]
         return self._replace(query=self.query.cut(part), indices=self.indices[part], values=values)

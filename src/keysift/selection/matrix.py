@@ -55,6 +55,7 @@ def best_columns(
         cut, out = job.cut(part), scratch[: part.stop - part.start]
         scoring = Scoring(cut.query, job.keys, out, piece.columns, columns, block_size, blocks and blocks[part])
         if piece.columns >= width:
+            scoring = scoring._replace(unranked=job.unranked if columns == Columns.TOKENS else 0)
             _score_and_rank(program, scoring, cut.indices, cut.values, job.ranking_bytes)
         else:
             _score_and_rank_in_windows(program, scoring, width, cut.indices, cut.values)

@@ -57,7 +57,8 @@ def _retry(program: Program, job: Selection, piece: Pieces) -> None:
     for cut in map(job.cut, pieces(count, piece.rows)):
         again = with_ranges(program, Scoring(cut.query, job.keys, scratch[: cut.query.rows.size], piece.columns))
         best = ranking_of(again, cut.indices, cut.values, job.ranking_bytes)._replace(discardable=True)
-        scoring.score(program, again._replace(discarded=ranking.discards(program, best)), least_scores=1)
+        again = again._replace(discarded=ranking.discards(program, best), unranked=job.unranked)
+        scoring.score(program, again, least_scores=1)
         ranking.rank(program, best, cut.query.rows.ends)
 
 
