@@ -40,7 +40,8 @@ def test_kernels_compile_and_fit(target):
     built = [json.loads(line) for line in done.stdout.splitlines()]
     names = {kernel["kernel"] for kernel in built}
     assert names & FROM_AMPERE == (set() if GPUS[target].amd else FROM_AMPERE)
-    assert ({"mla_wide", "mla_persistent"} <= names, "_attend" in names) == (target == 90, True)
+    assert ("mla_wide" in names, "_attend" in names) == (target == 90, True)
+    assert ("mla_persistent" in names) == (target == 90)
     assert ("mla_ampere" in names) == (isinstance(target, int) and target != 90)
     assert [kernel for kernel in built if kernel["shared"] > GPUS[target].shared_bytes] == []
 

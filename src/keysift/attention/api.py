@@ -28,11 +28,9 @@ MAX_ROPE_DIM = 128
 MAX_BLOCK_SIZE = 4096
 
 Extra = tuple[KVCache, Rows] | tuple[KVCache, Rows, Tensor]
-# The operations' arguments from `precision` on, at their defaults.
-DEFAULT_TAIL = (None, None, 1, False, None, None, None, False)
-
-
 _NO_EXTRA = (None, None, None, False)
+# The operations' arguments from `precision` on, at their defaults.
+DEFAULT_TAIL = (None, None, 1, False, *_NO_EXTRA)
 
 
 def _unpacked(extra: Extra) -> tuple[Any, ...]:

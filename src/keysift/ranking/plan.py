@@ -13,7 +13,7 @@ from keysift.sizes import ceil_div, ceil_pow2, round_length
 CAPACITY = 8192
 MOST_K = CAPACITY  # with a list twice as long
 _LONGEST_SHORT_ROW = 32768
-_LEAST_TEAM = 4  # blocks that a long row should get
+_LEAST_SPARE = 4  # multiprocessors beyond one for each row, below which each takes two smaller blocks
 _LEAST_CLUSTER = 3  # that is kept in the place of helpers
 _LEAST_HELPERS = 8  # fewer seldom repay what they cost rows of equal lengths
 _MOST_K_FOR_HELPERS = 2048  # where a small cluster could serve instead
@@ -86,7 +86,7 @@ def plan_ranking(gpu: Gpu, rows: int, width: int, k: int) -> Plan | None:
     if k > MOST_K:
         return None
     cluster, spare = _cluster_size(gpu, rows, width), gpu.multiprocessors - rows
-    if spare < _LEAST_TEAM and capacity == CAPACITY and gpu.shared_bytes >= 163 << 10:
+    if spare < _LEAST_SPARE and capacity == CAPACITY and gpu.shared_bytes >= 163 << 10:
         helpers = _helpers(rows, width, spare + gpu.multiprocessors)
         return Plan(True, 512, 16 if helpers else 32, 2, helpers=helpers)
     # Helpers go where the long rows are, but their lists take 2 us longer to arrive than a cluster's, and

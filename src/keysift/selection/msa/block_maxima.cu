@@ -3,19 +3,14 @@
 #include "device/cache_hints.cuh"
 #include "device/stretches.cuh"
 #include "device/wgmma.cuh"
+#include "selection/msa/maxima.cuh"
 
-constexpr int BLOCK = 128, SLABS = KEY_BYTES / TILE_ROW_BYTES, SLAB_BYTES = BLOCK * TILE_ROW_BYTES;
+constexpr int SLABS = KEY_BYTES / TILE_ROW_BYTES, SLAB_BYTES = BLOCK * TILE_ROW_BYTES;
 constexpr int STEPS = KEY_BYTES / 32, LOADING_WARPS = WARPGROUP / 32;
 
 struct Args {
   Runs runs;
-  Strided keys, scales;
-  const u8* q;
-  i64 row_bytes, head_bytes, group;
-  i64 first_blocks, last_blocks;
-  float* out;
-  i64 width;
-  int* ranges;
+  Maxima job;
 };
 
 // Blocks are numbered by `iteration`, which goes on counting from run to run.
@@ -25,8 +20,6 @@ struct Shared {
   alignas(16) u32 absent[STAGES][LOADING_WARPS];
   Barrier loaded[STAGES], released[STAGES];
 };
-
-DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 
 // A thread looks one token of each block up, AHEAD blocks before eight lanes copy it.
 DEVICE void load(const Args& args, Shared& shared) {
@@ -47,7 +40,7 @@ DEVICE void load(const Args& args, Shared& shared) {
       for (int i = 0; i < AHEAD; i++) {
         if (first + i >= stop) break;
         const u32 stage = iteration % STAGES, present = __ballot_sync(ALL_LANES, places[i].present());
-        const u64 own = u64(args.keys.at(places[i], run.kv_head));
+        const u64 own = u64(args.job.keys.at(places[i], run.kv_head));
         shared.released[stage].wait(iteration++ / STAGES % 2 ^ 1);
 #pragma unroll
         for (int pass = 0; pass < 32; pass += 4) {
@@ -61,7 +54,7 @@ DEVICE void load(const Args& args, Shared& shared) {
           }
         }
         if (SCALED)
-          copy_async<4>(&shared.scales[stage][token], args.scales.at(places[i], run.kv_head), places[i].present());
+          copy_async<4>(&shared.scales[stage][token], args.job.scales.at(places[i], run.kv_head), places[i].present());
         if (lane == 0) shared.absent[stage][token / 32] = ~present;
         shared.loaded[stage].arrive_after_copies(), shared.loaded[stage].arrive_as_warp();
       }
@@ -79,12 +72,12 @@ struct Query {
   DEVICE Query(const Args& args, const Run& run, int set, int r) {
     const u32 number = (threadIdx.x / WARPGROUP * SETS + set) * 64 + threadIdx.x % WARPGROUP / 32 * 16 +
                        threadIdx.x % 32 / 4 + 8 * r;
-    exists = number < run.rows * u32(args.group);
-    row = run.first_row + (exists ? number / u32(args.group) : 0);
-    head = run.kv_head * u32(args.group) + number % u32(args.group);
+    exists = number < run.rows * u32(args.job.group);
+    row = run.first_row + (exists ? number / u32(args.job.group) : 0);
+    head = run.kv_head * u32(args.job.group) + number % u32(args.job.group);
   }
   DEVICE Range range(const Args& args) const { return exists ? args.runs.rows.range(row) : Range{}; }
-  DEVICE i64 number(const Args& args) const { return i64(row) * (args.runs.kv_heads * args.group) + head; }
+  DEVICE i64 number(const Args& args) const { return i64(row) * (args.runs.kv_heads * args.job.group) + head; }
 };
 
 // A thread's accumulator i is of its query i / 2 % 2, and of this token less 2 * (lane % 4).
@@ -113,8 +106,8 @@ DEVICE float2 careful_maxima(const Args& args, const Run& run, int set, int bloc
   for (int r = 0; r < 2; r++) {
     const Range range = Query(args, run, set, r).range(args);
     const int shift = threadIdx.x % 4 * 2;
-    kept[r] = block - range.start / BLOCK < int(args.first_blocks) ||
-              ceil_div(range.end, BLOCK) - block <= int(args.last_blocks);
+    kept[r] = block - range.start / BLOCK < int(args.job.first_blocks) ||
+              ceil_div(range.end, BLOCK) - block <= int(args.job.last_blocks);
 #pragma unroll
     for (int i = 0; i < BLOCK / 2; i++) {
       const bool outside = !range.holds(block * BLOCK + shift + token_of(i));
@@ -130,28 +123,28 @@ DEVICE void score(const Args& args, Shared& shared, const Run& run, u32 iteratio
   const int in_quad = threadIdx.x % 4;
   u32 queries[SETS][4 * STEPS];
   u32 firsts[SETS][2];  // of each query's scores in `out`, counted from the run's own, or all ones
-  float* const out = args.out + i64(run.first_row) * (args.runs.kv_heads * args.group) * args.width;
+  float* const out = args.job.out + i64(run.first_row) * (args.runs.kv_heads * args.job.group) * args.job.width;
 #pragma unroll
   for (int set = 0; set < SETS; set++)
 #pragma unroll
     for (int r = 0; r < 2; r++) {
       const Query query(args, run, set, r);
       const u32* words =
-          reinterpret_cast<const u32*>(args.q + query.row * args.row_bytes + query.head * args.head_bytes);
+          reinterpret_cast<const u32*>(args.job.q + query.row * args.job.row_bytes + query.head * args.job.head_bytes);
 #pragma unroll
       for (int i = 0; i < 2 * STEPS; i++) queries[set][2 * i + r] = words[4 * i + in_quad];
-      firsts[set][r] = query.exists ? args.out + query.number(args) * args.width - out : ~0u;
+      firsts[set][r] = query.exists ? args.job.out + query.number(args) * args.job.width - out : ~0u;
       if (query.exists && run.part == 0 && in_quad < 2) {
         const Range range = query.range(args);
         const int first = range.start / BLOCK;
-        args.ranges[in_quad * args.runs.rows.count * args.runs.kv_heads * args.group + query.number(args)] =
+        args.job.ranges[in_quad * args.runs.rows.count * args.runs.kv_heads * args.job.group + query.number(args)] =
             in_quad ? ceil_div(range.end, BLOCK) - first : first;
       }
     }
 
   // Between these, every row sees whole blocks and keeps none.
-  const int plain_first = max(ceil_div(run.common_start, BLOCK), run.common_start / BLOCK + int(args.first_blocks));
-  const int plain_stop = min(run.common_end / BLOCK, (run.common_end - 1) / BLOCK + 1 - int(args.last_blocks));
+  const int plain_first = max(ceil_div(run.common_start, BLOCK), run.common_start / BLOCK + int(args.job.first_blocks));
+  const int plain_stop = min(run.common_end / BLOCK, (run.common_end - 1) / BLOCK + 1 - int(args.job.last_blocks));
   const int stop = run.first_tile + run.tiles;
   float2 held[SETS];  // four lanes keep four blocks' scores, and write them side by side
   for (int block = run.first_tile; block < stop; block++, iteration++) {

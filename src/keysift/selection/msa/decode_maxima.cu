@@ -4,21 +4,15 @@
 #include "device/lanes.cuh"
 #include "device/mma.cuh"
 #include "device/numbers.cuh"
-#include "device/rows.cuh"
+#include "selection/msa/maxima.cuh"
 
-constexpr int BLOCK = 128, WARPS = BLOCK / 32, QUERIES = 8;
+constexpr int WARPS = BLOCK / 32, QUERIES = 8;
 constexpr int PIECES = KEY_BYTES / 64;  // of 16 bytes, that a lane holds of a vector
 constexpr bool WIDENS = OPERAND == Operand::e4m3;
 
 struct Args {
   Rows rows;
-  Strided keys, scales;
-  const u8* q;
-  i64 row_bytes, head_bytes, group;
-  i64 first_blocks, last_blocks;
-  float* out;
-  i64 width;
-  int* ranges;
+  Maxima job;
 };
 
 // Four lanes share a vector. Queries and keys are dealt alike, so the order of their dimensions does not matter.
@@ -33,13 +27,12 @@ struct Vector {
   }
 };
 
-DEVICE float infinity() { return __uint_as_float(0x7f800000); }
-
 // The largest products of queries 2c and 2c + 1, for lane c of each four, with the tokens at the lanes' places.
 DEVICE float2 maxima(const Args& args, const uint2 (&query)[Vector::STEPS], Place place, int kv_head) {
-  const u64 own = u64(args.keys.at(place, kv_head));
+  const u64 own = u64(args.job.keys.at(place, kv_head));
   const u32 present = __ballot_sync(ALL_LANES, place.present()) >> lane_id() / 4;
-  const float scale = SCALED && place.present() ? *reinterpret_cast<const float*>(args.scales.at(place, kv_head)) : 1;
+  const float scale =
+      SCALED && place.present() ? *reinterpret_cast<const float*>(args.job.scales.at(place, kv_head)) : 1;
   Vector keys[4] = {};
 #pragma unroll
   for (int i = 0; i < 4; i++) {
@@ -73,7 +66,7 @@ DEVICE float2 maxima(const Args& args, const uint2 (&query)[Vector::STEPS], Plac
 extern "C" __global__ __launch_bounds__(BLOCK, RESIDENT) void decode_maxima(const __grid_constant__ Args args) {
   auto& by_warp = shared_memory<float2[2][WARPS][QUERIES / 2]>();
   const Rows& rows = args.rows;
-  const u32 kv_head = blockIdx.y, row = blockIdx.z, group = args.group, heads = gridDim.y * group;
+  const u32 kv_head = blockIdx.y, row = blockIdx.z, group = args.job.group, heads = gridDim.y * group;
   wait_for_earlier_kernel();
   let_next_kernel_start();
 
@@ -88,7 +81,8 @@ extern "C" __global__ __launch_bounds__(BLOCK, RESIDENT) void decode_maxima(cons
   Place place = look_up(first + blockIdx.x);
 
   const u32 head = kv_head * group + min(u32(lane_id() / 4), group - 1);
-  const uint4* from = reinterpret_cast<const uint4*>(args.q + row * args.row_bytes + head * args.head_bytes);
+  const uint4* from =
+      reinterpret_cast<const uint4*>(args.job.q + row * args.job.row_bytes + head * args.job.head_bytes);
   Vector loaded;
   uint2 query[Vector::STEPS];
 #pragma unroll
@@ -98,7 +92,7 @@ extern "C" __global__ __launch_bounds__(BLOCK, RESIDENT) void decode_maxima(cons
 
   const i64 number = i64(row) * heads + kv_head * group + threadIdx.x;  // of the query whose scores this thread writes
   if (blockIdx.x == 0 && threadIdx.x < group)
-    args.ranges[number] = first, args.ranges[rows.count * heads + number] = stop - first;
+    args.job.ranges[number] = first, args.job.ranges[rows.count * heads + number] = stop - first;
   for (u32 block = first + blockIdx.x, turn = 0; block < stop; block += gridDim.x, turn ^= 1) {
     if (!range.holds(int(block * BLOCK + threadIdx.x))) place.page = -1;
     const Place next = look_up(block + gridDim.x);
@@ -107,9 +101,10 @@ extern "C" __global__ __launch_bounds__(BLOCK, RESIDENT) void decode_maxima(cons
     __syncthreads();
     place = next;
     if (threadIdx.x >= group) continue;
-    float score = block - first < args.first_blocks || stop - block <= args.last_blocks ? infinity() : -infinity();
+    float score =
+        block - first < args.job.first_blocks || stop - block <= args.job.last_blocks ? infinity() : -infinity();
 #pragma unroll
     for (const auto& pairs : by_warp[turn]) score = fmaxf(score, reinterpret_cast<const float*>(pairs)[threadIdx.x]);
-    args.out[number * args.width + block] = score;
+    args.job.out[number * args.job.width + block] = score;
   }
 }

@@ -6,7 +6,7 @@ from keysift.device.stretches import Stretches
 from keysift.device.struct_args import RowsConfig, rows_struct, strided_struct
 from keysift.runtime.backend import L2_BYTES
 from keysift.runtime.nvrtc import Config, FromAmpere
-from keysift.runtime.program import Program, Struct, Word, require
+from keysift.runtime.program import Program, Struct, require
 from keysift.scoring.tuned import OPERANDS, require_covered
 from keysift.selection.msa.job import Maxima
 from keysift.sizes import ceil_div
@@ -42,22 +42,12 @@ class DecodeConfig(FromAmpere):
     resident: int
 
 
-def _fields(job: Maxima) -> dict[str, Word | Struct]:
-    """Those that both kernels take."""
-    q, keys = job.query.q, job.keys
-    return {
-        "keys": strided_struct(keys.data),
-        "scales": strided_struct(keys.scale),
-        "q": q,
-        "row_bytes": q.stride(0) * q.dtype.itemsize,
-        "head_bytes": q.stride(1) * q.dtype.itemsize,
-        "group": q.shape[1] // keys.heads,
-        "first_blocks": job.query.keep_first,
-        "last_blocks": job.query.keep_last,
-        "out": job.out,
-        "width": job.out.shape[2],
-        "ranges": job.ranges,
-    }
+def _maxima_struct(job: Maxima) -> Struct:
+    """The `Maxima` of maxima.cuh."""
+    query, keys, q, size = job.query, job.keys, job.query.q, job.query.q.dtype.itemsize
+    stores = (*strided_struct(keys.data), *strided_struct(keys.scale))
+    queries = (q, q.stride(0) * size, q.stride(1) * size, q.shape[1] // keys.heads)
+    return *stores, *queries, query.keep_first, query.keep_last, job.out, job.out.shape[2], job.ranges
 
 
 def _form(job: Maxima) -> tuple[RowsConfig, str, int, bool]:
@@ -75,7 +65,9 @@ def score_decode(program: Program, job: Maxima) -> None:
     form, resident = _form(job), 8 if keys.format.vector_bytes == 128 else 4
     parts = min(max(_MOST_WAVES * resident * program.gpu.multiprocessors // (count * keys.heads), 1), width)
     config = DecodeConfig(*form, resident)
-    program.launch(config, (parts, keys.heads, count), _BLOCK_SIZE, 256, rows=rows_struct(rows, keys), **_fields(job))
+    program.launch(
+        config, (parts, keys.heads, count), _BLOCK_SIZE, 256, rows=rows_struct(rows, keys), job=_maxima_struct(job)
+    )
 
 
 def score(program: Program, job: Maxima) -> None:
@@ -102,5 +94,5 @@ def score(program: Program, job: Maxima) -> None:
         128 * (scorers + 1),
         stages * _BLOCK_SIZE * (key_bytes + 4) + 2048,
         runs=stretches.struct(rows, keys),
-        **_fields(job),
+        job=_maxima_struct(job),
     )
