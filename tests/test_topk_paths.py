@@ -103,6 +103,19 @@ def test_helpers_serve_the_long_rows_of_a_ragged_batch(tuned_device, monkeypatch
     assert_equal(indices, expected)
 
 
+@pytest.mark.ragged
+def test_helpers_find_long_rows_among_more_rows_than_a_block_has_threads(tuned_device):
+    lengths = torch.full((530,), 3, device=tuned_device)
+    # Rows 7 and 519 fall to one thread, which stands only for the longer.
+    lengths[[7, 100, 519, 529]] = torch.tensor([30_000, 41_000, 50_000, 60_000], device=tuned_device)
+    scores = torch.randn(60_000, device=tuned_device).expand(530, -1)
+    indices, alone = lengths.new_empty(2, 530, 100, dtype=torch.int32)
+    rank_by(ALONE._replace(helpers=12), scores, indices, None, lengths)
+    for row, length in enumerate(lengths.tolist()):
+        alone[row] = expected_topk(scores[:1, :length], 100)[0][0]
+    assert_equal(indices, alone)
+
+
 @pytest.mark.parametrize("k", [1, CAPACITY // 2])
 def test_the_smallest_and_largest_k_of_a_long_row(tuned_device, k):
     assert_plan_is_exact(ALONE, hostile_rows(20_001, torch.bfloat16, tuned_device), k)

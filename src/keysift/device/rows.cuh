@@ -1,25 +1,6 @@
-// Page lookup for CUDA kernels. struct_args.py packs these structs, and gives their form as macros: short kernels are
-// bound by the latency of these loads, which go out together only if no run-time branch lies between them.
+// Page lookup for CUDA kernels. struct_args.py packs these structs, and gives their form as macros.
 #pragma once
-#include "device/basics.cuh"
-
-template <int BYTES>
-struct IntegerOf {
-  using Type = int;
-};
-template <>
-struct IntegerOf<8> {
-  using Type = i64;
-};
-
-// A tensor of int32 or int64. With no BYTES it is missing.
-template <int BYTES>
-struct Integers {
-  using Type = typename IntegerOf<BYTES>::Type;
-  const Type* data;
-
-  DEVICE Type load(i64 at, Type if_missing = 0) const { return BYTES ? data[at] : if_missing; }
-};
+#include "device/integers.cuh"
 
 // What one row sees. All three are 0 if that is nothing.
 struct Range {

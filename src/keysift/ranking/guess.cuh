@@ -23,23 +23,24 @@ struct Sampler {
 
   // Some of a thread's samples. In a round, the block reads a run of candidates out of each of RUNS strides.
   struct Batch {
-    static constexpr int ROUNDS = 8, RUNS = SAMPLERS / RUN, ROUND_SLOTS = RUNS * STRIDE;
+    static constexpr int ROUNDS = 10, RUNS = SAMPLERS / RUN, ROUND_SLOTS = RUNS * STRIDE;
 
     float scores[ROUNDS];  // NaN past the end
 
     static DEVICE int number(u32 round) {
-      // Threads move on between rounds, so that a periodic row's peaks do not all reach the same few.
-      const u32 place = threadIdx.x + (round * GOLDEN >> 23), run = place & (SAMPLERS - RUN);
-      const u32 jitter = (run * (GOLDEN / RUN) + round * RUNS * GOLDEN) >> 24;
-      return round * ROUND_SLOTS + run * (STRIDE / RUN) + (jitter & ~(RUN - 1u) | place & (RUN - 1u));
+      const u32 run = threadIdx.x / RUN, jitter = run * GOLDEN >> 24 & ~(RUN - 1u);
+      // The pattern turns between rounds, so that a periodic row's peaks do not all reach the same few threads.
+      const u32 turn = round * GOLDEN >> 18 & ~(RUN - 1u);
+      return round * ROUND_SLOTS + (run * STRIDE + jitter + threadIdx.x % RUN + turn) % ROUND_SLOTS;
     }
 
     DEVICE void load(const Row& row, int first_round) {
       const Score* candidates = row.base + row.begin;
+      asm("" : "+l"(candidates));  // or each sample's address is worked out from the tensor's
 #pragma unroll
       for (int i = 0; i < ROUNDS; ++i) {
         const u32 at = number(first_round + i);
-        scores[i] = at < row.end - row.begin ? widen(candidates[at]) : __uint_as_float(~0u);
+        scores[i] = at < row.end - row.begin ? widen(__ldcg(candidates + at)) : __uint_as_float(~0u);
       }
     }
   };

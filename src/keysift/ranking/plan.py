@@ -17,6 +17,8 @@ _LEAST_SPARE = 4  # multiprocessors beyond one for each row, below which each ta
 _LEAST_CLUSTER = 3  # that is kept in the place of helpers
 _LEAST_HELPERS = 8  # fewer seldom repay what they cost rows of equal lengths
 _MOST_K_FOR_HELPERS = 2048  # where a small cluster could serve instead
+_MOST_HELPED_ROWS = 2048  # among more, one long row no longer outlasts the rest
+_HELPERS_IN_WAVES = 32  # where the rows alone are more than can run at once
 _MOST_HELPERS = 15  # of one row, as in team.cuh
 
 
@@ -67,8 +69,7 @@ def _cluster_size(gpu: Gpu, rows: int, width: int) -> int:
 
 
 def _helpers(rows: int, width: int, spare: int) -> int:
-    """The smallest block must have a thread for each row's length."""
-    is_worthwhile = width > _LONGEST_SHORT_ROW and rows <= 512 and spare >= _LEAST_HELPERS
+    is_worthwhile = width > _LONGEST_SHORT_ROW and rows <= _MOST_HELPED_ROWS and spare >= _LEAST_HELPERS
     return min(spare, rows * _MOST_HELPERS) if is_worthwhile else 0
 
 
@@ -87,8 +88,9 @@ def plan_ranking(gpu: Gpu, rows: int, width: int, k: int) -> Plan | None:
         return None
     cluster, spare = _cluster_size(gpu, rows, width), gpu.multiprocessors - rows
     if spare < _LEAST_SPARE and capacity == CAPACITY and gpu.shared_bytes >= 163 << 10:
-        helpers = _helpers(rows, width, spare + gpu.multiprocessors)
-        return Plan(True, 512, 16 if helpers else 32, 2, helpers=helpers)
+        spare += gpu.multiprocessors
+        helpers = _helpers(rows, width, spare if spare >= 0 else _HELPERS_IN_WAVES)
+        return Plan(True, 512, 32, 2, helpers=helpers)
     # Helpers go where the long rows are, but their lists take 2 us longer to arrive than a cluster's, and
     # longer still with a large k.
     if cluster < (_LEAST_CLUSTER if k <= _MOST_K_FOR_HELPERS else 2) and (helpers := _helpers(rows, width, spare)):

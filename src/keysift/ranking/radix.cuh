@@ -165,7 +165,7 @@ DEVICE bool all_win(const Row& row) {
   return !__syncthreads_or(row.candidates<COUNT>(0, row.end) & tile.where([=](u32 bits) { return bits == absent; }));
 }
 
-// Ranks such a row, and writes its result. A barrier must have followed the selector's reset.
+// Ranks such a row, and writes its result. The selector must have been reset.
 template <int COUNT, bool SHORTCUT = true>
 DEVICE void rank_short_row(const Row& row, Selector& selector, u16* order) {
   if (SHORTCUT && all_win<COUNT>(row)) {
@@ -173,10 +173,10 @@ DEVICE void rank_short_row(const Row& row, Selector& selector, u16* order) {
     return row.release();
   }
   Tile<COUNT> tile;
-  if (tile.warp_slot() < row.end) {
-    row.load(tile, 0, row.end);
-    turn_into_keys(tile, row.candidates<COUNT>(0, row.end), row.job.absent);
-  }
+  const bool busy = tile.warp_slot() < row.end;
+  if (busy) row.load(tile, 0, row.end);
+  __syncthreads();
+  if (busy) turn_into_keys(tile, row.candidates<COUNT>(0, row.end), row.job.absent);
   Counter count{selector.totals};
   row.write(selector.select(tile, row.end, row.job.k, order, count).count, [&](int at) { return order[at]; });
   row.release();

@@ -1,31 +1,28 @@
 // A row of scores: where its candidates lie, how they are read, and how its result is written.
+//
+// Up to 32 warps each run all of this, so on a short row an instruction costs about 10 cycles. That is why macros say
+// which arguments a call has. ALIGNED means that every row's candidates start at a whole vector.
 #pragma once
 #include "device/cache_hints.cuh"
+#include "device/integers.cuh"
 #include "device/numbers.cuh"
 #include "ranking/tile.cuh"
-
-// A tensor of int32 or int64, which may be missing. Its width is no macro, as a call has up to six of them.
-struct Ints {
-  const void* data;
-  i64 wide;
-
-  DEVICE explicit operator bool() const { return data != nullptr; }
-  DEVICE i64 operator[](i64 at) const {
-    return wide ? static_cast<const i64*>(data)[at] : static_cast<const int*>(data)[at];
-  }
-};
 
 // tuned.py packs this. Strides are in elements.
 struct Job {
   const u8* scores;
-  i64 score_stride, score_bytes, width;
+  i64 score_stride, width;
   int* indices;
   i64 index_stride, k;
   float* values;
   i64 value_stride;
-  Ints lengths, starts, offsets, sequences, table;
-  i64 table_stride, table_rows, table_columns, page_size;  // all 0 with no table
-  Ints out_rows;
+  Integers<LENGTHS_BYTES> lengths;
+  Integers<STARTS_BYTES> starts;
+  Integers<OFFSETS_BYTES> offsets;
+  Integers<SEQUENCES_BYTES> sequences;
+  Integers<TABLE_BYTES> table;
+  i64 table_stride, table_rows, table_columns, page_size;
+  Integers<OUT_ROWS_BYTES> out_rows;
   i64 index_rows;
   i64 absent;  // the NaN that marks a column as no candidate, or 0
 };
@@ -48,45 +45,31 @@ DEVICE uint4 widen(uint2 x) {
 }
 #endif
 
-// Starts reading `ints[at]` with no branch, so that several such reads wait for memory together.
-struct PendingInt {
-  int low, high;
-  bool wide;
-
-  PendingInt() = default;
-  DEVICE PendingInt(Ints ints, i64 at) : PendingInt(ints, at, bool(ints), 0) {}
-  DEVICE PendingInt(Ints ints, i64 at, bool present, int otherwise) : low(otherwise), high(otherwise), wide(ints.wide) {
-    const int* words = static_cast<const int*>(ints.data) + (at << ints.wide);
-    if (present) low = words[0];
-    if (present && wide) high = words[1];
-  }
-  DEVICE i64 value() const { return wide ? i64(u64(high) << 32 | u32(low)) : low; }
-};
-
 constexpr int LARGEST_INT = 0x7fffffff, OVERFLOWED = -LARGEST_INT - 1;
 
 // Slots count from `base`, which is the first candidate rounded down to a whole vector.
 struct Row {
   const Job& job;
-  i64 row, sequence;
+  u32 row;
+  decltype(Job::sequences)::Type sequence;
   const Score* base;
   int begin, end;            // the candidates' slots
-  int safe_begin, safe_end;  // vectors that start in here hold a candidate and lie wholly inside the tensor
+  int safe_begin, safe_end;  // vectors that start in here hold a candidate and lie wholly inside the row
   int offset;
 
-  DEVICE Row(const Job& job, i64 row) : job(job), row(row) {
-    const PendingInt start(job.starts, row), length(job.lengths, row);
-    const PendingInt added(job.offsets, row), listed(job.sequences, row);
-    const i64 low = clamp<i64>(start.value(), 0, job.width);
-    const i64 high = job.lengths ? clamp<i64>(start.value() + length.value(), low, job.width) : job.width;
+  DEVICE Row(const Job& job, u32 row) : job(job), row(row), sequence(job.sequences.load(row, row)) {
+    using Column = Integers<STARTS_BYTES ? 8 : LENGTHS_BYTES>::Type;
+    const Column start = job.starts.load(row), length = job.lengths.load(row), width = job.width;
+    const auto added = job.offsets.load(row);
+    const int low = clamp<Column>(start, 0, width);
+    const int high = LENGTHS_BYTES ? clamp<Column>(start + length, low, width) : width;
     const Score* first = reinterpret_cast<const Score*>(job.scores) + row * job.score_stride + low;
-    begin = high > low ? u64(first) / sizeof(Score) % 4 : 0;
-    end = begin + int(high - low);
+    begin = !ALIGNED && high > low ? u64(first) / sizeof(Score) % 4 : 0;
+    end = begin + high - low;
     base = first - begin;
-    safe_begin = u64(base) < u64(job.scores) ? 4 : 0;
-    safe_end = u64(base + (end + 3 & ~3)) > u64(job.scores + job.score_bytes) ? end & ~3 : end;
-    offset = added.value() == added.low ? added.low : OVERFLOWED;
-    sequence = job.sequences ? listed.value() : row;
+    safe_begin = begin > low ? 4 : 0;
+    safe_end = (-end & 3) > int(width) - high ? end & ~3 : end;
+    offset = added == int(added) ? added : OVERFLOWED;
   }
 
   // The float32 bits of the scores from slot `at`, a multiple of 4. Items that are no candidates hold anything.
@@ -96,28 +79,31 @@ struct Row {
 #pragma unroll
     for (int i = 0; i < tile.VECTORS; ++i) {
       Vector x = {};
-      if (128 * i < left && (i || first >= safe_begin))
+      if (128 * i < left && (i || ALIGNED || first >= safe_begin))
         x = __ldcs(reinterpret_cast<const Vector*>(base + first) + 32 * i);
       tile.set_vector(i, widen(x));
     }
-    if (safe_begin == 0 && safe_end == end) return;
-    if (first < safe_begin) tile.set_vector(0, load_part(0));
+    if (!ALIGNED && first < safe_begin) tile.set_vector(0, load_part(0));
+    if (safe_end == end || u32(safe_end - first) >= tile.WARP_SLOTS) return;
     const uint4 tail = load_part(safe_end);
 #pragma unroll
     for (int i = 0; i < tile.VECTORS; ++i)
       if (128 * i == safe_end - first) tile.set_vector(i, tail);
   }
 
-  // For a vector that sticks out of the tensor.
+  // For a vector that sticks out of the row. Unrolled, it would be predicated, and every load would pay for it.
   DEVICE uint4 load_part(int at) const {
-    const auto bits = [&](int slot) { return slot >= begin && slot < end ? __float_as_uint(widen(base[slot])) : 0; };
-    return {bits(at), bits(at + 1), bits(at + 2), bits(at + 3)};
+    uint4 x = {};
+#pragma unroll 1
+    for (int slot = at; slot < at + 4; ++slot)
+      x = {x.y, x.z, x.w, slot >= begin && slot < end ? __float_as_uint(widen(base[slot])) : 0};
+    return x;
   }
 
   // Which items of a tile at slot `at` are candidates below slot `stop`.
   template <int COUNT>
   DEVICE u32 candidates(int at, int stop) const {
-    return Tile<COUNT>::before(stop - at) & ~Tile<COUNT>::before(begin - at);
+    return Tile<COUNT>::before(stop - at) & (ALIGNED ? ~0u : ~Tile<COUNT>::before(begin - at));
   }
 
   // Keeps L2 from writing back the lines that hold candidates. This is one of several `blocks` that share them.
@@ -130,7 +116,7 @@ struct Row {
   // The last thing that a block does with a row that no other block still reads.
   DEVICE void release() const {
     if constexpr (DISCARD) {
-      if (job.values) __syncthreads();  // writing them reads the row
+      if (VALUES) __syncthreads();  // writing them reads the row
       discard(0, 1);
     }
   }
@@ -142,8 +128,8 @@ struct Row {
     const int k = job.k;
     const u32 page_size = job.page_size;
     const int columns = u64(sequence) < u64(job.table_rows) ? job.table_columns : 0;
-    const i64 target = job.out_rows ? job.out_rows[row] : row;
-    if (job.out_rows && (end == 0 || u64(target) >= u64(job.index_rows))) return;
+    const i64 target = OUT_ROWS_BYTES ? job.out_rows.load(row) : i64(row);
+    if (OUT_ROWS_BYTES && (end == 0 || u64(target) >= u64(job.index_rows))) return;
     // A number that would pass int32 is written as -1.
     const int largest = offset == OVERFLOWED ? -1 : LARGEST_INT - max(offset, 0);
     int* indices = job.indices + target * job.index_stride;
@@ -155,30 +141,30 @@ struct Row {
         const int at = first + i * THREADS;
         numbers[i] = at < found ? int(u32(slot_of(at)) + (u32(offset) - begin)) : -1;
       }
-      if (end > largest) {
+      if (OFFSETS_BYTES && end > largest) {
 #pragma unroll
         for (int& number : numbers) number = int(u32(number) - offset) > largest || largest < 0 ? -1 : number;
       }
-      if (page_size) {
-        PendingInt pages[BATCH];
+      if constexpr (TABLE_BYTES > 0) {
+        Integers<TABLE_BYTES>::Type pages[BATCH];
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
           const u32 column = u32(numbers[i]) / page_size;
           const bool listed = numbers[i] >= 0 && column < columns;
-          pages[i] = {job.table, sequence * job.table_stride + column, listed, -1};
+          pages[i] = listed ? job.table.load(sequence * job.table_stride + column) : -1;
           numbers[i] -= column * page_size;
         }
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
-          const u64 slot = u64(u32(pages[i].low)) * page_size + u32(numbers[i]);
-          numbers[i] = (u64(pages[i].value()) | slot) >> 31 ? -1 : int(slot);
+          const u64 slot = u64(u32(pages[i])) * page_size + u32(numbers[i]);
+          numbers[i] = (u64(pages[i]) | slot) >> 31 ? -1 : int(slot);
         }
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
         if (first + i * THREADS < k) indices[first + i * THREADS] = numbers[i];
     }
-    if (!job.values) return;
+    if (!VALUES) return;
     float* __restrict__ values = job.values + row * job.value_stride;
     for (int at = threadIdx.x; at < k; at += THREADS)
       values[at] = at < found ? widen(base[slot_of(at)]) : __uint_as_float(0xff800000);

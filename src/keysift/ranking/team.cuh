@@ -18,14 +18,24 @@ struct alignas(128) Post {
 
 DEVICE bool wants_help(int end) { return end > max(LONGEST_ALONE, CAPACITY); }
 
-// A whole block finds its team, from the end of the row that has each thread's number. An idle helper's is empty.
-DEVICE Team find_team(Shared& shared, Counter& count, int end, u32 helpers) {
+// A whole block finds its team. Each thread stands for the longest of every THREADS-th row, which alone may get help,
+// and brings the `end` of its first.
+template <class EndOf>
+DEVICE Team find_team(Shared& shared, Counter& count, u32 helpers, int end, EndOf end_of) {
+  const auto weight_of = [](int end) { return wants_help(end) ? u32(end) >> 10 : 0; };
   if (threadIdx.x == 0) shared.team = {};
-  const u32 weight = wants_help(end) ? end >> 10 : 0, total = count(weight).in_block;
-  const int given = min(min(weight * helpers / max(total, 1u), u32(end - 1) / LEAST_SLICE), u32(MOST_HELPERS));
-  const int first = count(given).before_warp + sum_through_lane(given) - given, helper = blockIdx.x - first;
-  if (blockIdx.x == helpers + threadIdx.x) shared.team = {int(threadIdx.x), 0, given + 1, first};
-  if (helper >= 0 && helper < given) shared.team = {int(threadIdx.x), helper + 1, given + 1, first};
+  u32 row = threadIdx.x, own = weight_of(end);
+#pragma unroll 4
+  for (u32 later = row + THREADS; later < gridDim.x - helpers; later += THREADS) {
+    const int other = end_of(later);
+    own += weight_of(other);
+    if (other > end) end = other, row = later;
+  }
+  const u32 share = weight_of(end) * helpers / max(u32(count(own).in_block), 1u);
+  const int given = min(min(share, u32(end - 1) / LEAST_SLICE), u32(MOST_HELPERS));
+  const int first = count(given).before(given), helper = blockIdx.x - first;
+  if (blockIdx.x == helpers + row) shared.team = {int(row), 0, given + 1, first};
+  if (helper >= 0 && helper < given) shared.team = {int(row), helper + 1, given + 1, first};
   __syncthreads();
   return shared.team;
 }

@@ -1,8 +1,9 @@
 // How a block holds a run of values in registers, and how it numbers a subset of them in order.
 #pragma once
-#include "device/lanes.cuh"
+#include "device/counter.cuh"
 
 constexpr int WARPS = THREADS / 32;
+using Counter = BlockCounter<WARPS>;
 
 // A warp holds COUNT * 32 adjacent slots, dealt to its lanes four at a time so that its loads are coalesced.
 // Bit `i` of a thread's mask stands for its item `i`.
@@ -34,33 +35,6 @@ struct Tile {
     for (int i = 0; i < COUNT; ++i)
       if (test(items[i])) mask |= 1u << i;
     return mask;
-  }
-};
-
-struct Counts {
-  int before_warp, in_warp, in_block;
-};
-
-// Adds up a count over the block, with one barrier. Calls alternate between two buffers, so none waits for the last
-// one's readers.
-struct Counter {
-  using Shared = int[2][32];
-
-  Shared& totals;
-  int parity = 0;
-
-  DEVICE Counts operator()(int count) {
-    const int in_warp = __reduce_add_sync(ALL_LANES, count);
-    if constexpr (WARPS == 1) {
-      __syncwarp();
-      return {0, in_warp, in_warp};
-    }
-    parity ^= 1;
-    if (lane_id() == 0) totals[parity][warp_id()] = in_warp;
-    __syncthreads();
-    const int total = lane_id() < WARPS ? totals[parity][lane_id()] : 0;
-    return {__reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? total : 0), in_warp,
-            __reduce_add_sync(ALL_LANES, total)};
   }
 };
 

@@ -38,7 +38,7 @@ DEVICE void number(const u32 (&columns)[ITEMS], u32 (&numbers)[ITEMS], u32 start
       const u32 one = __popc(bits.x), two = one + __popc(bits.y), three = two + __popc(bits.z),
                 four = three + __popc(bits.w);
       const Counts counts = count(four);
-      const u32 base = numbered + counts.before_warp + sum_through_lane(four) - four;
+      const u32 base = numbered + counts.before(four);
       *reinterpret_cast<uint4*>(before + word + own) = {base, base + one, base + two, base + three};
       numbered += counts.in_block;
     }
@@ -59,7 +59,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) topk_list(const __grid_
   wait_for_earlier_kernel();
 
   const i64 row = blockIdx.x;
-  const int size = args.sizes[row * 32], start = args.starts[row], length = args.lengths[row], k = args.k;
+  const int size = args.sizes[row * 32], start = args.starts ? args.starts[row] : 0;
+  const int length = args.lengths[row], k = args.k;
   const bool holds_winners = size <= CAPACITY && size >= min(k, length);
   if (threadIdx.x == 0) args.retry_ends[row] = holds_winners ? 0 : start + length;
   if (!holds_winners) return;

@@ -13,7 +13,7 @@ struct Args {
 };
 
 // For when the list overflowed or came short. It is kept out of line, and so out of the way of the usual path.
-__device__ __noinline__ void recover(const Job& job, i64 index, int at, int size, Threshold threshold) {
+__device__ __noinline__ void recover(const Job& job, u32 index, int at, int size, Threshold threshold) {
   Shared& shared = shared_memory<Shared>();
   const Row row(job, index);
   Sieve sieve{shared, row, {shared.selector.totals}, at, row.end, threshold, size};
@@ -38,19 +38,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
   Counter count{shared.selector.totals};
   Team team = {int(blockIdx.x - helpers), 0, 1};
   if (CLUSTERED) team = {int(blockIdx.y), cluster_rank(), cluster_size()};
-  if (blockIdx.x < helpers && !(team = find_team(shared, count, some_end, helpers)).size) return;
+  if (blockIdx.x < helpers && !(team = find_team(shared, count, helpers, some_end, end_of)).size) return;
 
   if (args.wanted && !args.wanted[team.row]) return;
   const Row row(args.job, team.row);
   if (row.end <= CAPACITY) {
     if (team.rank) return;
-    __syncthreads();
     return rank_short_row<CAPACITY / THREADS>(row, shared.selector, shared.order);
   }
   const bool draws = threadIdx.x < Sampler::SAMPLERS;
   Sampler::Batch samples;
   if (draws) samples.load(row, 0);
-  if (HELPED && !team.rank && wants_help(row.end)) team = find_team(shared, count, some_end, helpers);
+  if (HELPED && !team.rank && wants_help(row.end))
+    if (const Team found = find_team(shared, count, helpers, some_end, end_of); found.size) team = found;
   const int rank = team.rank;
   const int share = (CLUSTERED ? __umulhi(row.end - 1, u32(args.share)) : u32(row.end - 1) / team.size) + 128 & ~127;
   Sieve sieve{shared, row, count, rank * share, min(rank * share + share, row.end)};
@@ -68,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
   const bool joined = CLUSTERED && sieve.join();
   sieve.at = joined || collected ? row.end : min(sieve.at, sieve.stop);
   // With a joined list of k or more and no values to write, no block reads the row again, and the idle ones discard it.
-  const bool discardable = DISCARD && joined && !sieve.is_short() && !args.job.values;
+  const bool discardable = DISCARD && joined && !sieve.is_short() && !VALUES;
   if (discardable && rank) row.discard(rank - 1, cluster_size() - 1);
   if (rank) return;
   if (sieve.at < row.end || sieve.is_short()) {

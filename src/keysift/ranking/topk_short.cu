@@ -14,7 +14,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_short(const
   Shared& shared = shared_memory<Shared>();
   let_next_kernel_start();
   shared.selector.reset();
-  __syncthreads();
   wait_for_earlier_kernel();
 
   // With few rows, fetching the instructions past the shortcut costs more than it saves.

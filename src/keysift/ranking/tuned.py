@@ -4,17 +4,46 @@ from dataclasses import dataclass
 
 import torch
 
-from keysift.buffer import Buffer, late
-from keysift.device.struct_args import matrix_struct
+from keysift.buffer import Buffer
+from keysift.device.struct_args import element_bytes, matrix_struct
 from keysift.ranking.job import ABSENT_BITS, Ranking
 from keysift.ranking.plan import CAPACITY, MOST_K, Plan, plan_ranking, planned_width, sample_depth
-from keysift.runtime.nvrtc import FromAmpere
+from keysift.runtime.nvrtc import Config, FromAmpere
 from keysift.runtime.program import Declined, Program, Struct
 from keysift.sizes import ceil_div
 
 _FORMATS = {torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"}
 _LINE_BYTES = 128
 _POST_HEAD = 16  # words, as in team.cuh
+
+
+@dataclass(frozen=True)
+class JobConfig(Config):
+    """The macros of row.cuh. A tensor of 0 bytes is missing."""
+
+    lengths_bytes: int = 0
+    starts_bytes: int = 0
+    offsets_bytes: int = 0
+    sequences_bytes: int = 0
+    table_bytes: int = 0
+    out_rows_bytes: int = 0
+    values: bool = False
+    aligned: bool = False
+    discard: bool = False
+
+    @classmethod
+    def of(cls, job: Ranking) -> "JobConfig":
+        return cls(
+            lengths_bytes=element_bytes(job.lengths),
+            starts_bytes=element_bytes(job.starts),
+            offsets_bytes=element_bytes(job.offsets),
+            sequences_bytes=element_bytes(job.sequences),
+            table_bytes=element_bytes(job.page_table),
+            out_rows_bytes=element_bytes(job.out_rows),
+            values=job.values is not None,
+            aligned=job.starts is None and _has_whole_vectors(job),
+            discard=_may_discard(job),
+        )
 
 
 @dataclass(frozen=True)
@@ -26,7 +55,7 @@ class ShortConfig(FromAmpere):
     items: int
     resident: int
     digit_bits: int
-    discard: bool
+    job: JobConfig
 
 
 @dataclass(frozen=True)
@@ -45,31 +74,25 @@ def _shape(dtype: torch.dtype, plan: Plan) -> tuple[str, int, int, int, int, int
     return _FORMATS[dtype], dtype.itemsize, plan.threads, plan.items, plan.resident, plan.digit_bits
 
 
-def _ints(x: Buffer | None) -> Struct:
-    """The `Ints` of row.cuh."""
-    return x, x is not None and x.dtype == torch.int64
-
-
 def _job_struct(job: Ranking) -> Struct:
     """The `Job` of row.cuh."""
-    (rows, width), size, table = job.scores.shape, job.scores.dtype.itemsize, job.page_table
+    table = job.page_table
     return (
         *matrix_struct(job.scores),
-        late(lambda stride, width: ((rows - 1) * stride + width) * size, job.scores.stride(0), width),
-        width,
+        job.scores.shape[1],
         *matrix_struct(job.indices),
         job.indices.shape[1],
         *matrix_struct(job.values),
-        *_ints(job.lengths),
-        *_ints(job.starts),
-        *_ints(job.offsets),
-        *_ints(job.sequences),
-        *_ints(table),
+        *(job.lengths, job.starts, job.offsets, job.sequences, table),
         *((0, 0, 0, 0) if table is None else (table.stride(0), *table.shape, job.page_size)),
-        *_ints(job.out_rows),
+        job.out_rows,
         job.indices.shape[0],
         ABSENT_BITS if job.skip_absent else 0,
     )
+
+
+def _has_whole_vectors(job: Ranking) -> bool:
+    return job.scores.is_aligned(4 * job.scores.dtype.itemsize)
 
 
 def _may_discard(job: Ranking) -> bool:
@@ -78,7 +101,7 @@ def _may_discard(job: Ranking) -> bool:
 
 
 def _plan(program: Program, job: Ranking) -> Plan | None:
-    width = planned_width(program, job, 0 if job.scores.is_aligned(4 * job.scores.dtype.itemsize) else 3)
+    width = planned_width(program, job, 0 if _has_whole_vectors(job) else 3)
     return plan_ranking(program.gpu, job.scores.shape[0], width, job.indices.shape[1])
 
 
@@ -92,14 +115,14 @@ def rank(program: Program, job: Ranking, wanted: Buffer | None = None) -> None:
     plan, rows, k = _plan(program, job), job.scores.shape[0], job.indices.shape[1]
     if plan is None:
         raise Declined(f"k is {k}, and the tuned top-k takes more than {MOST_K} only from up to 32768 scores")
-    shape, discard = _shape(job.scores.dtype, plan), _may_discard(job)
+    shape, form = _shape(job.scores.dtype, plan), JobConfig.of(job)
     post_words = _POST_HEAD + plan.capacity
     plan = plan._replace(helpers=min(plan.helpers, job.scratch_bytes // (8 * post_words)))
     grid = (plan.cluster, rows) if plan.cluster > 1 else (plan.helpers + rows,)
     geometry = (grid, plan.threads, plan.shared_bytes, plan.cluster)
     if plan.long:
         program.launch(
-            LongConfig(*shape, discard, clustered=plan.cluster > 1, helped=plan.helpers > 0, capacity=plan.capacity),
+            LongConfig(*shape, form, clustered=plan.cluster > 1, helped=plan.helpers > 0, capacity=plan.capacity),
             *geometry,
             job=_job_struct(job),
             depth=sample_depth(k, plan.capacity),
@@ -109,7 +132,7 @@ def rank(program: Program, job: Ranking, wanted: Buffer | None = None) -> None:
             wanted=wanted,
         )
     else:
-        program.launch(ShortConfig(*shape, discard), *geometry, job=_job_struct(job))
+        program.launch(ShortConfig(*shape, form), *geometry, job=_job_struct(job))
 
 
 def rank_lists(program: Program, job: Ranking, lists: Buffer, sizes: Buffer, retry_ends: Buffer) -> None:
@@ -120,7 +143,7 @@ def rank_lists(program: Program, job: Ranking, lists: Buffer, sizes: Buffer, ret
     """
     plan = Plan(True, 512, CAPACITY // 512, 2)
     program.launch(
-        ListConfig(*_shape(torch.float32, plan), discard=False),
+        ListConfig(*_shape(torch.float32, plan), JobConfig()),
         (sizes.shape[0],),
         plan.threads,
         plan.shared_bytes,

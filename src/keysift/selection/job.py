@@ -58,8 +58,10 @@ def ranking_of(job: Scoring, indices: Buffer, values: Buffer | None, scratch_byt
     """`indices` and `values` are `[T, G, k]`."""
     assert job.ranges is not None
     scores, best = job.out.flatten(2), (indices.flatten(2), values and values.flatten(2))
-    starts, lengths, numbers = job.ranges[0], job.ranges[1], job.ranges[2]
-    is_in_l2 = scores.nbytes <= 2 * L2_BYTES  # for the most part
+    # Top-k is faster for knowing that all ranges start at 0.
+    from_zero = job.query.rows.starts is None and job.first_column == 0
+    starts, numbers = (None, None) if from_zero else (job.ranges[0], job.ranges[2])
+    lengths, is_in_l2 = job.ranges[1], scores.nbytes <= 2 * L2_BYTES  # for the most part
     ranking = Ranking(
         scores, *best, lengths, starts, numbers, skip_absent=True, discardable=is_in_l2, scratch_bytes=scratch_bytes
     )

@@ -97,7 +97,8 @@ def _prepare(program: Program, task: _Task) -> None:
             program, Weighing(q, job.keys, rows, scale, softcap, sink, keep[0], keep[1], batch_invariant, mass, ranges)
         )
         best = piece.indices.flatten(2), piece.values and piece.values.flatten(2)
-        ranking = Ranking(mass, *best, lengths=ranges[1], starts=ranges[0], offsets=ranges[0], skip_absent=True)
+        starts = rows.starts and ranges[0]
+        ranking = Ranking(mass, *best, lengths=ranges[1], starts=starts, offsets=starts, skip_absent=True)
         rank(program, ranking._replace(discardable=True, scratch_bytes=job.ranking_bytes))
 
 

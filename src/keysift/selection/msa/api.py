@@ -81,7 +81,7 @@ def _prepare(program: Program, job: Selection) -> None:
         out = scores[: piece.query.rows.size]
         ranges = program.scratch((2, out.shape[0] * heads), torch.int32)
         program.run(MAXIMA, Maxima(piece.query, job.keys, job.block_size, out, ranges))
-        firsts, lengths = ranges[0], ranges[1]
+        firsts, lengths = piece.query.rows.starts and ranges[0], ranges[1]
         ranking = Ranking(out.flatten(2), piece.indices.flatten(2), None, lengths, firsts, firsts)
         rank(program, ranking._replace(scratch_bytes=job.ranking_bytes))
 
