@@ -101,6 +101,7 @@ def test_other_tensors_of_the_same_shapes_are_not_planned_again(tuned_device, pl
 @pytest.mark.ragged
 def test_a_sifted_selection_is_prepared_once_with_its_retries(tuned_device, planned, monkeypatch):
     monkeypatch.setattr(sifting, "_L2_SCORES", 0)
+    monkeypatch.setattr(sifting, "_LEAST_MIXED_SCORES", 0)
     monkeypatch.setattr(sifting, "_LEAST_LENGTH", 0)
     monkeypatch.setattr(sifting, "_depth", lambda k: 1)
     for _ in range(2):

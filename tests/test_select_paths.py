@@ -27,6 +27,7 @@ def retried(monkeypatch):
     """Sends even a few rows through the lists, and gathers which of them had to be scored again."""
     poison_allocations(monkeypatch)
     monkeypatch.setattr(sifting, "_L2_SCORES", 0)
+    monkeypatch.setattr(sifting, "_LEAST_MIXED_SCORES", 0)
     monkeypatch.setattr(sifting, "_LEAST_LENGTH", 0)
     rows, rank_lists = [], ranking.rank_lists
 

@@ -31,11 +31,15 @@ struct Balance {
     const u32 start = start_cost, least = least_steps;
     const auto cost = [=](int steps) { return steps == ALREADY_COUNTED ? 0 : start + steps; };
     const u32 each = ceil_div(units, 32u * BLOCK_WARPS), first = threadIdx.x * each;
-    u32 own = 0;
+    // Other warps go straight to the barriers, since every instruction of theirs would delay these.
+    const bool has_units = __any_sync(ALL_LANES, first < units);
+    u32 own = 0, through = 0;
     int steps = 0;
+    if (has_units) {
 #pragma unroll 2
-    for (u32 unit = first; unit < min(first + each, units); unit++) own += cost(steps = steps_of(unit));
-    const u32 through = sum_through_lane(own);
+      for (u32 unit = first; unit < min(first + each, units); unit++) own += cost(steps = steps_of(unit));
+      through = sum_through_lane(own);
+    }
     if (lane_id() == 31) by_warp[warp_id()] = through;
     if (threadIdx.x == 0) share = {{units, 0, 0}, {units, 0, 0}};
     __syncthreads();
@@ -43,7 +47,7 @@ struct Balance {
     const u32 of_warp = lane_id() < BLOCK_WARPS ? by_warp[lane_id()] : 0, total = __reduce_add_sync(ALL_LANES, of_warp);
     const u32 before = __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? of_warp : 0) + through - own;
 #pragma unroll 1
-    for (u32 edge = number; edge < number + 2; edge++) {
+    for (u32 edge = number; has_units && edge < number + 2; edge++) {
       u32 ahead = max(u32(total * (edge * u64(reciprocal)) >> 32), edge * least) - before, unit = first;
       if (ahead >= own) continue;
       while (each > 1 && ahead >= cost(steps = steps_of(unit))) ahead -= cost(steps), unit++;

@@ -46,6 +46,7 @@ _MOST_DRAFT_ROWS = 8
 
 # Starting on a tile of rows costs about as much as this many stages.
 _ITEM_STAGES = 3
+_FEW_STAGES = 5  # that balancing may spare a block, if one tile has all the work
 
 
 class TunedPlan(NamedTuple):
@@ -77,8 +78,8 @@ def _even_splits(multiprocessors: int, tiles: int, stages: int) -> int:
 
 def _balance(gpu: Gpu, tiles: int, groups: int, length: int) -> Balance | None:
     """With few stages for each block, no division of them is slow, and a fixed one starts sooner."""
-    shares = gpu.multiprocessors // groups
-    if tiles == 1 or tiles * groups * length <= 16 * gpu.multiprocessors or shares * groups < 0.9 * gpu.multiprocessors:
+    shares, spared = gpu.multiprocessors // groups, (tiles - 1) * groups * length / gpu.multiprocessors
+    if spared <= _FEW_STAGES or shares * groups < 0.9 * gpu.multiprocessors:
         return None
     return Balance(shares, _ITEM_STAGES)
 

@@ -170,6 +170,7 @@ DEVICE void skip(const Args& args) {
 DEVICE bool is_whole(const Rows& rows, const Range& range) {
   const int step = PAGE_SIZE ? PAGE_SIZE : range.end - range.start, last = range.end - 1;
   bool whole = true;
+#pragma unroll 1
   for (i64 position = range.start + i64(lane_id()) * step; position < i64(last) + step; position += 32 * i64(step))
     whole &= rows.locate(range.sequence, min(position, i64(last)), true).present();
   return __all_sync(ALL_LANES, whole);
@@ -181,10 +182,15 @@ DEVICE void fill_unranked(const Args& args) {
   for (u32 at = warp_id() % PRODUCER_WARPS * gridDim.x + blockIdx.x; at < count; at += warps) {
     const Range range = args.rows.range(at / GROUPS);
     if (range.end == 0 || range.end - range.start > args.window.unranked) continue;
-    const bool whole = is_whole(args.rows, range);
     float* out = args.out + at / GROUPS * args.row_stride + at % GROUPS * args.group_stride;
+    if (is_whole(args.rows, range)) {
+      for (u32 four = u32(range.start) / 4 + lane_id(); 4 * four < range.end; four += 32)
+        reinterpret_cast<float4*>(out)[four] = {};
+      continue;
+    }
+#pragma unroll 1
     for (int position = range.start + lane_id(); position < range.end; position += 32)
-      out[position] = whole || args.rows.locate(range.sequence, position, true).present() ? 0 : absent_score();
+      out[position] = args.rows.locate(range.sequence, position, true).present() ? 0 : absent_score();
   }
 }
 

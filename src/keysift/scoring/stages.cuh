@@ -11,6 +11,7 @@ constexpr int PRODUCER_WARPS = STAGES < 4 ? STAGES : 4;
 constexpr int THREADS = CONSUMERS + 32 * PRODUCER_WARPS;
 constexpr int PANELS = KEY_BYTES / TILE_ROW_BYTES;
 constexpr int ENTRY_SIZE = COLUMNS == TOUCHED_BLOCKS || COLUMNS == WHOLE_BLOCKS ? BLOCK_SIZE : 1;
+constexpr bool PAGED_TOKENS = PAGE_SIZE > 0 && COLUMNS == TOKENS;
 constexpr int KEYS_PER_LANE = STAGE_KEYS / 32;
 static_assert(STAGES % PRODUCER_WARPS == 0, "a slot has one producer, or its barrier's parity would be ambiguous");
 
@@ -120,6 +121,28 @@ struct Producer {
     }
   }
 
+  // Most stages need no lookup but their boxes', and no list of entries.
+  DEVICE void finish_plain(int slot, int group, Place box) const {
+#pragma unroll
+    for (int i = 0; SCALED && i < KEYS_PER_LANE; i++) {
+      const int key = 32 * i + threadIdx.x % 32, lane = key / max(BOX, 1);
+      const Place first{__shfl_sync(ALL_LANES, box.page, lane), __shfl_sync(ALL_LANES, box.slot, lane)};
+      copy_scale(slot, key, group, {first.page, first.slot + key - lane * BOX});
+    }
+    finish(slot, true);
+  }
+
+  DEVICE void copy_scale(int slot, int key, int group, Place place) const {
+    if constexpr (READ_ONCE) copy_once<4>(&ring.scales[slot][key], keys.scales.at(place, group));
+    else copy_async<4>(&ring.scales[slot][key], keys.scales.at(place, group));
+  }
+
+  DEVICE void finish(int slot, bool plain) const {
+    ring.ready[slot].arrive_after_copies();
+    if (threadIdx.x % 32 == 0) ring.plain[slot] = plain;
+    ring.ready[slot].arrive_as_warp();
+  }
+
   // A whole warp loads one stage. A key that is not there holds arbitrary bytes, which reach only its own scores.
   DEVICE void load(u32 stage, const int* list, int sequence, int group, const Reach& reach, int column) const {
     const int lane = threadIdx.x % 32, slot = stage % STAGES;
@@ -131,6 +154,9 @@ struct Producer {
       const Place box = find_box(sequence, entry, wanted);
       wait_for_slot();
       copy_boxes(slot, group, box);
+      const bool is_inside = column >= reach.plain_start && column + STAGE_KEYS <= reach.plain_end;
+      if (PAGED_TOKENS && __all_sync(ALL_LANES, is_inside && (box.present() || lane >= STAGE_KEYS / BOX)))
+        return finish_plain(slot, group, box);
     }
     Place places[KEYS_PER_LANE];
     int entries[KEYS_PER_LANE];
@@ -148,16 +174,10 @@ struct Producer {
       const bool present = places[i].present();
       plain = plain && present && entries[i] >= reach.plain_start && entries[i] < reach.plain_end;
       ring.entries[slot][32 * i + lane] = present ? entries[i] : -1;
-      if (SCALED && present) {
-        if constexpr (READ_ONCE) copy_once<4>(&ring.scales[slot][32 * i + lane], keys.scales.at(places[i], group));
-        else copy_async<4>(&ring.scales[slot][32 * i + lane], keys.scales.at(places[i], group));
-      }
+      if (SCALED && present) copy_scale(slot, 32 * i + lane, group, places[i]);
       if constexpr (BOX == 0) gather(slot, 32 * i, keys.data.at(places[i], group));
     }
-    ring.ready[slot].arrive_after_copies();
-    plain = __all_sync(ALL_LANES, plain);
-    if (lane == 0) ring.plain[slot] = plain;
-    ring.ready[slot].arrive_as_warp();
+    finish(slot, __all_sync(ALL_LANES, plain));
   }
 
   // The warps take stages round-robin, so that several page lookups are in flight.

@@ -7,6 +7,7 @@ import torch
 from keysift.buffer import Buffer
 from keysift.ranking import tuned as ranking
 from keysift.ranking.plan import CAPACITY
+from keysift.rows import BoundRows
 from keysift.runtime.backend import L2_BYTES
 from keysift.runtime.program import Program, require
 from keysift.scoring import tuned as scoring
@@ -20,6 +21,7 @@ _STRIDE = 64  # tokens to a sample
 _LEAST_LENGTH = 48 << 10  # of the rows, on average. Shorter ones are faster through a matrix.
 # A decode step's rows are often far shorter than its `max_length`, and its scores are a small part of its traffic.
 _LEAST_DECODE_LIMIT = 256 << 10
+_LEAST_MIXED_SCORES = 1 << 28  # that several sequences may have. Their `max_length` is often one decode row's.
 _LEAST_PREFILL_ROWS = 16  # to a sequence
 _MOST_LIST_BYTES = 1 << 34  # the kernel numbers entries in 32 bits
 _LEAST_PIECE = 512  # cutting rows any finer does not repay the extra launches
@@ -62,12 +64,17 @@ def _retry(program: Program, job: Selection, piece: Pieces) -> None:
         ranking.rank(program, best, cut.query.rows.ends)
 
 
+def _least_limit(rows: BoundRows) -> int:
+    """The `max_length` past which sifting may pay."""
+    least = max(_L2_SCORES // rows.size, _LEAST_LENGTH)
+    if rows.query_length < _LEAST_PREFILL_ROWS:
+        return max(least, _LEAST_DECODE_LIMIT)
+    return max(least, min(_LEAST_MIXED_SCORES // rows.size, _LEAST_DECODE_LIMIT)) if rows.sequence_count > 1 else least
+
+
 def flat(program: Program, job: Selection) -> None:
     count, groups, k = job.indices.shape
-    require(
-        groups == 1 and job.query.q.shape[1] > 16 and program.length.exceeds(max(_L2_SCORES // count, _LEAST_LENGTH))
-    )
-    require(job.query.rows.query_length >= _LEAST_PREFILL_ROWS or program.length.exceeds(_LEAST_DECODE_LIMIT))
+    require(groups == 1 and job.query.q.shape[1] > 16 and program.length.exceeds(_least_limit(job.query.rows)))
     scoring.require_covered(job.query, job.keys)
     # A row needs room for its samples, and then for its list.
     width = program.length.ask(round_length)
