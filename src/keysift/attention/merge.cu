@@ -1,57 +1,46 @@
-// Combines the parts of split rows. A thread sums one chunk of parts for four dimensions, with all its loads in flight
-// at once, and then the chunks are summed in order. An empty part or chunk changes no bits, so the result does not
-// depend on how many of them trail a row.
+// Combines the parts of split rows. A thread sums one chunk of parts for one vector, and then the chunks are summed in
+// order. An empty part or chunk changes no bits, so the result does not depend on how many of them trail a row.
 #include "attention/merge.cuh"
 #include "device/cache_hints.cuh"
 #include "device/warp.cuh"
 
 constexpr int THREADS = 128;
-constexpr int VECTORS = THREADS / CHUNKS;  // of four dimensions, in one block
+constexpr int VECTORS = THREADS / CHUNKS;  // in one block
 
 struct Args {
-  const void* outs;   // [parts, T, H, dim]
-  const float* lses;  // [parts, T, H]
+  Partials partials;  // of [parts, T, H] softmaxes
   i64 parts, softmaxes;
   Result result;
 };
 
 extern "C" __global__ __launch_bounds__(THREADS) void merge(const Args args) {
   auto& chunks = shared_memory<Sum[VECTORS][CHUNKS]>();
-  constexpr Sum NOTHING{{0, 0, 0, 0}, NO_PEAK, 0};
-  const int chunk = threadIdx.x / VECTORS, local = threadIdx.x % VECTORS;
-  // Plans bound the partial results, so 32 bits can number them.
-  const u32 vectors = u32(args.softmaxes) * VECTORS_PER_HEAD, vector = blockIdx.x * VECTORS + local;
-  const u32 softmax = vector / VECTORS_PER_HEAD, row = softmax / u32(args.result.heads);
-  const int dim = vector % VECTORS_PER_HEAD * 4, head = softmax - row * u32(args.result.heads);
+  const u32 chunk = threadIdx.x / VECTORS, local = threadIdx.x % VECTORS, parts = args.parts;
+  const u32 softmaxes = args.softmaxes, number = blockIdx.x * VECTORS + local, vector = number % VECTORS_PER_HEAD;
+  const u32 softmax = min(number / VECTORS_PER_HEAD, softmaxes - 1);
+  const u32 row = softmax / u32(args.result.heads), head = softmax - row * u32(args.result.heads);
   if (args.result.sink && threadIdx.x == 0) prefetch_line(args.result.sink.at(head));
   wait_for_earlier_kernel();
   let_next_kernel_start();
 
-  Sum sum = NOTHING;
-  for (int round = 0; round < int(args.parts); round += CHUNKS * CHUNK) {
-    Sum terms[CHUNK];
+  Sum sum;
+  u32 round = 0;
+#pragma unroll 1
+  do {
+    Part loaded[CHUNK];
 #pragma unroll
     for (int i = 0; i < CHUNK; i++) {
-      const int part = round + chunk * CHUNK + i;
-      terms[i] = {{0, 0, 0, 0}, minus_infinity(), 1};
-      if (part < int(args.parts) && vector < vectors)
-        terms[i] = {load_part(args.outs, part * vectors + vector), args.lses[part * u32(args.softmaxes) + softmax], 1};
+      const u32 part = round + chunk * CHUNK + i;
+      loaded[i] = args.partials.load(min(part, parts - 1) * softmaxes + softmax, vector, part < parts);
     }
-#pragma unroll
-    for (Sum& term : terms) term = as_term(term);
-    Sum mine = NOTHING;
-    absorb(mine, terms);
-
-    if constexpr (CHUNKS == 1) {
-      absorb(sum, {mine});
-    } else {
+    Sum more = Sum::of(loaded);
+    if constexpr (CHUNKS > 1) {
       if (round) __syncthreads();
-      chunks[local][chunk] = mine;
+      chunks[local][chunk] = more;
       __syncthreads();
-      if (chunk == 0) absorb(sum, chunks[local]);
+      if (chunk == 0) more = Sum::of(chunks[local]);
     }
-  }
-  if (chunk || vector >= vectors) return;
-  args.result.store(row, head, dim, sum.values, args.result.factor(head, sum.peak, sum.total));
-  if (dim == 0) args.result.store_lse(row, head, sum.peak, sum.total);
+    sum = round ? sum.plus(more) : more;
+  } while (CHUNKS > 1 && (round += CHUNKS * CHUNK) < parts);
+  if (chunk == 0 && number / VECTORS_PER_HEAD < softmaxes) sum.store(args.result, row, head, vector);
 }

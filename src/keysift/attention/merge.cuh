@@ -1,51 +1,90 @@
-// The sum of partial softmaxes, for four dimensions.
+// The sum of partial softmaxes, for one vector of 16 bytes. A merge is short, and bound by its instructions: so every
+// load is unconditional, and all are in flight at once.
 #pragma once
 #include "attention/result.cuh"
 
-struct Sum {
-  float4 values;
-  float peak, total;
+constexpr int DIMS = HALF_PARTS ? 8 : 4;  // in a vector
+
+// With HALF_PARTS, 256 float16 values are followed by their float32 scale, in a vector of its own.
+constexpr u32 SCALED_VECTORS = 32;
+constexpr u32 STORED_VECTORS = VECTORS_PER_HEAD + HALF_PARTS * VECTORS_PER_HEAD / SCALED_VECTORS;  // of a head
+
+// One whose lse is infinite is empty, and its values may be anything.
+struct Part {
+  uint4 bits;
+  float scale, lse;
+
+  DEVICE float value(int i) const {
+    const u32 words[] = {bits.x, bits.y, bits.z, bits.w};
+    if constexpr (!HALF_PARTS) return __uint_as_float(words[i]);
+    return i % 2 ? unpack_f16(words[i / 2]).y : unpack_f16(words[i / 2]).x;
+  }
 };
 
-// With HALF_PARTS, 256 float16 values are followed by their float32 scale, in 16 bytes.
-constexpr u32 SCALED_VECTORS = 64;
+// Plans bound the partial results, so 32 bits can number them.
+struct Partials {
+  const uint4* outs;  // [softmaxes, STORED_VECTORS]
+  const float* lses;
 
-// Vector `number` of all the partial results. `as_term` decodes it, so that many loads can be in flight.
-template <bool READ_ONCE = false>
-DEVICE float4 load_part(const void* outs, u32 number) {
-  const float4* plain = static_cast<const float4*>(outs) + number;
-  if constexpr (!HALF_PARTS) return READ_ONCE ? __ldcs(plain) : *plain;
-  const float2* first = static_cast<const float2*>(outs) + number / SCALED_VECTORS * (SCALED_VECTORS + 2);
-  const float2 bits = first[number % SCALED_VECTORS];
-  return {bits.x, bits.y, first[SCALED_VECTORS].x, 0};
-}
+  DEVICE Part load(u32 softmax, u32 vector, bool exists) const {
+    const u32 group = HALF_PARTS ? vector / SCALED_VECTORS * (SCALED_VECTORS + 1) : 0;
+    const uint4* first = outs + (softmax * STORED_VECTORS + group);
+    const float scale = HALF_PARTS ? *reinterpret_cast<const float*>(first + SCALED_VECTORS) : 1, lse = lses[softmax];
+    return {first[HALF_PARTS ? vector % SCALED_VECTORS : vector], scale, exists ? lse : minus_infinity()};
+  }
+};
 
-DEVICE float4 decoded(float4 x) {
-  if constexpr (!HALF_PARTS) return x;
-  const float2 low = unpack_f16(__float_as_uint(x.x)), high = unpack_f16(__float_as_uint(x.y));
-  return {low.x * x.z, low.y * x.z, high.x * x.z, high.y * x.z};
-}
+struct alignas(16) Sum {
+  float values[DIMS] = {};
+  float peak = NO_PEAK, total = 0;
 
-// `loaded` has a part's values and its lse. One whose lse is infinite is empty.
-DEVICE Sum as_term(const Sum& loaded) {
-  if (fabsf(loaded.peak) == -minus_infinity()) return {{0, 0, 0, 0}, NO_PEAK, 0};
-  return {decoded(loaded.values), __fmul_rn(loaded.peak, LOG2_E), 1};
-}
-
-template <int COUNT>
-DEVICE void absorb(Sum& sum, const Sum (&terms)[COUNT]) {
-  float peak = sum.peak;
+  template <int COUNT>
+  DEVICE static Sum of(const Part (&parts)[COUNT]) {
+    Sum sum;
+    float logs[COUNT];
 #pragma unroll
-  for (const Sum& term : terms) peak = fmaxf(peak, term.peak);
-  Sum next{{0, 0, 0, 0}, peak, 0};
-  const auto add = [&](const Sum& term) {
-    const float weight = fast_exp2(term.peak - peak);
-    const float4 x = term.values, y = next.values;
-    next.values = {fmaf(weight, x.x, y.x), fmaf(weight, x.y, y.y), fmaf(weight, x.z, y.z), fmaf(weight, x.w, y.w)};
-    next.total = fmaf(weight, term.total, next.total);
-  };
-  add(sum);
+    for (int i = 0; i < COUNT; i++) {
+      logs[i] = parts[i].lse == -minus_infinity() ? minus_infinity() : __fmul_rn(parts[i].lse, LOG2_E);
+      sum.peak = fmaxf(sum.peak, logs[i]);
+    }
 #pragma unroll
-  for (const Sum& term : terms) add(term);
-  sum = next;
-}
+    for (int i = 0; i < COUNT; i++) {
+      const float weight = fast_exp2(logs[i] - sum.peak), scaled = weight * parts[i].scale;
+      sum.total += weight;
+#pragma unroll
+      for (int dim = 0; dim < DIMS; dim++) {
+        const float more = fmaf(scaled, parts[i].value(dim), sum.values[dim]);
+        sum.values[dim] = logs[i] == minus_infinity() ? sum.values[dim] : more;
+      }
+    }
+    return sum;
+  }
+
+  template <int COUNT>
+  DEVICE static Sum of(const Sum (&terms)[COUNT]) {
+    Sum sum;
+#pragma unroll
+    for (const Sum& term : terms) sum.peak = fmaxf(sum.peak, term.peak);
+#pragma unroll
+    for (const Sum& term : terms) {
+      const float weight = fast_exp2(term.peak - sum.peak);
+      sum.total = fmaf(weight, term.total, sum.total);
+#pragma unroll
+      for (int dim = 0; dim < DIMS; dim++) sum.values[dim] = fmaf(weight, term.values[dim], sum.values[dim]);
+    }
+    return sum;
+  }
+
+  DEVICE Sum plus(const Sum& other) const {
+    const Sum terms[] = {*this, other};
+    return of(terms);
+  }
+
+  DEVICE void store(const Result& result, u32 row, u32 head, u32 vector) const {
+    const float factor = result.factor(head, peak, total);
+#pragma unroll
+    for (int at = 0; at < DIMS; at += 4)
+      result.store(row, head, DIMS * vector + at, {values[at], values[at + 1], values[at + 2], values[at + 3]}, factor);
+    if (vector == 0) result.store_lse(row, head, peak, total);
+  }
+};

@@ -6,73 +6,72 @@
 constexpr int THREADS = 128;
 
 struct Args {
-  const void* outs;   // [2 * shares, run_rows, H, dim]
-  const float* lses;  // [2 * shares, run_rows, H]
+  Partials partials;  // of [2 * shares, run_rows, H] softmaxes
   const uint2* continued;
   i64 run_rows;
   Result result;
 };
 
-// One share's piece of a run: vectors `begin` to `end`, of four dimensions each.
+// One share's piece of a run: its vectors `begin` to `end`.
 struct Piece {
   const Args& args;
   u32 row, first_share, parts, begin, end;
 
-  DEVICE Sum load(u32 part, u32 vector) const {
-    if (part >= parts || vector >= end) return {{0, 0, 0, 0}, minus_infinity(), 0};
-    const u32 first = (2 * (first_share + part) + (part == 0)) * u32(args.run_rows) * u32(args.result.heads);
-    const float4 values = load_part<true>(args.outs, first * VECTORS_PER_HEAD + vector);
-    return {values, args.lses[first + vector / VECTORS_PER_HEAD], 0};
+  // Of `BATCH` parts that lie `step` apart.
+  template <int BATCH>
+  DEVICE Sum sum(u32 number, u32 first_part = 0, u32 step = 1) const {
+    const u32 slot = u32(args.run_rows) * u32(args.result.heads), at = min(number, end - 1);
+    const u32 softmax = 2 * first_share * slot + at / VECTORS_PER_HEAD;
+    Part loaded[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) {
+      const u32 part = first_part + i * step, own_slot = max(2 * min(part, parts - 1), 1u);
+      loaded[i] = args.partials.load(softmax + own_slot * slot, at % VECTORS_PER_HEAD, part < parts);
+    }
+    return Sum::of(loaded);
   }
 
-  DEVICE void store(u32 vector, const Sum& sum) const {
-    if (vector >= end) return;
-    const u32 heads = args.result.heads, softmax = vector / VECTORS_PER_HEAD, dim = vector % VECTORS_PER_HEAD * 4;
-    const u32 target = row + softmax / heads, head = softmax % heads;
-    args.result.store(target, head, dim, sum.values, args.result.factor(head, sum.peak, sum.total));
-    if (dim == 0) args.result.store_lse(target, head, sum.peak, sum.total);
+  DEVICE void store(u32 number, const Sum& sum) const {
+    const u32 heads = args.result.heads, softmax = number / VECTORS_PER_HEAD;
+    const u32 row_in_run = args.run_rows > 1 ? softmax / heads : 0;
+    if (number < end) sum.store(args.result, row + row_in_run, softmax - row_in_run * heads, number % VECTORS_PER_HEAD);
   }
 };
 
-// The usual case. A thread has the loads of four vectors in flight.
+// The usual case. A thread has the loads of two vectors in flight.
 DEVICE void merge_two(const Piece& piece) {
-  constexpr int BATCH = 4;
-  const u32 step = gridDim.x * BATCH * THREADS;
-  for (u32 first = blockIdx.x * BATCH * THREADS + threadIdx.x; first < piece.end; first += step) {
-    Sum terms[BATCH][2];
-#pragma unroll
-    for (int i = 0; i < 2 * BATCH; i++) terms[i / 2][i % 2] = piece.load(i % 2, first + i / 2 * THREADS);
-#pragma unroll
-    for (int i = 0; i < BATCH; i++) {
-      Sum sum{{0, 0, 0, 0}, NO_PEAK, 0};
-      absorb(sum, {as_term(terms[i][0]), as_term(terms[i][1])});
-      piece.store(first + i * THREADS, sum);
-    }
+  const u32 step = gridDim.x * THREADS;
+#pragma unroll 1
+  for (u32 first = blockIdx.x * THREADS + threadIdx.x; first < piece.end; first += 2 * step) {
+    const Sum low = piece.sum<2>(first), high = piece.sum<2>(first + step);
+    piece.store(first, low), piece.store(first + step, high);
   }
 }
 
-// Adjacent lanes share each vector, and a lane has the loads of eight parts in flight.
+// Adjacent lanes share each vector.
 DEVICE void merge_many(const Piece& piece) {
-  constexpr int BATCH = 8;
-  const u32 lane_bits = min(32 - __clz((piece.parts - 1) / BATCH), 4), lanes = 1 << lane_bits;
+  constexpr int BATCH = 4;
+  const u32 lane_bits = min(32 - __clz((piece.parts - 1) / BATCH), 5), lanes = 1 << lane_bits;
   const u32 lane = threadIdx.x & lanes - 1, step = THREADS >> lane_bits;
+#pragma unroll 1
   for (u32 first = piece.begin + blockIdx.x * step; first < piece.end; first += gridDim.x * step) {
-    const u32 vector = first + (threadIdx.x >> lane_bits);
-    Sum sum{{0, 0, 0, 0}, NO_PEAK, 0};
+    const u32 number = first + (threadIdx.x >> lane_bits);
+    Sum sum;
+#pragma unroll 1
     for (u32 round = 0; round < piece.parts; round += BATCH * lanes) {
-      Sum terms[BATCH];
-#pragma unroll
-      for (int i = 0; i < BATCH; i++) terms[i] = piece.load(round + i * lanes + lane, vector);
-#pragma unroll
-      for (Sum& term : terms) term = as_term(term);
-      absorb(sum, terms);
+      const Sum more = piece.sum<BATCH>(number, round + lane, lanes);
+      sum = round ? sum.plus(more) : more;
     }
+#pragma unroll 1
     for (u32 distance = 1; distance < lanes; distance *= 2) {
-      const auto other = [=](float x) { return __shfl_xor_sync(ALL_LANES, x, distance); };
-      const float4 x = sum.values;
-      absorb(sum, {Sum{{other(x.x), other(x.y), other(x.z), other(x.w)}, other(sum.peak), other(sum.total)}});
+      Sum other;
+      const auto across = [=](float x) { return __shfl_xor_sync(ALL_LANES, x, distance); };
+      other.peak = across(sum.peak), other.total = across(sum.total);
+#pragma unroll
+      for (int dim = 0; dim < DIMS; dim++) other.values[dim] = across(sum.values[dim]);
+      sum = sum.plus(other);
     }
-    if (lane == 0) piece.store(vector, sum);
+    if (lane == 0) piece.store(number, sum);
   }
 }
 
@@ -81,15 +80,19 @@ extern "C" __global__ __launch_bounds__(THREADS) void merge_shares(const __grid_
   let_next_kernel_start();
   const uint2 own = args.continued[blockIdx.y];
   u32 before = 0, continuing = 0;
-#pragma unroll 3
-  for (u32 share = lane_id(); share < gridDim.y; share += 32) {
-    const uint2 other = args.continued[share];
-    if (other.y && other.x == own.x) continuing++, before += share < blockIdx.y;
+#pragma unroll 1
+  for (u32 first = lane_id(); first < gridDim.y; first += 160) {
+#pragma unroll
+    for (u32 share = first, i = 0; i < 5; share += 32, i++) {
+      const uint2 other = args.continued[min(share, gridDim.y - 1)];
+      const bool joins = share < gridDim.y & other.y > 0 & other.x == own.x;
+      continuing += joins, before += joins & share < blockIdx.y;
+    }
   }
   if (own.y == 0) return;
   before = __reduce_add_sync(ALL_LANES, before), continuing = __reduce_add_sync(ALL_LANES, continuing);
 
-  const u32 vectors = own.y * u32(args.result.heads) * VECTORS_PER_HEAD, each = ceil_div(vectors, 8 * continuing) * 8;
+  const u32 vectors = own.y * u32(args.result.heads) * VECTORS_PER_HEAD, each = ceil_div(vectors, 2 * continuing) * 2;
   const u32 begin = before * each;
   const Piece piece{args, own.x, blockIdx.y - before - 1, continuing + 1, begin, min(begin + each, vectors)};
   if (continuing == 1) merge_two(piece);

@@ -52,18 +52,13 @@ struct Result {
     if (lse) lse[row * heads + head] = total == 0 ? minus_infinity() : (peak + log2f(total)) * LN_2;
   }
 
-  // The final values of dimensions `dim` and `dim + 1`. An empty row gives zeros, whatever its gate holds.
-  DEVICE float2 finish(i64 row, int head, int dim, float2 sum, float factor) const {
-    if (factor == 0) return {0, 0};
-    if (!gate) return {sum.x * factor, sum.y * factor};
-    const float2 logit = gate.load2(gate.offset(row, head) + dim);
-    return {sum.x * factor * sigmoid(logit.x), sum.y * factor * sigmoid(logit.y)};
-  }
-
-  // Finishes and writes four dimensions. `dim` is a multiple of 4.
+  // Finishes and writes four dimensions, from a multiple of 4. An empty row gives zeros, whatever its gate holds.
   DEVICE void store(i64 row, int head, int dim, float4 sum, float factor) const {
-    const float2 low = finish(row, head, dim, {sum.x, sum.y}, factor);
-    const float2 high = finish(row, head, dim + 2, {sum.z, sum.w}, factor);
-    out.store4(out.offset(row, head) + dim, {low.x, low.y, high.x, high.y});
+    float4 x = factor == 0 ? float4{} : float4{sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
+    if (gate && factor != 0) {
+      const float2 low = gate.load2(gate.offset(row, head) + dim), high = gate.load2(gate.offset(row, head) + dim + 2);
+      x = {x.x * sigmoid(low.x), x.y * sigmoid(low.y), x.z * sigmoid(high.x), x.w * sigmoid(high.y)};
+    }
+    out.store4(out.offset(row, head) + dim, x);
   }
 };

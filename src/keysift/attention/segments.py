@@ -18,7 +18,7 @@ MOST_DRAFT_ROWS = 8  # a batch with more rows to a sequence is a prefill
 _MOST_ROWS = 8192  # every block reads the ends of all
 _FEW_STEPS = 4  # for a share, or in a row
 _MERGE_THREADS = 128
-_MERGE_VECTORS = 4 * _MERGE_THREADS  # for one block, of a run in two parts
+_MERGE_VECTORS = 2 * _MERGE_THREADS  # for one block, of a run in two parts
 
 
 @dataclass(frozen=True)
@@ -58,16 +58,15 @@ def segments(
         with destination(program, result, parts, half_parts) as whole:
             yield *whole, *(0,) * len(whole), None, *balance_struct(None)
         return
-    _, heads, dim = result.out.shape
+    heads, vectors = result.out.shape[1], result.out.shape[2] // (8 if half_parts else 4)
     partial = partials(program, result, 2 * balance.shares * run_rows, half_parts)
     continued = program.scratch((balance.shares, 2), torch.int32)
     yield *result_struct(result), *result_struct(partial), continued, *balance_struct(balance)
     program.launch(
-        MergeSharesConfig(dim // 4, half_parts),
-        (ceil_div(run_rows * heads * dim // 4, _MERGE_VECTORS), balance.shares),
+        MergeSharesConfig(vectors, half_parts),
+        (ceil_div(run_rows * heads * vectors, _MERGE_VECTORS), balance.shares),
         _MERGE_THREADS,
-        outs=partial.out,
-        lses=partial.lse,
+        partials=partial[:2],
         continued=continued,
         run_rows=run_rows,
         result=result_struct(result),

@@ -18,7 +18,7 @@ FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 # As in merge.cu.
 _THREADS = 128
 _CHUNK = 8
-_SUM_BYTES = 32
+_SUM_BYTES = 48
 _MOST_CHUNKS = 16
 
 
@@ -73,14 +73,13 @@ def destination(program: Program, result: Result, parts: int, half_parts: bool =
         return
     count, heads, dim = result.out.shape
     yield result_struct(partial := partials(program, result, parts * count, half_parts))
-    chunks = min(ceil_pow2(ceil_div(parts, _CHUNK)), _MOST_CHUNKS)
+    chunks, vectors = min(ceil_pow2(ceil_div(parts, _CHUNK)), _MOST_CHUNKS), dim // (8 if half_parts else 4)
     program.launch(
-        MergeConfig(chunks, min(ceil_pow2(parts), _CHUNK), dim // 4, half_parts),
-        (ceil_div(count * heads * dim // 4, _THREADS // chunks),),
+        MergeConfig(chunks, min(ceil_pow2(parts), _CHUNK), vectors, half_parts),
+        (ceil_div(count * heads * vectors, _THREADS // chunks),),
         _THREADS,
         _THREADS * _SUM_BYTES,
-        outs=partial.out,
-        lses=partial.lse,
+        partials=partial[:2],
         parts=parts,
         softmaxes=count * heads,
         result=result_struct(result),
