@@ -18,9 +18,8 @@ from keysift.runtime.nvrtc import Config
 from keysift.runtime.program import Declined, Program, require
 from keysift.sizes import ceil_div, ceil_pow2, pieces
 
-# As in unite.cu.
-_THREADS = 512
-_MOST_ROWS = 32  # in a stretch
+_MOST_ROWS = 32  # in a stretch, as in unite.cu
+_FEW_INDICES = 512  # in a stretch, as when they name blocks
 
 _WORTH = 0.47  # what a token costs 16 heads in the decode kernel, in units of its cost in a union
 _LEAST_STRETCHES = 4  # in a sequence
@@ -33,6 +32,8 @@ class UniteConfig(Config):
     rows: RowsConfig
     index_bytes: int
     index_block: int
+    threads: int
+    batch: int
 
 
 def _attend(program: Program, job: Attention, stretch: int, words: int, worth: float, capacity: int) -> None:
@@ -41,10 +42,11 @@ def _attend(program: Program, job: Attention, stretch: int, words: int, worth: f
     stretches = Stretches(stretch, 1, 0, (units := ceil_div(count, stretch)) * k.heads)
     counts, done = (program.scratch((units, heads), torch.int32) for heads in (lists, k.heads))
     unions = (program.scratch((units, lists, capacity), torch.int64), counts, done, lists, capacity)
+    threads, batch = (128, 1) if stretch * width <= _FEW_INDICES else (512, 8)
     program.launch(
-        UniteConfig(RowsConfig.of(job.rows), element_bytes(job.indices), job.block_size),
+        UniteConfig(RowsConfig.of(job.rows), element_bytes(job.indices), job.block_size, threads, batch),
         (units * lists,),
-        _THREADS,
+        threads,
         8 * words + 4 * capacity + 512,
         runs=stretches.struct(job.rows, k),
         indices=job.indices,

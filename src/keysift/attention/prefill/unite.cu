@@ -1,11 +1,9 @@
 // Unites the lists of one stretch of rows, for prefill.cu. An index's rank in a bitmap of all of them is its place in
-// the union. The macro INDEX_BLOCK is the positions that an index names.
+// the union. The macro INDEX_BLOCK is the positions that an index names, and a thread loads BATCH indices at once.
 #include "attention/positions.cuh"
 #include "attention/prefill/unions.cuh"
-#include "device/lanes.cuh"
+#include "device/counter.cuh"
 #include "device/stretches.cuh"
-
-constexpr int THREADS = 512;
 
 struct Args {
   Runs runs;
@@ -23,13 +21,12 @@ struct Word {
 // Then come the bitmap's words, and the rows of each index in the union.
 struct alignas(16) Shared {
   int2 ranges[32];  // in indices
-  u32 sums[2][THREADS / 32];
+  BlockCounter<THREADS / 32>::Shared totals;
 };
 
 // Calls `visit` with each row's number and each of its indices that names a position which it sees.
 template <class Visit>
 DEVICE void for_each_index(const Args& args, const Shared& shared, const Run& run, u32 list, Visit visit) {
-  constexpr int BATCH = 8;
   const Position* lists = args.indices + run.first_row * args.row_stride + list * args.list_stride;
   const u32 width = args.width, count = run.rows * width;
   for (u32 first = threadIdx.x; first < count; first += BATCH * THREADS) {
@@ -46,17 +43,6 @@ DEVICE void for_each_index(const Args& args, const Shared& shared, const Run& ru
       if (first + i * THREADS < count && found[i] >= range.x && found[i] < range.y) visit(rows[i], u32(found[i]));
     }
   }
-}
-
-// The sum of `x` over earlier threads, and over all. It ends with a barrier.
-DEVICE uint2 scan(u32 x, u32 (&sums)[THREADS / 32]) {
-  const u32 through = sum_through_lane(x);
-  if (lane_id() == 31) sums[warp_id()] = through;
-  __syncthreads();
-  uint2 result{through - x, 0};
-#pragma unroll
-  for (int warp = 0; warp < THREADS / 32; warp++) result.x += warp < warp_id() ? sums[warp] : 0, result.y += sums[warp];
-  return result;
 }
 
 // It gives the union's size, or -1.
@@ -76,12 +62,15 @@ DEVICE int unite_lists(const Args& args, Shared& shared, const Run& run, u32 lis
     atomicOr(&bitmap[index / 32].bits, 1u << index % 32);
     listed++;
   });
-  listed = scan(listed, shared.sums[0]).y;
+  BlockCounter<THREADS / 32> counter{shared.totals};
+  listed = counter(listed).in_block;
 
   const u32 each = ceil_div(words, u32(THREADS)), first = threadIdx.x * each, stop = min(first + each, words);
   u32 own = 0;
   for (u32 at = first; at < stop; at++) own += __popc(bitmap[at].bits);
-  auto [before, count] = scan(own, shared.sums[1]);
+  const Counts counts = counter(own);
+  const u32 count = counts.in_block;
+  u32 before = counts.before(own);
   if (count > args.unions.capacity || count > float(args.worth) * listed) return -1;
   for (u32 at = first; at < stop; at++) bitmap[at].before = before, before += __popc(bitmap[at].bits);
   for (u32 at = threadIdx.x; at < count; at += THREADS) members[at] = 0;

@@ -1,9 +1,10 @@
-// Copies 8-bit keys and values into 16 bits for prefill.cu, unless it has no stretch to take. A thread widens 16 codes
-// at a time. With a table, the copy has `positions` tokens for each sequence, and otherwise those of the store.
+// Copies 8-bit keys and values into 16 bits for prefill.cu, unless it has no stretch to take. With a table, the copy
+// has `positions` tokens for each sequence, and otherwise those of the store. A thread widens two pieces of 8 codes,
+// half a vector apart, so that each store of a warp fills whole sectors.
 #include "attention/softmax.cuh"
 #include "device/rows.cuh"
 
-constexpr int THREADS = 256, PIECES = DIM / 16;
+constexpr int THREADS = 256, PIECES = DIM / 16;  // in half a vector
 
 struct Source {
   Strided data, scales;
@@ -19,24 +20,24 @@ struct Args {
   int* table;
 };
 
-DEVICE void widen(uint4* to, uint4 codes, float scale) {
-  const u32 words[] = {codes.x, codes.y, codes.z, codes.w};
-  u32 pairs[8];
+DEVICE uint4 widen(uint2 codes, float scale) {
+  const u32 words[] = {codes.x, codes.y};
+  u32 pairs[4];
 #pragma unroll
-  for (int i = 0; i < 8; i++) {
+  for (int i = 0; i < 4; i++) {
     const u32 word = words[i / 2];
     const auto integer = [&](int byte) { return float(int(word << 24 - 8 * byte) >> 24); };
     const float2 pair = INTEGER_CODES ? float2{integer(i % 2 * 2), integer(i % 2 * 2 + 1)}
                                       : unpack_f16(i % 2 ? e4m3_to_f16(word).y : e4m3_to_f16(word).x);
     pairs[i] = pack_operand(pair.x * scale, pair.y * scale);
   }
-  to[0] = {pairs[0], pairs[1], pairs[2], pairs[3]}, to[1] = {pairs[4], pairs[5], pairs[6], pairs[7]};
+  return {pairs[0], pairs[1], pairs[2], pairs[3]};
 }
 
 DEVICE float scale_of(const Source& source, Place place, u32 head, u32 piece) {
   if (!GROUPS) return 1;
   const u8* scales = source.scales.at(place, head);
-  const u32 group = piece * GROUPS / PIECES;
+  const u32 group = piece * GROUPS / (2 * PIECES);
   if (HALF_SCALES) return unpack_f16(reinterpret_cast<const u16*>(scales)[group]).x;
   return reinterpret_cast<const float*>(scales)[group];
 }
@@ -58,9 +59,16 @@ extern "C" __global__ __launch_bounds__(THREADS) void widen_kv(const __grid_cons
       if (!(place.slot | head | piece)) args.table[token / PAGE_DIVISOR] = place.present() ? token / PAGE_DIVISOR : -1;
     }
     if (!place.present()) continue;
-    const uint4 key = __ldcs(reinterpret_cast<const uint4*>(args.k.data.at(place, head)) + piece);
-    const uint4 value = __ldcs(reinterpret_cast<const uint4*>(args.v.data.at(place, head)) + piece);
-    const float key_scale = scale_of(args.k, place, head, piece), value_scale = scale_of(args.v, place, head, piece);
-    widen(args.copies + 2 * at, key, key_scale), widen(args.copies + 2 * (count + at), value, value_scale);
+    uint2 codes[4];
+    float scales[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const Source& source = i < 2 ? args.k : args.v;
+      codes[i] = __ldcs(reinterpret_cast<const uint2*>(source.data.at(place, head)) + piece + i % 2 * PIECES);
+      scales[i] = scale_of(source, place, head, piece + i % 2 * PIECES);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      args.copies[2 * (i / 2 * count + at) - piece + i % 2 * PIECES] = widen(codes[i], scales[i]);
   }
 }
