@@ -97,13 +97,17 @@ def narrow_gqa_in_clusters():
 def sparse_mla():
     kv = ks.KVCache(store(1, 512, FP8, 4), rope=store(1, 64, BF16))
     ks.sparse_attention(queries(2, 64, 576), kv, paged_rows(2, 2), indices(2))
-    ks.sparse_attention(queries(1, 64, 576), kv, paged_rows(1, 1), indices(1))
+    for invariant in (False, True):
+        ks.sparse_attention(queries(1, 64, 576), kv, paged_rows(1, 1), indices(1), batch_invariant=invariant)
 
 
 def mla_prefill():
     kv = ks.KVCache(store(1, 512, FP8, 4), rope=store(1, 64, BF16))
     for precision in (None, "fp8"):
         ks.sparse_attention(queries(512, 64, 576), kv, paged_rows(512, 1), indices(512), precision=precision)
+    pool = [x[:1].expand(9000, -1, -1, -1) for x in (kv.k.data, kv.k.scale, kv.rope.data)]
+    kv = ks.KVCache(ks.Store(*pool[:2]), rope=pool[2])
+    ks.sparse_attention(queries(512, 64, 576), kv, paged_rows(512, 16), indices(512))
 
 
 def two_caches():

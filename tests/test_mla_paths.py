@@ -12,7 +12,7 @@ from core import test_extra_cache as extra_cache
 from core.cases import ATTENDERS, Attender, choose
 from keysift.attention.mla import staging
 from keysift.attention.mla import tuned as mla
-from keysift.attention.mla.plan import Plan
+from keysift.attention.mla.plan import Passes, Plan
 from keysift.device.shares import Balance
 from keysift.runtime import backend
 from keysift.runtime.operation import CALLS
@@ -48,6 +48,10 @@ EMULATED = {
     "16-no-rope": NO_ROPE_FP8,
 }
 ON_GPU = {**EMULATED, "wide-f16": path(64, 128, "f16", 1, "nhd", F16), "32": path(32, 40, "bf16", 48)}
+PASSES = {name: path for name, path in ON_GPU.items() if "v4" not in name} | {
+    "16-fp8": path(16, 12, "fp8/128", 64),
+    "32": path(32, 30, "f16", 48, dtype=F16),
+}
 every_path = pytest.mark.parametrize(
     ("tuned_device", "path"),
     [pytest.param("emulator", path, id=f"emulator-{name}") for name, path in EMULATED.items()]
@@ -159,11 +163,58 @@ def test_turns_change_no_bits(tuned_device, monkeypatch, path):
 
 
 @pytest.mark.ragged
+@pytest.mark.parametrize("is_sparse", [True, False], ids=["sparse", "dense"])
+@pytest.mark.parametrize("path", PASSES.values(), ids=PASSES)
+def test_two_passes_change_no_bits(tuned_device, monkeypatch, path, is_sparse):
+    poison_allocations(monkeypatch)
+    spans = [(0, 5, 1400), (1, 3, 90), (0, 0, 0), (1000, 0, 9)]
+    scene = Scene(tuned_device, spans, path.case.page_size, absent=0.15, wild=True)
+    indices, named_tokens = choose(scene, 1, 1300) if is_sparse else (None, None)
+    q, kv, keys, values = path.case.inputs(scene, named_tokens)
+    q[0, 1] = 0.6 * keys[0, 1200, 0].nan_to_num()  # a peak that rises late
+    options = {"sink": torch.randn(path.case.heads, device=tuned_device)}
+    if is_sparse:
+        indices[0, 0, 100:500], indices[1, 0, 130:] = -1, -1  # the first pass leaves these tiles unwritten
+    else:
+        options |= {"softcap": 20.0, "gate": normal(*q.shape[:2], 512, dtype=q.dtype, device=tuned_device)}
+    expected = oracles.attention(scene, q, keys, values, indices, **options)
+    options |= {"return_lse": True, "batch_invariant": True}
+    name, arguments = ("sparse_attention", [indices]) if is_sparse else ("paged_attention", [])
+    results, whole = [], "mla_wide" if path.block == 64 else "mla_narrow"
+    for kernel, passes in ((whole, None), ("mla_weights", Passes(1, 4, 22)), ("mla_weights", Passes(5, 8, 24))):
+        monkeypatch.setattr(mla, "plan_passes", lambda *shape, passes=passes: passes)
+        monkeypatch.setattr(mla, "rows_at_once", lambda gpu, rows, *others: rows)
+        monkeypatch.setattr(mla, "rows_in_last_wave", lambda *shape: 0)
+        CALLS.clear()
+        with running(kernel, name):
+            results.append(getattr(keysift, name)(q, kv, scene.rows, *arguments, **options))
+        assert_same_bits(results[0], results[-1])
+    assert_attention_close(results[0], expected, q.dtype)
+
+
+@pytest.mark.ragged
 @every_path
 def test_dense_rows_are_split_by_their_own_lengths(tuned_device, force, path):
     force(path.block, 2)
     scene = Scene(tuned_device, [(0, 5, 330), (1, 0, 1), (0, 9, 9)], path.case.page_size, ints=torch.int64)
     assert_right(scene, path.case.inputs(scene))
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("plan", [(64, 2, 2), (64, 1, 1, Balance(3, 1), 2)], ids=["pairs", "shares"])
+@pytest.mark.parametrize(
+    "path",
+    [path(64, 70, "bf16", 64), path(64, 70, "f16", 128, "nhd", F16), NO_ROPE],
+    ids=["joined", "apart", "no-rope"],
+)
+def test_whole_dense_tiles_come_as_boxes(tuned_device, force, monkeypatch, path, plan):
+    force(*plan)
+    maps, tensor_maps = [], mla._tensor_maps
+    monkeypatch.setattr(mla, "_tensor_maps", lambda job: maps.append(tensor_maps(job)) or maps[-1])
+    case = path.case._replace(heads=70, page_size=max(path.case.page_size, 64))
+    scene = Scene(tuned_device, causal((2, 900), (2, 129), (2, 30), (2, 256)), case.page_size, absent=0.15)
+    assert_right(scene, case.inputs(scene))
+    assert [len(each) for each in maps] == [1 + bool(case.rope)]
 
 
 @pytest.mark.ragged
@@ -261,6 +312,39 @@ def test_a_prefill_converts_only_its_own_pages_of_a_large_store(tuned_device, mo
         assert_right(scene, (q, keysift.KVCache(keysift.Store(data, scale), rope=rope), *values), indices)
 
 
+def mixed_scene(device, page_size):
+    """Chunks of sequences 1, 2 and 4, among decode rows and rows that see nothing."""
+    count = 50 if device.type == "cuda" else 10
+    chunks = [[(sequence, 0, end - row) for row in range(count)] for sequence, end in ((1, 200), (2, 330), (4, 100))]
+    spans = [(0, 3, 700), *chunks[0], (0, 0, 0), *chunks[1], (3, 0, 520), (1000, 0, 9), *chunks[2], (1, 5, 60)]
+    scene = Scene(device, spans, page_size, absent=0.15, wild=True)
+    scene.rows.max_query_length = count
+    return scene
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(
+    ("room", "copied"), [(2000, [1, 2, 4]), (400, [1]), (150, [4]), (90, [])], ids=["all", "first", "last", "none"]
+)
+@pytest.mark.parametrize("path", [WIDE_FP8, path(64, 70, "fp8/128", 16)], ids=["page 3", "70 heads"])
+def test_only_sequences_that_repay_it_are_copied(tuned_device, monkeypatch, path, room, copied):
+    """Sequences that are not copied are shared out. Products in fp8 tell the two kinds apart."""
+    poison_allocations(monkeypatch)
+    monkeypatch.setattr(staging, "_FEW_TOKENS", 0)
+    monkeypatch.setattr(staging._Stager, "least_reads", lambda self: 2)
+    monkeypatch.setattr(staging._Stager, "most_pages", lambda self, source: room // path.case.page_size)
+    scene = mixed_scene(tuned_device, path.case.page_size)
+    indices, named_tokens = choose(scene, 1, 300)
+    q, kv, *_ = inputs = path.case.inputs(scene, named_tokens)
+    with running("allot_pages", "sparse_attention", "paged_attention"):
+        assert_right(scene, inputs, indices, sink=torch.randn(path.case.heads, device=tuned_device))
+        assert_right(scene, path.case.inputs(scene))
+        exact, rounded = (keysift.sparse_attention(q, kv, scene.rows, indices, precision=x) for x in (None, "fp8"))
+    errors = (rounded - exact).float().norm(dim=(1, 2)) / exact.float().norm(dim=(1, 2))
+    assert errors.nan_to_num().max() < 0.07
+    assert scene.rows.sequences[errors > 0.01].unique().tolist() == copied
+
+
 def rounded_to_e4m3(x):
     """The latent part of each vector, with a power of two as its scale."""
     latent, rope = x.float().split([512, 64], -1)
@@ -323,6 +407,19 @@ def test_products_in_fp8(tuned_device, monkeypatch, path):
     assert ((actual - expected).norm(dim=-1) <= 0.07 * expected.norm(dim=-1)).all()
     torch.testing.assert_close(lse.double(), expected_lse, atol=0.03, rtol=0.003)
     out.assert_intact()
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("path", [WIDE_FP8, NARROW, V4, V4_NARROW], ids=["wide", "narrow", "v4", "8-v4"])
+def test_tiles_that_are_weighed_alone(tuned_device, force, path):
+    """As with `batch_invariant`. Peaks rise late, or fall far."""
+    force(path.block, 1)
+    scene = Scene(tuned_device, decode(300, 0, 70), path.case.page_size, absent=0.1)
+    q, kv, keys, values = path.case.inputs(scene)
+    for head, (position, size) in enumerate([(299, 0.6), (130, 0.15), (0, 1), (70, -1)]):
+        q[0, head] = size * keys[0, position, 0].nan_to_num()
+    actual = keysift.paged_attention(q, kv, scene.rows, return_lse=True, batch_invariant=True)
+    assert_attention_close(actual, oracles.attention(scene, q, keys, values, None), q.dtype)
 
 
 @pytest.mark.usefixtures("force")

@@ -135,7 +135,8 @@ inline int __float2int_rn(float x) {
 }
 
 extern "C" {
-float fabsf(float), sqrtf(float), expf(float), exp2f(float), logf(float), log2f(float), tanhf(float), rintf(float);
+float fabsf(float), sqrtf(float), expf(float), exp2f(float), logf(float), log2f(float), tanhf(float), rintf(float),
+    ceilf(float);
 float fmaxf(float, float), fminf(float, float), copysignf(float, float), fmaf(float, float, float);
 }
 #define __expf expf

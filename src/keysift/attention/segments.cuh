@@ -1,5 +1,5 @@
-// What a block of a decode kernel attends to. Without BALANCED that is one part of one row. With it, a dense block
-// goes through a share of all rows' steps, in a segment for each run of rows that the share touches.
+// What a block of a decode kernel attends to. Without BALANCED that is one part of one row. With it, a block goes
+// through a share of all rows' steps, in a segment for each run of rows that the share touches.
 #pragma once
 #include "attention/positions.cuh"
 #include "attention/result.cuh"
@@ -7,7 +7,7 @@
 #include "device/shares.cuh"
 
 constexpr u32 STEP = 64, TO_THE_END = 0x7fffffff;  // in tokens
-static_assert(BALANCED ? !SPARSE : RUN_ROWS == 1);
+static_assert(RUN_ROWS == 1 || (BALANCED && !SPARSE));
 
 struct Segment {
   u32 row;
@@ -21,6 +21,10 @@ struct alignas(8) Continued {
   u32 row, rows;
 };
 
+struct EveryRow {
+  DEVICE bool operator()(u32) const { return true; }
+};
+
 // A run that several shares take gets a partial result from each: in slot 2s + 1 from the share s that begins it, and
 // in slot 2s from the others. A slot has RUN_ROWS rows.
 struct Segments {
@@ -28,12 +32,14 @@ struct Segments {
   Continued* continued;
   Balance balance;
 
-  // A whole block finds share blockIdx.y.
-  template <int BLOCK_WARPS>
-  DEVICE void find(Share& share, int (&scratch)[BLOCK_WARPS], const Rows& rows) const {
+  // A whole block finds share blockIdx.y, of the rows that are taken. Sparse ones have `width` columns.
+  template <int BLOCK_WARPS, class Taken = EveryRow>
+  DEVICE void find(Share& share, int (&scratch)[BLOCK_WARPS], const Rows& rows, u32 width = 0,
+                   Taken is_taken = {}) const {
     balance.find(share, scratch, blockIdx.y, rows.count, [&](u32 row) {
       const Run run = Run::at(rows, row);
-      return run.rows ? int(ceil_div(u32(run.range.end - run.range.start), STEP)) : ALREADY_COUNTED;
+      const u32 length = run.range.end - run.range.start;
+      return is_taken(row) && run.rows ? int(ceil_div(SPARSE ? min(length, width) : length, STEP)) : ALREADY_COUNTED;
     });
     if (blockIdx.x == 0 && threadIdx.x == 0)
       continued[blockIdx.y] = {share.begin.unit, share.begin.step ? u32(Run::at(rows, share.begin.unit).rows) : 0};

@@ -27,6 +27,16 @@ DEVICE void apply_softcap(float (&dots)[COUNT], float inner) {
 DEVICE constexpr int row_of(int i) { return i / 2 % 2; }
 DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
+template <int COUNT>
+DEVICE float top_of_row(const float (&dots)[COUNT], int r) {
+  float even = dots[2 * r], odd = dots[2 * r + 1];
+#pragma unroll
+  for (int i = 4 + 2 * r; i < COUNT; i += 4) even = fmaxf(even, dots[i]), odd = fmaxf(odd, dots[i + 1]);
+  float top = fmaxf(even, odd);
+  top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
+  return fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
+}
+
 struct alignas(16) Softmax {
   // A peak is only raised once a logit passes it by this much. Weights stay below 2^SLACK, and after the first tiles
   // the sums seldom need rescaling.
@@ -41,12 +51,7 @@ struct alignas(16) Softmax {
     float decay[2];
 #pragma unroll
     for (int r = 0; r < 2; r++) {
-      float even = dots[2 * r], odd = dots[2 * r + 1];
-#pragma unroll
-      for (int i = 4 + 2 * r; i < COUNT; i += 4) even = fmaxf(even, dots[i]), odd = fmaxf(odd, dots[i + 1]);
-      float top = fmaxf(even, odd);
-      top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
-      top = __fmul_rn(fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2)), outer);
+      const float top = __fmul_rn(top_of_row(dots, r), outer);
       const float raised = top > peak[r] + SLACK ? top : peak[r];
       decay[r] = fast_exp2(peak[r] - raised);
       peak[r] = raised;

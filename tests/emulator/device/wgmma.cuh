@@ -91,7 +91,7 @@ struct Products {
 
   static Products& of_warp() {
     struct All {
-      Products warps[16];
+      Products warps[20];
     };
     return block_state<All>().warps[self->thread.x / 32];
   }

@@ -70,10 +70,11 @@ struct Gather {
     });
   }
 
-  // All three for the tiles of one row. Call it for each in order, from -2.
+  // All three for every STEP-th tile of one row. Call it for each in order, from two steps before the first.
+  template <int STEP = 1>
   DEVICE Place look_up(const Latents& latents, u32 row, const Columns& columns, int tile, bool reversed = false) {
     const Place found = place(latents, columns, tile);
-    load_page(latents, columns, tile + 1), load_position(latents, row, columns, tile + 2, reversed);
+    load_page(latents, columns, tile + STEP), load_position(latents, row, columns, tile + 2 * STEP, reversed);
     return found;
   }
 

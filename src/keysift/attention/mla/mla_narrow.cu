@@ -1,12 +1,19 @@
 // MLA for HEADS heads of one row, with HEADS 8, 16 or 32. Tokens, and then dimensions, are wgmma's 64 rows and heads
 // are its columns, so nothing is padded. One warpgroup fills a single stage and another attends to it, and two blocks
 // alternate on a multiprocessor. See docs/kernels/mla.md.
+#include "attention/mla/invariant.cuh"
 #include "attention/mla/latents.cuh"
 
 constexpr int THREADS = 2 * WARPGROUP, WARPS = WARPGROUP / 32;  // of one role
 constexpr int HEAD_SLAB_BYTES = HEADS * TILE_ROW_BYTES;
 static_assert(!BALANCED);
 constexpr int OWN = HEADS / 4;  // the heads of which a thread has a share
+constexpr int LATENT_STEPS = LATENT_DIM / 16, STEPS = LATENT_STEPS + 4 * ROPE;  // of 16 dimensions
+
+// With INVARIANT, steps go in the order of wide.cuh: the rope's, the latent's last, and then its others.
+DEVICE constexpr int step_at(int i) {
+  return !INVARIANT ? i : i < 4 * ROPE ? LATENT_STEPS + i : (i - 4 * ROPE + LATENT_STEPS - 1) % LATENT_STEPS;
+}
 
 struct Args {
   Latents latents;
@@ -24,6 +31,7 @@ struct Shared {
   float by_warp[HEADS][WARPS], factors[HEADS];
   u32 present[WARPS];
   int scratch[THREADS / 32];
+  float4 tile_totals[INVARIANT ? HEADS : 1][4];  // by warp
 };
 
 enum Named { ATTENDERS = 1, LOADED, RELEASED };
@@ -61,9 +69,11 @@ struct Sums {
     float dots[HEADS / 2];
     wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < 4 * (ROPE_SLAB + ROPE); step++)
+    for (int i = 0; i < STEPS; i++) {
+      const int step = step_at(i);
       wgmma<TYPE>(dots, keys + (step / 4 * SLAB_BYTES + step % 4 * 32),
-                  queries + (step / 4 * HEAD_SLAB_BYTES + step % 4 * 32), step);
+                  queries + (step / 4 * HEAD_SLAB_BYTES + step % 4 * 32), i);
+    }
     wgmma_commit();
     wgmma_wait<0>();
     pin(dots);
@@ -73,21 +83,18 @@ struct Sums {
 #pragma unroll
     for (int i = 0; i < HEADS / 2; i++) {
       const bool seen = present >> (threadIdx.x % 32 / 4 + 8 * row_of(i)) & 1;
-      dots[i] = seen ? __fmul_rn(dots[i], scaling.outer) : minus_infinity();
+      dots[i] = !seen ? minus_infinity() : INVARIANT ? dots[i] : __fmul_rn(dots[i], scaling.outer);
       tops[own_of(i)] = row_of(i) ? fmaxf(tops[own_of(i)], dots[i]) : dots[i];
     }
     reduce_by_head(tops, shared, [](float a, float b) { return fmaxf(a, b); });
-    raise_peaks(tops);
-#pragma unroll
-    for (int i = 0; i < HEADS / 2; i++) {
-      const float weight = fast_exp2(dots[i] - peak[own_of(i)]);
-      const int token = first_row() + 8 * row_of(i);
-      total[own_of(i)] += weight;
-      reinterpret_cast<u16*>(stage[ROPE_SLAB] + swizzled(head_of(own_of(i)), token / 8))[token % 8] =
-          pack_operand(weight, 0);
-    }
+    Joining joinings[OWN];
+    if constexpr (INVARIANT) weigh_alone(shared, dots, tops, scaling.outer, joinings);
+    else weigh(shared, dots, tops);
     fence_async_proxy();
     sync_named(ATTENDERS, WARPGROUP);
+#pragma unroll
+    for (int own = 0; INVARIANT && own < OWN; own++)
+      total[own] = joinings[own].total(total[own], add_four(shared.tile_totals[head_of(own)][threadIdx.x % 32 / 8]));
 
     const Descriptor weights = describe(stage[ROPE_SLAB]);
 #pragma unroll
@@ -105,6 +112,48 @@ struct Sums {
     for (auto& slab : values) pin(slab);
   }
 
+  DEVICE static void put_weight(Shared& shared, int i, u16 weight) {
+    const int token = first_row() + 8 * row_of(i);
+    reinterpret_cast<u16*>(shared.stage[ROPE_SLAB] + swizzled(head_of(own_of(i)), token / 8))[token % 8] = weight;
+  }
+
+  DEVICE void weigh(Shared& shared, const float (&logits)[HEADS / 2], const float (&tops)[OWN]) {
+    raise_peaks(tops);
+#pragma unroll
+    for (int i = 0; i < HEADS / 2; i++) {
+      const float weight = fast_exp2(logits[i] - peak[own_of(i)]);
+      total[own_of(i)] += weight;
+      put_weight(shared, i, pack_operand(weight, 0));
+    }
+  }
+
+  // As invariant.cuh has it. A thread's tokens differ in r, and lanes 4 apart in e.
+  DEVICE void weigh_alone(Shared& shared, const float (&dots)[HEADS / 2], const float (&tops)[OWN], float outer,
+                          Joining (&joinings)[OWN]) {
+    bool decays = false;
+#pragma unroll
+    for (int own = 0; own < OWN; own++) {
+      const int i = own / 2 * 4 + own % 2;
+      const float alone = tile_peak(tops[own], outer);
+      const float low = weight_in_tile(dots[i], outer, alone), high = weight_in_tile(dots[i + 2], outer, alone);
+      joinings[own] = {peak[own], alone}, decays |= joinings[own].decay != 1;
+      const u32 pair = joinings[own].lifted(pack_operand(low, high));
+      put_weight(shared, i, pair), put_weight(shared, i + 2, pair >> 16);
+      const float two = __fadd_rn(low, high), four = __fadd_rn(two, __shfl_xor_sync(ALL_LANES, two, 4));
+      float* by_warp = &shared.tile_totals[head_of(own)][threadIdx.x % 32 / 8].x;
+      if (threadIdx.x % 8 < 4) by_warp[threadIdx.x / 32] = four;
+    }
+    if (__any_sync(ALL_LANES, decays)) shrink([&](int own) { return joinings[own].decay; });
+  }
+
+  template <class Decay>
+  DEVICE void shrink(Decay decay) {
+#pragma unroll
+    for (auto& slab : values)
+#pragma unroll
+      for (int i = 0; i < HEADS / 2; i++) slab[i] *= decay(own_of(i));
+  }
+
   DEVICE void raise_peaks(const float (&tops)[OWN]) {
     bool passed = false;
 #pragma unroll
@@ -118,15 +167,14 @@ struct Sums {
       peak[own] = raised;
       total[own] *= decays[own];
     }
-#pragma unroll
-    for (auto& slab : values)
-#pragma unroll
-      for (int i = 0; i < HEADS / 2; i++) slab[i] *= decays[own_of(i)];
+    shrink([&](int own) { return decays[own]; });
   }
 
   // The sums go through shared memory, which puts a head's dimensions side by side.
   DEVICE void write(Shared& shared, const Result& result, i64 row, int first_head) {
-    reduce_by_head(total, shared, [](float a, float b) { return a + b; });
+    if constexpr (!INVARIANT) reduce_by_head(total, shared, [](float a, float b) { return a + b; });
+#pragma unroll
+    for (int i = 0; INVARIANT && i < 2 * OWN; i++) total[i / 2] += __shfl_xor_sync(ALL_LANES, total[i / 2], 8 << i % 2);
 #pragma unroll
     for (int own = 0; own < OWN; own++) {
       const int head = first_head + head_of(own);

@@ -3,17 +3,24 @@
 #include "attention/mla/wide.cuh"
 #include "device/remote.cuh"
 
-constexpr int QUERY_STAGE = STAGES - 1;  // the queries pass through it before its first tile
-
 // With codes from two caches, ptxas would wait for earlier lookups at the end of the copies.
 constexpr bool LOOKS_UP_LAST = EXTRA && QUANTISED;
 
+// With BOXED, tiles are dense and lie inside one page. The maps are of the latents, and of their rope.
+#if BOXED
+using Maps = TensorMap[1 + ROPE];
+#else
+using Maps = const TensorMap*;
+#endif
+
 struct Args {
+  Maps maps;
   Latents latents;
   Floats q;
   Scaling scaling;
   Segments segments;
-  i64 wave;  // the blocks that run at once
+  i64 wave;              // the blocks that run at once
+  const int* next_rows;  // with LEFTOVERS, it takes only those that allot_pages.cu names here
 };
 
 struct Shared : Ring {
@@ -25,6 +32,18 @@ struct Shared : Ring {
   // What the scorer hands over once the last tile is scored, if the block is PAIRED and if not.
   DEVICE Softmax* softmaxes() { return reinterpret_cast<Softmax*>(query_rope); }
   DEVICE float2* factors() { return reinterpret_cast<float2*>(query_rope); }
+
+  // For a whole tile, in the place of copying and publishing. Each summing warp asks for a slab.
+  DEVICE void copy_boxes(int stage, const Maps& maps, Place place) {
+    const int warp = warp_id(), slot = place.slot / TILE * TILE;
+    loaded[stage].arrive_after_copies();
+    if (lane_id()) return;
+    const bool has_rope = ROPE && warp == 0;
+    present[stage][warp] = 0xff;
+    loaded[stage].arrive_expecting((1 + has_rope) * SLAB_BYTES);
+    copy_box(stages[stage][warp], maps[0], 64 * warp, slot, place.page, loaded[stage]);
+    if (has_rope) copy_box(stages[stage][ROPE_SLAB], maps[ROPE], 0, slot, place.page, loaded[stage]);
+  }
 };
 static_assert(sizeof(Shared) <= 227 << 10);
 
@@ -55,12 +74,6 @@ struct Work {
     const Segment own = segment(args, shared);
     const auto [row_in_run, head] = Query(query() + 8 * r, args.segments.whole.heads);
     return {args.segments.result(own), own.target + row_in_run, head, query() + 8 * r < queries(args)};
-  }
-  // Gives the factor that finishes that query's sums.
-  DEVICE float finish(const Args& args, const Shared& shared, int r, float peak, float total, bool writes_lse) const {
-    const auto [result, target, head, exists] = destination(args, shared, r);
-    if (exists && writes_lse && threadIdx.x % 4 == 0) result.store_lse(target, head, peak, total);
-    return exists ? result.factor(head, peak, total) : 0;
   }
 };
 
@@ -136,7 +149,9 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
   if constexpr (PAIRED) {
     if (threadIdx.x % 4 == 0) shared.softmaxes()[own_pair()] = softmax;
   } else {
-    const auto factor = [&](int r) { return work.finish(args, shared, r, softmax.peak[r], softmax.total[r], true); };
+    const auto factor = [&](int r) {
+      return work.destination(args, shared, r).finish(softmax.peak[r], softmax.total[r]);
+    };
     const float2 factors = {factor(0), factor(1)};
     if (threadIdx.x % 4 == 0) shared.factors()[own_pair()] = factors;
   }
@@ -145,15 +160,15 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
   else if (!BALANCED) prefetch_for(args, blockIdx.x + u32(args.wave));
 }
 
-// Writes the thread's query R through a patch in `room`.
+// Writes query R of `sums`, which is the thread's query `r`, through a patch in `room`.
 template <int R>
-DEVICE void write(const Args& args, const Shared& shared, const Work& work, int half, const Sums& sums, float factor,
-                  void* room) {
+DEVICE void write(const Args& args, const Shared& shared, const Work& work, int half, int r, const Sums& sums,
+                  float factor, void* room) {
   Sums ordered;
 #pragma unroll
   for (int i = 0; i < LATENT_DIM / 4; i++)
     ordered[i] = MIXED && half ? sums[4 * (held_piece(32 + i / 4) - 32) + i % 4] : sums[4 * held_piece(i / 4) + i % 4];
-  const Destination to = work.destination(args, shared, R);
+  const Destination to = work.destination(args, shared, r);
   const i64 format = to.result.out.format;
   Patch<u16>& patch = *static_cast<Patch<u16>*>(room);
   if (HALF_PARTS && format == Floats::f16) to.store_with_scale<R>(ordered, half, factor, patch);
@@ -161,33 +176,43 @@ DEVICE void write(const Args& args, const Shared& shared, const Work& work, int 
   else to.store<R>(ordered, half, factor, patch);
 }
 
-// The two blocks of a cluster have attended to parts of one row. The one of rank R takes the other's sums for each
-// thread's query R, and writes that.
-template <int R>
+DEVICE void swap_queries(Sums& sums, bool swaps) {
+#pragma unroll
+  for (int i = 0; i < HALF_DIM / 4; i++) {
+    float &first = sums[i / 2 * 4 + i % 2], &second = sums[i / 2 * 4 + i % 2 + 2];
+    const float kept = swaps ? second : first;
+    second = swaps ? first : second, first = kept;
+  }
+}
+
+// The two blocks of a cluster have attended to parts of one row. The one of rank `r` takes the other's sums for each
+// thread's query `r`, and writes that. A short call waits here for instructions to come from memory, so both ranks run
+// the same ones.
 DEVICE void merge_and_write(const Args& args, Shared& shared, const Work& work, int half, Sums& sums) {
-  constexpr int OTHER = 1 - R;
-  const int lane = threadIdx.x % 32;
-  const Softmax own = shared.softmaxes()[own_pair()];
+  const int lane = threadIdx.x % 32, r = cluster_rank(), other_rank = 1 - r;
+  const Softmax& own = shared.softmaxes()[own_pair()];
   auto& inbox = reinterpret_cast<Inbox&>(shared.stages)[threadIdx.x / 32];
-  const auto pair = [&](int r, int at) { return sums + 4 * at + 2 * r; };
-  const auto packed = [&](int at) { return __uint_as_float(pack_f16(pair(OTHER, at)[0], pair(OTHER, at)[1])); };
+  const auto pair = [&](int query, int at) { return sums + 4 * at + 2 * query; };
+  const auto packed = [&](int at) { return __uint_as_float(pack_f16(pair(1, at)[0], pair(1, at)[1])); };
   cluster_arrive_relaxed();
-  const float scale = HALF_PARTS ? fit_to_f16<OTHER>(sums) : 1;
+  swap_queries(sums, r);
+  const float scale = HALF_PARTS ? fit_to_f16<1>(sums) : 1;
   cluster_wait();  // both are done with their stages
-  send(OTHER, &inbox[0][lane], float4{own.peak[OTHER], own.total[OTHER], scale}, shared.received);
+  send(other_rank, &inbox[0][lane], float4{own.peak[other_rank], own.total[other_rank], scale}, shared.received);
 #pragma unroll
   for (int i = 0, at = 0; i < MESSAGES; i++, at += MESSAGE_PAIRS) {
-    const float *first = pair(OTHER, at), *second = pair(OTHER, at + 1);
+    const float *first = pair(1, at), *second = pair(1, at + 1);
     const float4 message = HALF_PARTS ? float4{packed(at), packed(at + 1), packed(at + 2), packed(at + 3)}
                                       : float4{first[0], first[1], second[0], second[1]};
-    send(OTHER, &inbox[1 + i][lane], message, shared.received);
+    send(other_rank, &inbox[1 + i][lane], message, shared.received);
   }
 
   shared.received.wait(0);
   const float4 other = inbox[0][lane];
-  const float peak = fmaxf(own.peak[R], other.x);
-  const float mine = fast_exp2(own.peak[R] - peak), theirs = fast_exp2(other.x - peak);
-  const float factor = work.finish(args, shared, R, peak, own.total[R] * mine + other.y * theirs, half == 0);
+  const float peak = fmaxf(own.peak[r], other.x);
+  const float mine = fast_exp2(own.peak[r] - peak), theirs = fast_exp2(other.x - peak);
+  const float total = own.total[r] * mine + other.y * theirs;
+  const float factor = work.destination(args, shared, r).finish(peak, total, half == 0);
   const float weight = theirs * other.z;
 #pragma unroll
   for (int i = 0; i < MESSAGES; i++) {
@@ -197,12 +222,12 @@ DEVICE void merge_and_write(const Args& args, Shared& shared, const Work& work, 
     for (int j = 0; j < MESSAGE_PAIRS; j++) {
       const float2 terms =
           HALF_PARTS ? unpack_f16(__float_as_uint(words[j])) : float2{words[2 * j % 4], words[2 * j % 4 + 1]};
-      float* to = pair(R, MESSAGE_PAIRS * i + j);
+      float* to = pair(0, MESSAGE_PAIRS * i + j);
       to[0] = to[0] * mine + terms.x * weight, to[1] = to[1] * mine + terms.y * weight;
     }
   }
   __syncwarp();
-  write<R>(args, shared, work, half, sums, factor, inbox);
+  write<0>(args, shared, work, half, r, sums, factor, inbox);
 }
 
 DEVICE void sum(const Args& args, Shared& shared, const Work& work, int half) {
@@ -214,8 +239,12 @@ DEVICE void sum(const Args& args, Shared& shared, const Work& work, int half) {
                                         : gather.look_up(args.latents, work.row, shared.columns, tile);
       if (tile >= 0) {
         if (tile >= QUERY_STAGE) shared.released[stage].wait((tile - QUERY_STAGE) / STAGES % 2);
-        gather.copy(args.latents, shared.columns, tile, shared.stages[stage], place);
-        shared.publish(stage, place);
+        if (BOXED && __all_sync(ALL_LANES, place.present() && (tile + 1) * TILE <= shared.columns.own().count)) {
+          shared.copy_boxes(stage, args.maps, place);
+        } else {
+          gather.copy(args.latents, shared.columns, tile, shared.stages[stage], place);
+          shared.publish(stage, place);
+        }
       }
       if (LOOKS_UP_LAST) gather.look_up(args.latents, work.row, shared.columns, tile);
     }
@@ -242,13 +271,12 @@ DEVICE void sum(const Args& args, Shared& shared, const Work& work, int half) {
 
   sync_named(TOTALS_READY, THREADS);
   if constexpr (PAIRED) {
-    if (cluster_rank()) merge_and_write<1>(args, shared, work, half, sums);
-    else merge_and_write<0>(args, shared, work, half, sums);
+    merge_and_write(args, shared, work, half, sums);
   } else {
     const float2 factors = shared.factors()[own_pair()];
     Patch<float>* patches = reinterpret_cast<Patch<float>*>(shared.stages) + threadIdx.x / 32 * 2;
-    write<0>(args, shared, work, half, sums, factors.x, patches);
-    write<1>(args, shared, work, half, sums, factors.y, patches + 1);
+    write<0>(args, shared, work, half, 0, sums, factors.x, patches);
+    write<1>(args, shared, work, half, 1, sums, factors.y, patches + 1);
   }
   wait_bulk_reads<0>();
 }
@@ -265,6 +293,7 @@ DEVICE bool begin(const Args& args, Shared& shared, Work& work, bool scores) {
   if constexpr (BALANCED) {
     const auto is_idle = [&] { return __any_sync(ALL_LANES, work.queries(args) <= work.first_query); };
     while (RUN_ROWS > 1 && shared.share.reaches(work.row) && is_idle()) work.row++;
+    if (LEFTOVERS) work.row = args.next_rows[work.row];
     if (!shared.share.reaches(work.row)) return false;
   }
   const Columns columns = args.latents.columns(work.segment(args, shared), shared.scratch, [&] {
@@ -297,10 +326,12 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_c
     shared.received.arrive_expecting(sizeof(Inbox));
     publish_barriers();
   }
+  if (BOXED && threadIdx.x - 64 <= ROPE) prefetch_map(args.maps[threadIdx.x - 64]);
   wait_for_earlier_kernel();
   let_next_kernel_start();
   if constexpr (BALANCED) {
-    args.segments.find(shared.share, shared.scratch, args.latents.rows);
+    const auto is_taken = [&](u32 row) { return !LEFTOVERS || args.next_rows[row] == row; };
+    args.segments.find(shared.share, shared.scratch, args.latents.rows, SPARSE ? args.latents.width : 0, is_taken);
     work = {shared.share.begin.unit, blockIdx.x * HEADS};
   }
   if (!begin(args, shared, work, role == 2)) return;

@@ -46,6 +46,12 @@ struct Destination {
   u32 row, head;
   bool exists;
 
+  // Writes the log-sum-exp, and gives the factor that finishes the sums.
+  DEVICE float finish(float peak, float total, bool writes_lse = true) const {
+    if (exists && writes_lse && threadIdx.x % 4 == 0) result.store_lse(row, head, peak, total);
+    return exists ? result.factor(head, peak, total) : 0;
+  }
+
   // Follow these with wait_bulk_reads. The first is as store_sums.
   template <int R, class Element>
   DEVICE void store(Sums& sums, int half, float factor, Patch<Element>& patch) const {

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from keysift.attention.plan import PARTIAL_BYTES, pages_of_each
 from keysift.attention.segments import MOST_DRAFT_ROWS, repays_balancing
 from keysift.device.shares import Balance
 from keysift.runtime.backend import Gpu
@@ -11,6 +12,7 @@ from keysift.sizes import ceil_div, ceil_pow2
 TILE = 64  # tokens
 WIDE = 64  # queries in a block of mla_wide.cu
 VECTOR_BYTES = 2 * (512 + 64)
+WEIGHTS_BYTES = 80 * 128  # of a tile, in passes.cuh
 
 _MOST_RUN_QUERIES = 256
 _START_COST = 6  # of a segment, in tiles
@@ -19,6 +21,7 @@ _MOST_NARROW_TILES = 4  # up to which one narrow block on each multiprocessor is
 _LEAST_WIDE_TILES = 4  # in a part, to repay merging it
 _FEW_TILES = 20  # in a row, up to which parts are few enough to merge even if they have two tiles each
 _LEAST_SPLIT_WIDTH = 1024
+_LEAST_PASS_TILES = 6  # in a row
 _LONGEST_GRID = 65535
 _MOST_WAVES = 8  # past which a last, short wave costs little
 
@@ -31,18 +34,30 @@ class Plan(NamedTuple):
     run_rows: int = 1
 
 
+class Passes(NamedTuple):
+    """For passes.cuh."""
+
+    parts: int  # of a row's tokens, in the first
+    slices: int  # of the dimensions, in the second
+    tiles: int  # that a row's weights have room for
+
+
 def _block(heads: int, quantised: bool) -> int:
     # With 32 heads, the narrow kernel has no registers left for a tile of codes.
     return max(ceil_pow2(heads), 8) if heads <= (16 if quantised else 32) else WIDE
 
 
+def _balance(gpu: Gpu, query_blocks: int) -> Balance:
+    return Balance(max(gpu.multiprocessors // query_blocks, 1), _START_COST, _LEAST_TILES)
+
+
 def _balanced(gpu: Gpu, block: int, rows: int, heads: int, width: Length, drafts: int) -> Plan | None:
     # From 128 heads on, one row's products take longer than reading its latents.
     run_rows = drafts if gpu.has_wgmma and heads < 2 * WIDE and drafts * heads <= _MOST_RUN_QUERIES else 1
-    shares = max(gpu.multiprocessors // ceil_div(run_rows * heads, block), 1)
-    if rows == 1 or drafts > MOST_DRAFT_ROWS or not repays_balancing(rows, shares, width):
+    balance = _balance(gpu, ceil_div(run_rows * heads, block))
+    if rows == 1 or drafts > MOST_DRAFT_ROWS or not repays_balancing(rows, balance.shares, width):
         return None
-    return Plan(block, 1, 1, Balance(shares, _START_COST, _LEAST_TILES), run_rows)
+    return Plan(block, 1, 1, balance, run_rows)
 
 
 def _tiles_over(width: Length, count: int, most: int) -> int:
@@ -70,6 +85,11 @@ def _in_parts(gpu: Gpu, block: int, rows: int, heads: int, width: Length) -> Pla
     else:
         parts = _parts(width, max(most, 1), _LEAST_WIDE_TILES if block == WIDE else 1)
     return Plan(block, parts, min(2, gpu.largest_cluster) if block == WIDE and parts % 2 == 0 else 1)
+
+
+def narrow_bytes(block: int) -> int:
+    """The shared memory of mla_narrow.cu."""
+    return (TILE + block) * VECTOR_BYTES + 64 * block + 1024
 
 
 def ampere_bytes(block: int) -> int:
@@ -105,6 +125,22 @@ def plan_mla(
     if batch_invariant:
         return Plan(block, 1)
     return (drafts and _balanced(gpu, WIDE, rows, heads, width, drafts)) or _in_parts(gpu, block, rows, heads, width)
+
+
+def plan_leftovers(gpu: Gpu, heads: int) -> Plan:
+    """Only the GPU knows how many rows staging leaves over."""
+    return Plan(WIDE, 1, 1, _balance(gpu, ceil_div(heads, WIDE)))
+
+
+def plan_passes(gpu: Gpu, rows: int, heads: int, width: Length) -> Passes | None:
+    """They pay while all blocks of the second run at once."""
+    blocks = rows * ceil_div(heads, WIDE)
+    slices = 8 if 8 * blocks <= gpu.multiprocessors else 4
+    if slices * blocks > gpu.multiprocessors or not width.exceeds(_LEAST_PASS_TILES * TILE):
+        return None
+    most = PARTIAL_BYTES // (blocks * WEIGHTS_BYTES)
+    tiles = pages_of_each(width, TILE, most)
+    return Passes(_parts(Length(tiles * TILE), gpu.multiprocessors // blocks), slices, tiles) if tiles <= most else None
 
 
 def rows_at_once(gpu: Gpu, rows: int, heads: int, rows_are_alike: bool) -> int:

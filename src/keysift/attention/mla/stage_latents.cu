@@ -5,31 +5,39 @@
 #include "device/lanes.cuh"
 #include "device/rows.cuh"
 
-constexpr int THREADS = 256;
+constexpr int THREADS = 256, WARPS = THREADS / 32, RESIDENT = 6;
 constexpr int CODED_LANES = 28;  // of a MIXED latent. A lane has 16 values.
 
 struct Args {
   Rows rows;
   Strided k, scale, rope;
-  i64 positions;  // of one sequence or, with no table, of the whole store
+  i64 tokens, positions;   // of the copy; of one sequence in its table
+  const int* first_pages;  // from allot_pages.cu. Without them, each sequence has `positions`.
   u32 *latents, *ropes;
   float2* scales;  // each with its logarithm
-  int* table;
+  int* table;      // missing if the whole store is copied
 };
 
-extern "C" __global__ __launch_bounds__(THREADS) void stage_latents(const __grid_constant__ Args args) {
-  const u32 position = blockIdx.x * (THREADS / 32) + warp_id(), lane = lane_id();
-  const u32 token = blockIdx.y * u32(args.positions) + position;
-  wait_for_earlier_kernel();
-  let_next_kernel_start();
-  if (position >= args.positions) return;
-  Place place{int(position / PAGE_DIVISOR), int(position % PAGE_DIVISOR)};
-  if (PAGE_SIZE > 0 && args.table) {
-    place = args.rows.locate(blockIdx.y, position, position < args.rows.limit);
-    if (place.slot == 0 && lane == 0) args.table[token / PAGE_DIVISOR] = place.present() ? token / PAGE_DIVISOR : -1;
-    if (!place.present()) return;
+// Where a token of the copy comes from. A page's first token enters it in the table.
+DEVICE Place origin_of(const Args& args, u32 token) {
+  if (PAGE_SIZE == 0 || !args.table) return {int(token / PAGE_DIVISOR), int(token % PAGE_DIVISOR)};
+  const int page = token / PAGE_DIVISOR;
+  u32 sequence = 0, position;
+  if (args.first_pages) {
+    for (int later = 1 + lane_id(); later < args.rows.sequence_count; later += 32)
+      sequence += args.first_pages[later] <= page;
+    sequence = __reduce_add_sync(ALL_LANES, sequence), position = token - args.first_pages[sequence] * PAGE_DIVISOR;
+  } else {
+    sequence = token / u32(args.positions), position = token % u32(args.positions);
   }
+  const Place place = args.rows.locate(sequence, position, position < args.rows.limit);
+  if (place.slot == 0 && lane_id() == 0)
+    args.table[sequence * (u32(args.positions) / PAGE_DIVISOR) + position / PAGE_DIVISOR] = place.present() ? page : -1;
+  return place;
+}
 
+DEVICE void convert(const Args& args, Place place, u32 token) {
+  const u32 lane = lane_id();
   const uint4* source = reinterpret_cast<const uint4*>(args.k.at(place, 0));
   const u32 rope = ROPE ? reinterpret_cast<const u32*>(args.rope.at(place, 0))[lane] : 0;
   const bool is_rotated = MIXED && lane >= CODED_LANES;
@@ -71,4 +79,12 @@ extern "C" __global__ __launch_bounds__(THREADS) void stage_latents(const __grid
     to[0] = {word(0), word(1), word(2), word(3)}, to[1] = {word(4), word(5), word(6), word(7)};
     if (ROPE) args.ropes[token * 32 + lane] = rope;
   }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void stage_latents(const __grid_constant__ Args args) {
+  wait_for_earlier_kernel();
+  let_next_kernel_start();
+  const u32 tokens = args.first_pages ? args.first_pages[args.rows.sequence_count] * PAGE_DIVISOR : args.tokens;
+  for (u32 token = blockIdx.x * WARPS + warp_id(); token < tokens; token += gridDim.x * WARPS)
+    if (const Place place = origin_of(args, token); place.present()) convert(args, place, token);
 }

@@ -1,24 +1,38 @@
 """A prefill reads each latent many times, so it pays to convert them once, into scratch."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from keysift.arguments import FP8
 from keysift.attention.job import Attention, Source
 from keysift.attention.mla.forms import FormConfig
+from keysift.attention.mla.plan import TILE, WIDE
 from keysift.attention.plan import pages_of_each
+from keysift.attention.segments import MOST_DRAFT_ROWS
 from keysift.attention.softmax import SoftmaxConfig
+from keysift.buffer import Buffer
+from keysift.device.shares import MOST_STEPS
 from keysift.device.struct_args import RowsConfig, rows_struct, strided_struct
 from keysift.runtime.nvrtc import Config
 from keysift.runtime.program import Length, Program
 from keysift.sizes import ceil_div
 from keysift.store import Tokens
 
-_MOST_BYTES = 256 << 20
-_LEAST_READS = 8  # of a token, on average. Codes gain twice as much from each.
-_MOST_SEQUENCES = 65535
-_THREADS = 256
+_MOST_BYTES = 512 << 20
+_LEAST_READS = 8  # of a token by a block of heads, on average, for widening it to pay
+_FEW_TOKENS = 8  # for each row: copying them takes less time than choosing among them
+_MOST_TABLE_ENTRIES = 1 << 22
+_MOST_ALLOTTED_ROWS = 65536  # each block that takes the leftovers looks at all of them
+_MOST_ALLOTTED_SEQUENCES = 1024  # the threads of allot_pages.cu
+_WARPS, _RESIDENT = 8, 6  # as in stage_latents.cu
+
+
+@dataclass(frozen=True)
+class AllotConfig(Config):
+    source = "attention/mla/allot_pages.cu"
+    rows: RowsConfig
 
 
 @dataclass(frozen=True)
@@ -34,60 +48,124 @@ class StageConfig(Config):
         return None if self.to_codes else 80
 
 
-def _most_tokens(source: Source, to_codes: bool) -> int:
-    """That fit in the scratch, and are read often enough to repay their conversion."""
-    rows, most = source.rows, _MOST_BYTES // (648 if to_codes else 1152)
-    if source.indices is None:
-        return most if rows.size >= 4 * _LEAST_READS * rows.sequence_count else 0
-    return min(most, rows.size * source.width * (1 + to_codes) // _LEAST_READS)
+class Staged(NamedTuple):
+    job: Attention  # on the copy
+    next_rows: Buffer | None = None  # from allot_pages.cu. The rows that it names see nothing in `job`.
 
 
-def _extent(source: Source, length: Length | None, to_codes: bool) -> tuple[int, int] | None:
-    """The pages of a copy that pays, and those of each sequence, or 0 if it is of the whole store."""
-    rows, size, pages = source.rows, max(source.rows.page_size, 1), source.k.data.shape[0]
-    most_pages = _most_tokens(source, to_codes) // size
-    if length is not None and source.k.paged and rows.sequence_count <= _MOST_SEQUENCES:
-        fitting = min(most_pages, pages - 1) // rows.sequence_count
-        each = pages_of_each(length, size, fitting)
-        if each <= fitting:
-            return rows.sequence_count * each, each
-    return (pages, 0) if pages <= most_pages else None
+class _Extent(NamedTuple):
+    pages: int
+    each: int = 0  # pages of one sequence in the copy's table, or 0 if it is of the whole store
 
 
-def _copy(program: Program, job: Attention, source: Source, pages: int, each: int, to_codes: bool) -> Source:
-    k, rows, size, form = source.k, source.rows, max(source.rows.page_size, 1), FormConfig.of(source, job.q.dtype)
-    table = program.scratch((rows.sequence_count, each), torch.int32) if each else None
-    tokens, sequences = (pages, *k.data.shape[1:-1]), rows.sequence_count if table else 1
-    latents = program.scratch((*tokens, 512), FP8 if to_codes else job.q.dtype)
-    ropes = program.scratch((*tokens, 64), torch.bfloat16 if to_codes else job.q.dtype) if form.rope else None
-    scales = program.scratch((*tokens, 2), torch.float32) if to_codes else None
-    program.launch(
-        StageConfig(RowsConfig.of(rows), SoftmaxConfig.of(job), form, to_codes),
-        (ceil_div(pages * size // sequences, _THREADS // 32), sequences),
-        _THREADS,
-        rows=rows_struct(rows, k),
-        k=strided_struct(k.data),
-        scale=strided_struct(k.scale),
-        rope=strided_struct(source.rope and source.rope.data),
-        positions=pages * size // sequences,
-        latents=latents,
-        ropes=ropes,
-        scales=scales,
-        table=table,
-    )
-    rows, rope = rows._replace(page_table=table or rows.page_table), None if ropes is None else Tokens(ropes)
-    return source._replace(k=Tokens(latents, scales), rope=rope, rows=rows, rope_in_values=False)
+class _Stager(NamedTuple):
+    program: Program
+    job: Attention
+    to_codes: bool
+
+    def least_reads(self) -> int:
+        """Codes gain twice as much as widened latents from a read of an fp8 cache, and half as much from any other."""
+        reads = _LEAST_READS
+        if self.to_codes:
+            reads = 2 * reads if self.job.k.scale is None else reads // 2
+        return max(reads // ceil_div(self.job.q.shape[1], WIDE), 1)
+
+    def most_pages(self, source: Source) -> int:
+        """That fit in the scratch, and may be read often enough to repay their conversion."""
+        rows, most = source.rows, _MOST_BYTES // (648 if self.to_codes else 1152)
+        if source.indices is not None:
+            most = min(most, rows.size * source.width // self.least_reads())
+        return most // max(rows.page_size, 1)
+
+    def extent(self, source: Source, length: Length | None) -> _Extent | None:
+        """Of a copy of all that the rows may see, if that pays."""
+        rows, pages, most = source.rows, source.k.data.shape[0], self.most_pages(source)
+        if source.indices is None and rows.size < 4 * _LEAST_READS * rows.sequence_count:
+            return None
+        if length is not None and source.k.paged:
+            fitting = min(most, pages - 1) // rows.sequence_count
+            if (each := pages_of_each(length, rows.page_size, fitting)) <= fitting:
+                return _Extent(rows.sequence_count * each, each)
+        return _Extent(pages) if pages <= most else None
+
+    def allotted_extent(self, whole: _Extent | None) -> _Extent | None:
+        """Of a copy for the sequences that the GPU chooses, if that can do better than the `whole`."""
+        (program, job, _), rows = self, self.job.rows
+        if not (program.gpu.has_wgmma and job.k.paged and job.extra is None and rows.query_length > MOST_DRAFT_ROWS):
+            return None
+        if not 1 < rows.sequence_count <= _MOST_ALLOTTED_SEQUENCES or rows.size > _MOST_ALLOTTED_ROWS:
+            return None
+        if whole and whole.pages * rows.page_size <= _FEW_TOKENS * max(rows.size, 2048):
+            return None
+        if program.length.exceeds(MOST_STEPS // rows.size * TILE) or not (most := self.most_pages(job.source)):
+            return None
+        each = pages_of_each(program.length, rows.page_size, most)
+        fits = rows.sequence_count * each <= _MOST_TABLE_ENTRIES
+        return _Extent(min(most, rows.sequence_count * each), each) if fits else None
+
+    def allot(self, extent: _Extent) -> Staged:
+        (program, job, _), rows = self, self.job.rows
+        first_pages, ends, next_rows = (
+            program.scratch((size,), torch.int32) for size in (rows.sequence_count + 1, rows.size, rows.size + 1)
+        )
+        program.launch(
+            AllotConfig(RowsConfig.of(rows)),
+            (1,),
+            _MOST_ALLOTTED_SEQUENCES,
+            10 << 10,
+            rows=rows_struct(rows, job.k),
+            width=rows.limit if job.indices is None else job.source.width,
+            least_reads=self.least_reads(),
+            capacity=extent.pages,
+            first_pages=first_pages,
+            copied_ends=ends,
+            next_rows=next_rows,
+        )
+        source = self.copy(job.source, extent, first_pages)
+        return Staged(job.over(source._replace(rows=source.rows._replace(ends=ends))), next_rows)
+
+    def copy(self, source: Source, extent: _Extent, first_pages: Buffer | None = None) -> Source:
+        (program, job, to_codes), (pages, each) = self, extent
+        k, rows, size, form = source.k, source.rows, max(source.rows.page_size, 1), FormConfig.of(source, job.q.dtype)
+        table = program.scratch((rows.sequence_count, each), torch.int32) if each else None
+        tokens = (pages, *k.data.shape[1:-1])
+        latents = program.scratch((*tokens, 512), FP8 if to_codes else job.q.dtype)
+        ropes = program.scratch((*tokens, 64), torch.bfloat16 if to_codes else job.q.dtype) if form.rope else None
+        scales = program.scratch((*tokens, 2), torch.float32) if to_codes else None
+        program.launch(
+            StageConfig(RowsConfig.of(rows), SoftmaxConfig.of(job), form, to_codes),
+            (min(ceil_div(pages * size, _WARPS), _RESIDENT * program.gpu.multiprocessors),),
+            32 * _WARPS,
+            rows=rows_struct(rows, k),
+            k=strided_struct(k.data),
+            scale=strided_struct(k.scale),
+            rope=strided_struct(source.rope and source.rope.data),
+            tokens=pages * size,
+            positions=each * size,
+            first_pages=first_pages,
+            latents=latents,
+            ropes=ropes,
+            scales=scales,
+            table=table,
+        )
+        rows, rope = rows._replace(page_table=table or rows.page_table), None if ropes is None else Tokens(ropes)
+        return source._replace(k=Tokens(latents, scales), rope=rope, rows=rows, rope_in_values=False)
 
 
-def staged(program: Program, job: Attention, *, to_codes: bool) -> Attention | None:
+def staged(program: Program, job: Attention, *, to_codes: bool) -> Staged | None:
     """The job on a copy of its latents, as `codes.cuh` has them or else in the dtype of `q`, if that pays.
 
-    The copy is of the whole store or, if they are fewer, of the pages that the table may name. An extra cache is
-    copied whole, since no plan can ask about its length.
+    Only the GPU knows which of several sequences repay their copy, so it chooses. Otherwise the copy is of the whole
+    store or, if they are fewer, of the pages that the table may name. An extra cache is copied whole, since no plan
+    can ask about its length.
     """
-    own = None if job.batch_invariant else _extent(job.source, program.length, to_codes)
-    other = job.extra and _extent(job.extra, None, to_codes)
+    if job.batch_invariant:
+        return None
+    stager = _Stager(program, job, to_codes)
+    own, other = stager.extent(job.source, program.length), job.extra and stager.extent(job.extra, None)
+    if allotted := stager.allotted_extent(own):
+        return stager.allot(allotted)
     if own is None or (job.extra and other is None):
         return None
-    extra = _copy(program, job, job.extra, *other, to_codes) if job.extra and other else None
-    return job.over(_copy(program, job, job.source, *own, to_codes))._replace(extra=extra)
+    extra = stager.copy(job.extra, other) if job.extra and other else None
+    return Staged(job.over(stager.copy(job.source, own))._replace(extra=extra))

@@ -1,63 +1,38 @@
 """MLA in CUDA: latents of 512 values that are both keys and values, with or without 64 rope dimensions."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from keysift.attention.job import Attention, Source
+from keysift.attention.job import Attention
 from keysift.attention.mla.forms import FormConfig
 from keysift.attention.mla.plan import (
     TILE,
-    VECTOR_BYTES,
+    WEIGHTS_BYTES,
     WIDE,
+    Passes,
     Plan,
     ampere_bytes,
+    narrow_bytes,
+    plan_leftovers,
     plan_mla,
+    plan_passes,
     rows_at_once,
     rows_in_last_wave,
 )
+from keysift.attention.mla.sources import LatentsConfig, latents_macros, latents_struct
 from keysift.attention.mla.staging import staged
 from keysift.attention.plan import EXTRA_LENGTH
 from keysift.attention.segments import MOST_DRAFT_ROWS, SegmentsConfig, draft_rows, segments
 from keysift.attention.softmax import SoftmaxConfig, scaling_struct
 from keysift.attention.splits import floats_struct, require_operands, result_struct
-from keysift.device.struct_args import (
-    RowsConfig,
-    element_bytes,
-    matrix_struct,
-    rows_struct,
-    strided_struct,
-)
-from keysift.runtime.nvrtc import Config, FromAmpere
-from keysift.runtime.program import Length, Program, Struct, require
+from keysift.buffer import Buffer
+from keysift.runtime.driver import TensorMap
+from keysift.runtime.nvrtc import FromAmpere
+from keysift.runtime.program import Length, Program, Struct, Word, require
 from keysift.sizes import ceil_div, pieces
 
-_NO_ROWS = RowsConfig(0, 0, 0, 0, 0)
-
-
-@dataclass(frozen=True)
-class ExtraConfig(Config):
-    """The macros of a second cache: EXTRA, and those of the first with that before their names."""
-
-    extra: bool = False
-    rows: RowsConfig = _NO_ROWS
-    index_bytes: int = 0
-
-    def macros(self) -> dict[str, int | str]:
-        own = {**self.rows.macros(), "INDEX_BYTES": self.index_bytes}
-        return {"EXTRA": int(self.extra)} | {f"EXTRA_{name}": value for name, value in own.items()}
-
-
-@dataclass(frozen=True)
-class LatentsConfig(Config):
-    rows: RowsConfig
-    softmax: SoftmaxConfig
-    segments: SegmentsConfig
-    index_bytes: int  # 0 for dense attention
-    index_block: int
-    form: FormConfig
-    extra: ExtraConfig
+_WHOLE_ROWS = SegmentsConfig(balanced=False, run_rows=1)
 
 
 @dataclass(frozen=True)
@@ -65,6 +40,8 @@ class WideConfig(LatentsConfig):
     source = "attention/mla/mla_wide.cu"
     paired: bool
     half_parts: bool
+    leftovers: bool
+    boxed: bool
 
 
 class PersistentConfig(LatentsConfig):
@@ -87,6 +64,16 @@ class Fp8Config(LatentsConfig):
     source = "attention/mla/mla_fp8.cu"
 
 
+class WeightsConfig(LatentsConfig):
+    source = "attention/mla/mla_weights.cu"
+
+
+@dataclass(frozen=True)
+class SumsConfig(LatentsConfig):
+    source = "attention/mla/mla_sums.cu"
+    slice: int
+
+
 def _require_covered(job: Attention) -> None:
     require(job.v is None or job.rope is not None)
     SoftmaxConfig.of(job)
@@ -96,28 +83,6 @@ def _require_covered(job: Attention) -> None:
         is_alike = FormConfig.of(job.extra, job.q.dtype, "extra kv") == form
         require(is_alike, "extra and kv differ in their formats, and the tuned MLA needs one")
         require_operands(job.over(job.extra))
-
-
-def _macros(job: Attention, cutting: SegmentsConfig, form: FormConfig) -> tuple[Any, ...]:
-    """The fields of `LatentsConfig`."""
-    extra = ExtraConfig()
-    if job.extra is not None:
-        extra = ExtraConfig(True, RowsConfig.of(job.extra.rows), element_bytes(job.extra.indices))
-    listing = element_bytes(job.indices), job.block_size
-    return RowsConfig.of(job.rows), SoftmaxConfig.of(job), cutting, *listing, form, extra
-
-
-def _source_struct(source: Source) -> Struct:
-    stores = (source.k.data, source.k.scale, source.rope and source.rope.data)
-    listing = (*matrix_struct(source.indices), source.width)
-    return *rows_struct(source.rows, source.k), *listing, *[word for x in stores for word in strided_struct(x)]
-
-
-def latents_struct(source: Source, parts: int = 1, extra: Source | None = None) -> Struct:
-    own = _source_struct(source)
-    width = source.width if extra is None else 0  # any other row is shared out by its own length
-    part_columns = max(ceil_div(ceil_div(width, TILE), parts) * TILE, 1)
-    return *own, parts, part_columns, *((0,) * len(own) if extra is None else _source_struct(extra))
 
 
 def _operands(job: Attention, parts: int) -> dict[str, Struct]:
@@ -143,39 +108,74 @@ def _suits_turns(job: Attention, form: FormConfig) -> bool:
     return not (form.quantised or job.result.out.dtype == torch.float32 or (job.extra and form.rope))
 
 
-def _attend_in_16_bits(program: Program, job: Attention) -> None:
-    (count, heads, _), form = job.q.shape, FormConfig.of(job.source, job.q.dtype)
-    length = program.length if job.indices is None else Length(_listed_width(job))
-    drafts = draft_rows(job) if job.indices is None and job.extra is None else None
-    plan = plan_mla(program.gpu, count, heads, length, form.quantised, job.batch_invariant, drafts)
-    block, parts, cluster, balance, run_rows = plan
-    shared = _macros(job, SegmentsConfig(balance is not None, run_rows), form)
-    at_once = rows_at_once(program.gpu, count, heads, _rows_are_alike(job))
-    if program.gpu.has_wgmma and plan == Plan(WIDE, 1) and at_once < count and _suits_turns(job, form):
-        fields = _operands(job, 1) | {"result": result_struct(job.result)}
-        return program.launch(PersistentConfig(*shared), (ceil_div(heads, WIDE), at_once), 384, 227 << 10, **fields)
+def _tensor_maps(job: Attention) -> tuple[TensorMap, ...]:
+    """Of the latents and their rope, if the tiles of a row are boxes of them."""
+    rows, stores = job.rows, [x.data for x in (job.k, job.rope) if x is not None]
+    is_plain = job.indices is None and job.extra is None and job.k.scale is None and rows.starts is None
+    if not (is_plain and job.k.paged and rows.page_size % TILE == 0 and all(min(x.strides[:2]) for x in stores)):
+        return ()
+    return tuple(TensorMap(x[:, :, 0], (1, TILE, 64)) for x in stores)
+
+
+def _attend_by(program: Program, job: Attention, plan: Plan, next_rows: Buffer | None = None) -> None:
+    """With `next_rows`, only to the rows that staging has left over."""
+    (count, heads, _), (block, parts, cluster, balance, run_rows) = job.q.shape, plan
+    shared = latents_macros(job, SegmentsConfig(balance is not None, run_rows), FormConfig.of(job.source, job.q.dtype))
     # Parts in a scaled float16 move half the bytes, and are still eight times as exact as a result in bfloat16.
     half_parts = program.gpu.has_wgmma and block == WIDE and job.result.out.dtype == torch.bfloat16
-    config: Config
-    own: dict[str, int] = {}  # fields that only one kernel takes
-    if not program.gpu.has_wgmma:
-        config, threads, shared_bytes = AmpereConfig(*shared, heads=block), 256, ampere_bytes(block)  # type: ignore[misc]
-    elif block == WIDE:
-        config = WideConfig(*shared, paired=cluster == 2, half_parts=half_parts)  # type: ignore[misc]
-        threads, shared_bytes, own = 384, 227 << 10, {"wave": program.gpu.multiprocessors}
-    else:
-        config, threads = NarrowConfig(*shared, heads=block), 256  # type: ignore[misc]
-        shared_bytes = (TILE + block) * VECTOR_BYTES + 1024
     query_blocks = ceil_div(run_rows * heads, block)
     grid = (query_blocks, balance.shares) if balance else (count * parts * query_blocks,)
     with segments(program, job.result, parts // cluster, balance, run_rows, half_parts) as destinations:
-        operands = _operands(job, parts)
-        program.launch(config, grid, threads, shared_bytes, cluster, **operands, segments=destinations, **own)
+        fields: dict[str, Word | Struct] = {**_operands(job, parts), "segments": destinations}
+        if not program.gpu.has_wgmma:
+            program.launch(AmpereConfig(*shared, heads=block), grid, 256, ampere_bytes(block), **fields)  # type: ignore[misc]
+        elif block < WIDE:
+            program.launch(NarrowConfig(*shared, heads=block), grid, 256, narrow_bytes(block), **fields)  # type: ignore[misc]
+        else:
+            # Boxes gain where several blocks share the latents, and so are bound by their products.
+            maps, wave = _tensor_maps(job) if query_blocks > 1 else (), program.gpu.multiprocessors
+            config = WideConfig(*shared, cluster == 2, half_parts, bool(next_rows), bool(maps))  # type: ignore[call-arg]
+            program.launch(
+                config, grid, 384, 227 << 10, cluster, maps=maps or None, **fields, wave=wave, next_rows=next_rows
+            )
+
+
+def _attend_in_two_passes(program: Program, job: Attention, form: FormConfig, passes: Passes) -> None:
+    (count, heads, _), (parts, slices, tiles) = job.q.shape, passes
+    shared, blocks = latents_macros(job, _WHOLE_ROWS, form), (ceil_div(heads, WIDE), count)
+    handover = program.scratch((*blocks, tiles, WEIGHTS_BYTES), torch.uint8), tiles
+    fields: dict[str, Word | Struct] = {**_operands(job, parts), "handover": handover, "heads": heads}
+    program.launch(WeightsConfig(*shared), (parts, *blocks), 384, 227 << 10, **fields)
+    fields = {"latents": latents_struct(job.source), "handover": handover, "result": result_struct(job.result)}
+    program.launch(SumsConfig(*shared, slice=512 // slices), (slices, *blocks), 640, 227 << 10, **fields)  # type: ignore[misc]
+
+
+def _attend_in_16_bits(program: Program, job: Attention) -> None:
+    (count, heads, _), form = job.q.shape, FormConfig.of(job.source, job.q.dtype)
+    length = program.length if job.indices is None else Length(_listed_width(job))
+    may_take_passes = job.batch_invariant and program.gpu.has_wgmma and job.extra is None and not form.mixed
+    if may_take_passes and (passes := plan_passes(program.gpu, count, heads, length)):
+        return _attend_in_two_passes(program, job, form, passes)
+    drafts = draft_rows(job) if job.indices is None and job.extra is None else None
+    plan = plan_mla(program.gpu, count, heads, length, form.quantised, job.batch_invariant, drafts)
+    at_once = rows_at_once(program.gpu, count, heads, _rows_are_alike(job))
+    if program.gpu.has_wgmma and plan == Plan(WIDE, 1) and at_once < count and _suits_turns(job, form):
+        config = PersistentConfig(*latents_macros(job, _WHOLE_ROWS, form))
+        fields = _operands(job, 1) | {"result": result_struct(job.result)}
+        return program.launch(config, (ceil_div(heads, WIDE), at_once), 384, 227 << 10, **fields)
+    _attend_by(program, job, plan)
+
+
+def _attend_in_waves(program: Program, job: Attention) -> None:
+    count, heads, _ = job.q.shape
+    last = rows_in_last_wave(program.gpu, count, heads, _listed_width(job), job.k.scale is not None)
+    for part in pieces(count, count - last):
+        _attend_in_16_bits(program, job.cut(part))
 
 
 def _attend_in_fp8(program: Program, job: Attention) -> None:
     count, heads, _ = job.q.shape
-    config = Fp8Config(*_macros(job, SegmentsConfig(False, 1), FormConfig(rope=True, quantised=False, mixed=False)))
+    config = Fp8Config(*latents_macros(job, _WHOLE_ROWS, FormConfig(rope=True, quantised=False, mixed=False)))
     grid = (count * ceil_div(heads, WIDE),)
     program.launch(config, grid, 384, 227 << 10, **_operands(job, 1), result=result_struct(job.result))
 
@@ -187,11 +187,11 @@ def attend(program: Program, job: Attention) -> None:
     is_prefill = heads > 16 and count >= program.gpu.multiprocessors
     is_plain = job.softcap is None and job.result.gate is None and job.result.out.dtype == job.q.dtype
     may_round = job.allows_fp8 and program.gpu.has_wgmma and is_plain and dim == 576 and job.extra is None
-    if is_prefill and may_round and (coded := staged(program, job, to_codes=True)):
-        return _attend_in_fp8(program, coded)
-    if is_prefill and job.k.scale is not None:
-        job = staged(program, job, to_codes=False) or job
-    width = 0 if job.batch_invariant else _listed_width(job)
-    last = rows_in_last_wave(program.gpu, count, heads, width, job.k.scale is not None)
-    for part in pieces(count, count - last):
-        _attend_in_16_bits(program, job.cut(part))
+    if is_prefill and may_round and (copy := staged(program, job, to_codes=True)):
+        _attend_in_fp8(program, copy.job)
+    elif is_prefill and job.k.scale is not None and (copy := staged(program, job, to_codes=False)):
+        _attend_in_waves(program, copy.job)
+    else:
+        return _attend_in_waves(program, job)
+    if copy.next_rows:
+        _attend_by(program, job, plan_leftovers(program.gpu, heads), copy.next_rows)

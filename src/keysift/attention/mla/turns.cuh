@@ -14,15 +14,11 @@ struct Turns {
   // A scorer writes the log-sum-exp of its two heads, and gets the factors that finish their sums.
   DEVICE float2 finish(const Result& result, Softmax softmax, u32 turn) const {
     softmax.gather();
-    float factors[2];
-#pragma unroll
-    for (int r = 0; r < 2; r++) {
+    const auto factor = [&](int r) {
       const u32 head = first_head() + own_query() + 8 * r;
-      const bool exists = head < u32(result.heads);
-      factors[r] = exists ? result.factor(head, softmax.peak[r], softmax.total[r]) : 0;
-      if (exists && threadIdx.x % 4 == 0) result.store_lse(row(turn), head, softmax.peak[r], softmax.total[r]);
-    }
-    return {factors[0], factors[1]};
+      return Destination{result, row(turn), head, head < u32(result.heads)}.finish(softmax.peak[r], softmax.total[r]);
+    };
+    return {factor(0), factor(1)};
   }
 };
 

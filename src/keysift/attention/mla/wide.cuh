@@ -1,11 +1,13 @@
 // What mla_wide.cu and mla_persistent.cu do with a tile. One warpgroup holds 64 queries in registers, and turns the
 // tile into weights. Two more each sum half of the dimensions. See docs/kernels/mla.md.
 #pragma once
+#include "attention/mla/invariant.cuh"
 #include "attention/mla/patches.cuh"
 #include "device/afresh.cuh"
 #include "device/fragments.cuh"
 
 constexpr int HEADS = 64, STAGES = 3;
+constexpr int QUERY_STAGE = STAGES - 1;  // a block of one row passes the queries through it, before its first tile
 constexpr int THREADS = 3 * WARPGROUP, SUMMING_WARPS = 8;
 constexpr int SCORER_REGISTERS = 184, SUMMER_REGISTERS = 160;
 
@@ -59,6 +61,7 @@ struct Scorer {
   // Where this lane points ldmatrix and stmatrix for the first 16 columns. Later steps flip the bits of 32 * step.
   const int matrix_row = swizzled(threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 16, threadIdx.x % 32 / 16);
   u32 queries[LATENT_DIM / 4];
+  Weights rounded;  // with INVARIANT, from `weigh` to `hand_over`
 
   DEVICE explicit Scorer(Ring& ring) : ring(ring) {}
 
@@ -102,7 +105,8 @@ struct Scorer {
 
   DEVICE void weigh(Softmax& softmax, float (&dots)[TILE / 2], int stage, float outer) {
     hide_absent(dots, ring.present[stage]);
-    const float2 decay = softmax.weigh(dots, outer);
+    if constexpr (INVARIANT) rounded = Weights::of(dots, outer);
+    const float2 decay = INVARIANT ? rounded.join(softmax) : softmax.weigh(dots, outer);
     if (threadIdx.x % 4 == 0) ring.decays[stage][own_pair()] = decay;
     if (ROPE || RUN_ROWS > 1) sync_named(SCORERS, WARPGROUP);  // all four warps have read the stage
   }
@@ -113,7 +117,8 @@ struct Scorer {
       u32 words[4];
 #pragma unroll
       for (int i = 0; i < 4; i++) words[i] = pack_operand(weights[8 * step + 2 * i], weights[8 * step + 2 * i + 1]);
-      store_matrices(ring.stages[stage][ROPE_SLAB] + (matrix_row ^ step * 32), words);
+      u8* row = ring.stages[stage][ROPE_SLAB] + (matrix_row ^ step * 32);
+      store_matrices(row, INVARIANT ? rounded.words + 4 * step : words);
     }
     fence_async_proxy();
     if (!HOLD || is_last) ring.weighed[stage].arrive_as_warp();

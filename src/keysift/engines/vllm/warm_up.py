@@ -63,6 +63,8 @@ def _made_up_steps(config: Any, page_size: int, device: torch.device) -> Iterato
             yield make(count, width)
         # Planning a whole prefill's selection at every length takes minutes, and is seldom needed.
         yield make(1, count, selects=read_options(config).sparse_prefill)
+    if scheduler.max_num_seqs > 1 and most > 1:
+        yield make(2, most // 2, selects=False)  # several prompts convert their latents with kernels of their own
 
 
 def warm_up(config: Any) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from keysift.attention.job import Source
 from keysift.attention.mla.forms import FormConfig
 from keysift.attention.mla.plan import TILE, WIDE
-from keysift.attention.mla.tuned import ExtraConfig, LatentsConfig, latents_struct
+from keysift.attention.mla.sources import ExtraConfig, LatentsConfig, latents_struct
 from keysift.attention.segments import SegmentsConfig
 from keysift.attention.softmax import OPERANDS, SoftmaxConfig
 from keysift.attention.splits import floats_struct
@@ -77,7 +77,7 @@ def _latents(job: AttentionGradients | HeadSums) -> tuple[LatentsConfig, Source]
     softmax, cutting = SoftmaxConfig(OPERANDS[job.q.dtype], softcap=False, gate=False), SegmentsConfig(False, 1)
     form = FormConfig(rope=True, quantised=False, mixed=False)
     config = LatentsConfig(
-        RowsConfig.of(job.rows), softmax, cutting, element_bytes(job.indices), 1, form, ExtraConfig()
+        RowsConfig.of(job.rows), softmax, cutting, element_bytes(job.indices), 1, form, ExtraConfig(), invariant=False
     )
     return config, Source(job.k, None, job.rope, job.rows, job.indices, False, 1)
 

@@ -1,0 +1,74 @@
+// Chooses the sequences whose latents stage_latents.cu copies: those that are read often enough, while there is room.
+// One block does it all, with a thread for each sequence. See staging.py.
+#include "device/counter.cuh"
+#include "device/rows.cuh"
+
+constexpr int THREADS = 1024, UNIT = 64;  // tokens
+
+struct Args {
+  Rows rows;
+  i64 width;                  // the most tokens that a row reads
+  i64 least_reads, capacity;  // of a token, on average; in pages
+  int* first_pages;           // [sequences + 1], in the copy
+  int* copied_ends;           // [T]: 0 for a row that is left over
+  int* next_rows;             // [T + 1]: the first that is left over, from each on, or T
+};
+
+struct Shared {
+  int reads[THREADS], ends[THREADS];
+  bool is_copied[THREADS];
+  BlockCounter<THREADS / 32>::Shared totals;
+  int least_by_warp[THREADS / 32];
+};
+
+// The least `x` of earlier threads, or `none`, which is no less than any.
+DEVICE int least_before(int x, int none, int (&by_warp)[THREADS / 32]) {
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) x = min(x, __shfl_up_sync(ALL_LANES, x, step));
+  if (lane_id() == 31) by_warp[warp_id()] = x;
+  __syncthreads();
+  const int of_warps = __reduce_min_sync(ALL_LANES, lane_id() < warp_id() ? by_warp[lane_id()] : none);
+  const int of_lanes = __shfl_up_sync(ALL_LANES, x, 1);
+  return lane_id() ? min(of_warps, of_lanes) : of_warps;
+}
+
+extern "C" __global__ __launch_bounds__(THREADS) void allot_pages(const __grid_constant__ Args args) {
+  Shared& shared = shared_memory<Shared>();
+  const Rows& rows = args.rows;
+  // Threads take adjacent rows, from the last backwards.
+  const int count = rows.count, each = ceil_div(count, THREADS), own = threadIdx.x;
+  const int stop = count - own * each, first = max(stop - each, 0);
+  shared.reads[own] = shared.ends[own] = 0;
+  __syncthreads();
+  wait_for_earlier_kernel();
+  let_next_kernel_start();
+
+  for (int row = first, reads = 0, end = 0; row < stop; row++) {
+    const Range range = rows.range(row);
+    reads += ceil_div(min(range.end - range.start, int(args.width)), UNIT), end = max(end, range.end);
+    if (row + 1 < stop && rows.range(row + 1).sequence == range.sequence) continue;
+    atomicAdd(shared.reads + range.sequence, reads), atomicMax(shared.ends + range.sequence, end);
+    reads = end = 0;
+  }
+  __syncthreads();
+
+  BlockCounter<THREADS / 32> counter{shared.totals};
+  int pages = ceil_div(u32(shared.ends[own]), PAGE_DIVISOR);
+  if (i64(shared.reads[own]) * UNIT < args.least_reads * shared.ends[own] || pages > args.capacity) pages = 0;
+  if (counter(pages).before(pages) + pages > args.capacity) pages = 0;
+  shared.is_copied[own] = pages > 0;
+  const Counts counts = counter(pages);
+  const int first_page = counts.before(pages);
+  if (own < rows.sequence_count) args.first_pages[own] = first_page;
+  if (own == 0) args.first_pages[rows.sequence_count] = counts.in_block, args.next_rows[count] = count;
+
+  const auto is_left = [&](Range range) { return range.end > 0 && !shared.is_copied[range.sequence]; };
+  int next = count;
+  for (int row = stop - 1; row >= first; row--) next = is_left(rows.range(row)) ? row : next;
+  next = least_before(next, count, shared.least_by_warp);
+  for (int row = stop - 1; row >= first; row--) {
+    const Range range = rows.range(row);
+    args.next_rows[row] = next = is_left(range) ? row : next;
+    args.copied_ends[row] = next == row ? 0 : range.end;
+  }
+}

@@ -1,0 +1,142 @@
+// The second of the two passes of passes.cuh: one slice of the dimensions of 64 heads, summed over a whole row. It goes
+// in rounds of four tiles, as one warpgroup would spend a single tile's time on waiting. Four more load a tile each.
+#include "attention/mla/passes.cuh"
+
+constexpr int SLICE_SLABS = SLICE / 64;  // the macro is 64 or 128 dimensions
+constexpr int ROUND = 4, ALL_THREADS = (ROUND + 1) * WARPGROUP;
+
+struct Args {
+  Latents latents;
+  Handover handover;
+  Result result;
+};
+
+// For two rounds.
+struct Shared {
+  u8 values[2][ROUND][SLICE_SLABS][SLAB_BYTES];
+  Handover::Tile weights[2][ROUND];
+  Barrier loaded[2], released[2];
+  int scratch[ALL_THREADS / 32];
+};
+static_assert(sizeof(Shared) <= 227 << 10);
+
+using Lanes = Gather<WARPGROUP / 32>;
+
+// A lane's share of one tile's slice, on its way from memory.
+struct Slice {
+  uint4 pieces[Lanes::PASSES][QUANTISED ? 1 : SLICE_SLABS] = {};
+  float scales[Lanes::PASSES] = {};
+
+  DEVICE Slice(const Latents& latents, Place own) {
+    constexpr int BYTES = QUANTISED ? 8 * SLICE_SLABS : 16;
+    const u32 first = blockIdx.x * SLICE * (QUANTISED ? 1 : 2) + threadIdx.x % 8 * BYTES;
+#pragma unroll
+    for (int pass = 0; pass < Lanes::PASSES; pass++) {
+      const Place place = Lanes::place_in(pass, own);
+      const float* scale = reinterpret_cast<const float*>(latents.at(latents.scale, place));
+#pragma unroll
+      for (int i = 0; i < (QUANTISED ? 1 : SLICE_SLABS); i++)
+        if (place.present()) pieces[pass][i] = Lanes::Held::read<BYTES>(latents.at(latents.k, place) + first + 128 * i);
+      if (QUANTISED && place.present()) scales[pass] = __ldg(scale + blockIdx.x * SLICE / 128);
+    }
+  }
+
+  DEVICE void store(u8 (&slabs)[SLICE_SLABS][SLAB_BYTES]) const {
+#pragma unroll
+    for (int i = 0; i < Lanes::PASSES * SLICE_SLABS; i++) {
+      const int pass = i / SLICE_SLABS, slab = i % SLICE_SLABS;
+      const uint4 x = pieces[pass][QUANTISED ? 0 : slab];
+      *reinterpret_cast<uint4*>(slabs[slab] + Lanes::own_piece(pass)) =
+          QUANTISED ? Lanes::widen(slab ? x.z : x.x, slab ? x.w : x.y, scales[pass]) : x;
+    }
+  }
+};
+
+DEVICE void load(const Latents& latents, Shared& shared, const Columns& columns, int rounds, int own) {
+  Lanes gather;
+#pragma unroll 1
+  for (int round = -2; round < rounds; round++) {
+    const Place place = gather.look_up<ROUND>(latents, blockIdx.z, columns, ROUND * round + own);
+    if (round < 0) continue;
+    const Slice slice(latents, place);
+    shared.released[round & 1].wait(round >> 1 & 1 ^ 1);
+    slice.store(shared.values[round & 1][own]);
+    shared.loaded[round & 1].arrive_as_warp();
+  }
+}
+
+template <int R>
+DEVICE void write(const Result& result, const Softmax& softmax, float (&sums)[SLICE / 2]) {
+  const u32 head = blockIdx.y * HEADS + own_query() + 8 * R;
+  const Destination to{result, blockIdx.z, head, head < u32(result.heads)};
+  const float factor = to.finish(softmax.peak[R], softmax.total[R], blockIdx.x == 0);
+  store_sums<R>(result, sums, to.row, head, blockIdx.x * SLICE, factor, to.exists);
+}
+
+DEVICE void sum(const Args& args, Shared& shared, int tiles) {
+  const auto request = [&](int round) {
+    const int bytes = min(tiles - ROUND * round, ROUND) * int(sizeof(Handover::Tile));
+    if (threadIdx.x % WARPGROUP || bytes <= 0) return;
+    shared.loaded[round & 1].arrive_expecting(bytes);
+    copy_bulk_once(shared.weights[round & 1], &args.handover[ROUND * round], bytes, shared.loaded[round & 1]);
+  };
+  wait_for_earlier_kernel();
+  let_next_kernel_start();
+  request(0), request(1);
+
+  Softmax softmax;
+  float sums[SLICE / 2] = {};
+  for (int round = 0; ROUND * round < tiles; round++) {
+    const int slot = round & 1, count = tiles - ROUND * round;
+    shared.loaded[slot].wait(round >> 1 & 1);
+    Weights weights[ROUND];
+    float2 decays[ROUND];
+#pragma unroll
+    for (int i = 0; i < ROUND; i++) {
+      weights[i] = shared.weights[slot][i].get();
+      if (i >= count) weights[i].alone = {};
+      decays[i] = weights[i].join(softmax);
+    }
+    fence_async_proxy();
+    sync_named(SCORERS, WARPGROUP);
+    request(round + 2);
+#pragma unroll
+    for (int i = 0; i < ROUND; i++) {
+      if (i >= count) break;
+      const Descriptor values = describe(shared.values[slot][i], SLAB_BYTES);
+      rescale(sums, decays[i]);
+      pin(sums), pin(weights[i].words);
+      wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < TILE / 16; step++)
+        wgmma<TYPE, true>(sums, weights[i].words + 4 * step, values + 16 * TILE_ROW_BYTES * step);
+      wgmma_commit();
+      wgmma_wait<0>();
+      pin(sums);
+    }
+    shared.released[slot].arrive_as_warp();
+  }
+
+  softmax.gather();
+  float ordered[SLICE / 2];
+#pragma unroll
+  for (int i = 0; i < SLICE / 2; i++) ordered[i] = sums[SLICE_SLABS > 1 ? 4 * held_piece(i / 4) + i % 4 : i];
+  write<0>(args.result, softmax, ordered), write<1>(args.result, softmax, ordered);
+}
+
+extern "C" __global__ __launch_bounds__(ALL_THREADS, 1) void mla_sums(const __grid_constant__ Args args) {
+  Shared& shared = shared_memory<Shared>();
+  const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
+  if (threadIdx.x < 2) shared.loaded[threadIdx.x].init(4 * ROUND + 1), shared.released[threadIdx.x].init(4);
+  fence_async_proxy();
+  // Only the weights are waited for. The first pass has waited for all else before it let this one start.
+  const Columns columns = args.latents.columns({blockIdx.z, 0, TO_THE_END}, shared.scratch, [] {});
+  const int tiles = __shfl_sync(ALL_LANES, columns.tiles(), 0);
+  if (role < ROUND) {
+    shrink_registers<72>();
+    load(args.latents, shared, columns, ceil_div(tiles, ROUND), role);
+  } else {
+    grow_registers<192>();
+    sum(args, shared, tiles);
+  }
+}

@@ -1,0 +1,89 @@
+// The first of the two passes of passes.cuh: the weights of 64 heads, for a part of one row's tokens.
+#include "attention/mla/passes.cuh"
+
+constexpr int LOADERS = 2;  // warpgroups
+
+struct Args {
+  Latents latents;
+  Floats q;
+  Scaling scaling;
+  Handover handover;
+  i64 heads;
+};
+
+struct Shared : Ring {
+  int scratch[THREADS / 32];
+};
+static_assert(sizeof(Shared) <= 227 << 10);
+
+// Two warpgroups take tiles in turn, so that one widens while the other waits for memory.
+DEVICE void load(const Latents& latents, Shared& shared, const Columns& columns, int tiles, int first_tile) {
+  using Lanes = Gather<WARPGROUP / 32>;
+  Lanes gather;
+#pragma unroll 1
+  for (int tile = first_tile - 2 * LOADERS; tile < tiles; tile += LOADERS) {
+    const Place place = gather.look_up<LOADERS>(latents, blockIdx.z, columns, tile);
+    if (tile < 0) continue;
+    Lanes::Held held[Lanes::PASSES];
+#pragma unroll
+    for (int pass = 0; QUANTISED && pass < Lanes::PASSES; pass++) held[pass].load(latents, pass, place);
+    const u32 stage = tile % STAGES, present = Lanes::present(place);
+    if (tile >= QUERY_STAGE) shared.weighed[stage].wait((tile - QUERY_STAGE) / STAGES % 2);
+    if (lane_id() == 0) reinterpret_cast<u16*>(shared.present[stage])[warp_id() % 4] = present;
+    if constexpr (QUANTISED) {
+#pragma unroll
+      for (int pass = 0; pass < Lanes::PASSES; pass++) held[pass].store(shared.stages[stage], pass);
+    } else {
+      Lanes::copy(latents, columns, tile, shared.stages[stage], place);
+      commit_copies();
+      wait_copies<0>();
+    }
+    shared.loaded[stage].arrive_as_warp();
+  }
+}
+
+DEVICE void score(const Args& args, Shared& shared, int first_tile, int tiles) {
+  // This part ends where its padding begins, but a later one may have tokens.
+  const int stop = min(first_tile + int(args.latents.part_columns) / TILE, int(args.handover.tiles));
+#pragma unroll 1
+  for (int tile = first_tile + tiles; SPARSE && tile < stop; tile++) args.handover[tile].put({});
+
+  Scorer scorer(shared);
+  wait_copies<0>();
+  sync_named(SCORERS, WARPGROUP);
+  scorer.take_queries(QUERY_STAGE);
+  shared.weighed[QUERY_STAGE].arrive_as_warp();
+  for (int tile = 0; tile < tiles; tile++) {
+    float dots[TILE / 2];
+    scorer.multiply(dots, tile, false);
+    apply_softcap(dots, args.scaling.inner);
+    hide_absent(dots, shared.present[tile % STAGES]);
+    shared.weighed[tile % STAGES].arrive_as_warp();
+    args.handover[first_tile + tile].put(Weights::of(dots, args.scaling.outer));
+  }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_weights(const __grid_constant__ Args args) {
+  Shared& shared = shared_memory<Shared>();
+  const u32 row = blockIdx.z;
+  const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
+  const bool scores = role == LOADERS;
+  if (threadIdx.x < STAGES)
+    shared.loaded[threadIdx.x].init(WARPGROUP / 32), shared.weighed[threadIdx.x].init(WARPGROUP / 32);
+  wait_for_earlier_kernel();
+  let_next_kernel_start();
+  const Columns columns = args.latents.columns(args.latents.part_of(row, blockIdx.x, 0), shared.scratch, [&] {
+    if (!scores) return;
+    copy_queries<HEADS, false>(args.q, row, blockIdx.y * HEADS, args.heads, args.heads, shared.stages[QUERY_STAGE][0],
+                               shared.query_rope);
+    commit_copies();
+  });
+  const int tiles = __shfl_sync(ALL_LANES, columns.tiles(), 0);
+  if (scores) {
+    grow_registers<200>();
+    score(args, shared, (columns.own().first - (SPARSE ? 0 : columns.own().range.start)) / TILE, tiles);
+  } else {
+    shrink_registers<152>();
+    load(args.latents, shared, columns, tiles, role);
+  }
+}
