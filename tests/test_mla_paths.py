@@ -174,7 +174,7 @@ def test_two_passes_change_no_bits(tuned_device, monkeypatch, path, is_sparse):
     q[0, 1] = 0.6 * keys[0, 1200, 0].nan_to_num()  # a peak that rises late
     options = {"sink": torch.randn(path.case.heads, device=tuned_device)}
     if is_sparse:
-        indices[0, 0, 100:500], indices[1, 0, 130:] = -1, -1  # the first pass leaves these tiles unwritten
+        indices[0, 0, 100:500], indices[1, 0, 130:] = -1, -1  # the first pass scores none of these tiles
     else:
         options |= {"softcap": 20.0, "gate": normal(*q.shape[:2], 512, dtype=q.dtype, device=tuned_device)}
     expected = oracles.attention(scene, q, keys, values, indices, **options)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from keysift.attention.job import Attention, Result
-from keysift.attention.splits import destination, partials, result_struct
+from keysift.attention.splits import destination, partials, result_struct, vectors_per_head
 from keysift.device.shares import MOST_STEPS, Balance, balance_struct
 from keysift.runtime.nvrtc import Config, FromAmpere
 from keysift.runtime.program import Length, Program, Struct
@@ -34,8 +34,8 @@ class MergeSharesConfig(FromAmpere):
     half_parts: bool
 
 
-def can_balance(rows: int, length: Length) -> bool:
-    return rows <= _MOST_ROWS and not length.exceeds(MOST_STEPS // rows * STEP)
+def can_balance(rows: int, length: Length, most_rows: int = _MOST_ROWS) -> bool:
+    return rows <= most_rows and not length.exceeds(MOST_STEPS // rows * STEP)
 
 
 def repays_balancing(rows: int, shares: int, length: Length) -> bool:
@@ -58,7 +58,7 @@ def segments(
         with destination(program, result, parts, half_parts) as whole:
             yield *whole, *(0,) * len(whole), None, *balance_struct(None)
         return
-    heads, vectors = result.out.shape[1], result.out.shape[2] // (8 if half_parts else 4)
+    heads, vectors = result.out.shape[1], vectors_per_head(result, half_parts)
     partial = partials(program, result, 2 * balance.shares * run_rows, half_parts)
     continued = program.scratch((balance.shares, 2), torch.int32)
     yield *result_struct(result), *result_struct(partial), continued, *balance_struct(balance)

@@ -62,6 +62,11 @@ def partials(program: Program, result: Result, count: int, half_parts: bool) -> 
     return Result(program.scratch(*form), program.scratch((count, heads), torch.float32))
 
 
+def vectors_per_head(result: Result, half_parts: bool) -> int:
+    """Of 16 bytes in a partial result, as merge.cuh counts them."""
+    return result.out.shape[2] // (8 if half_parts else 4)
+
+
 @contextlib.contextmanager
 def destination(program: Program, result: Result, parts: int, half_parts: bool = False) -> Iterator[Struct]:
     """The `Result` struct for one kernel that attends to each row in `parts` parts. Leaving the block merges them.
@@ -71,9 +76,9 @@ def destination(program: Program, result: Result, parts: int, half_parts: bool =
     if parts == 1:
         yield result_struct(result)
         return
-    count, heads, dim = result.out.shape
+    count, heads, _ = result.out.shape
     yield result_struct(partial := partials(program, result, parts * count, half_parts))
-    chunks, vectors = min(ceil_pow2(ceil_div(parts, _CHUNK)), _MOST_CHUNKS), dim // (8 if half_parts else 4)
+    chunks, vectors = min(ceil_pow2(ceil_div(parts, _CHUNK)), _MOST_CHUNKS), vectors_per_head(result, half_parts)
     program.launch(
         MergeConfig(chunks, min(ceil_pow2(parts), _CHUNK), vectors, half_parts),
         (ceil_div(count * heads * vectors, _THREADS // chunks),),

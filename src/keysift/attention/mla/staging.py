@@ -8,12 +8,11 @@ import torch
 from keysift.arguments import FP8
 from keysift.attention.job import Attention, Source
 from keysift.attention.mla.forms import FormConfig
-from keysift.attention.mla.plan import TILE, WIDE
+from keysift.attention.mla.plan import WIDE
 from keysift.attention.plan import pages_of_each
-from keysift.attention.segments import MOST_DRAFT_ROWS
+from keysift.attention.segments import MOST_DRAFT_ROWS, can_balance
 from keysift.attention.softmax import SoftmaxConfig
 from keysift.buffer import Buffer
-from keysift.device.shares import MOST_STEPS
 from keysift.device.struct_args import RowsConfig, rows_struct, strided_struct
 from keysift.runtime.nvrtc import Config
 from keysift.runtime.program import Length, Program
@@ -93,11 +92,11 @@ class _Stager(NamedTuple):
         (program, job, _), rows = self, self.job.rows
         if not (program.gpu.has_wgmma and job.k.paged and job.extra is None and rows.query_length > MOST_DRAFT_ROWS):
             return None
-        if not 1 < rows.sequence_count <= _MOST_ALLOTTED_SEQUENCES or rows.size > _MOST_ALLOTTED_ROWS:
+        if not 1 < rows.sequence_count <= _MOST_ALLOTTED_SEQUENCES:
             return None
         if whole and whole.pages * rows.page_size <= _FEW_TOKENS * max(rows.size, 2048):
             return None
-        if program.length.exceeds(MOST_STEPS // rows.size * TILE) or not (most := self.most_pages(job.source)):
+        if not (can_balance(rows.size, program.length, _MOST_ALLOTTED_ROWS) and (most := self.most_pages(job.source))):
             return None
         each = pages_of_each(program.length, rows.page_size, most)
         fits = rows.sequence_count * each <= _MOST_TABLE_ENTRIES
