@@ -29,9 +29,10 @@ struct Sampler {
 
     static DEVICE int number(u32 round) {
       const u32 run = threadIdx.x / RUN, jitter = run * GOLDEN >> 24 & ~(RUN - 1u);
-      // The pattern turns between rounds, so that a periodic row's peaks do not all reach the same few threads.
+      // The pattern turns between rounds, and so do a run's threads, so that a periodic row's peaks do not all
+      // reach the same few threads.
       const u32 turn = round * GOLDEN >> 18 & ~(RUN - 1u);
-      return round * ROUND_SLOTS + (run * STRIDE + jitter + threadIdx.x % RUN + turn) % ROUND_SLOTS;
+      return round * ROUND_SLOTS + ((run * STRIDE + jitter + threadIdx.x % RUN + turn) % ROUND_SLOTS ^ round % RUN);
     }
 
     DEVICE void load(const Row& row, int first_round) {

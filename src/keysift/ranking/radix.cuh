@@ -154,30 +154,42 @@ struct Selector {
   }
 };
 
-// Whether a row of at most COUNT slots a thread has no more than k candidates, and none of them is absent.
+// A row of at most COUNT slots a thread.
 template <int COUNT>
-DEVICE bool all_win(const Row& row) {
-  if (__any_sync(ALL_LANES, row.end - row.begin > row.job.k)) return false;  // the vote shows that it is uniform
-  const u32 absent = row.job.absent;
-  if (!absent) return true;
+struct ShortRow {
   Tile<COUNT> tile;
-  row.load(tile, 0, row.end);
-  return !__syncthreads_or(row.candidates<COUNT>(0, row.end) & tile.where([=](u32 bits) { return bits == absent; }));
-}
+  bool is_loaded;
 
-// Ranks such a row, and writes its result. The selector must have been reset.
-template <int COUNT, bool SHORTCUT = true>
-DEVICE void rank_short_row(const Row& row, Selector& selector, u16* order) {
-  if (SHORTCUT && all_win<COUNT>(row)) {
-    row.write(row.end - row.begin, [&](int at) { return row.begin + at; });
-    return row.release();
+  // The first EARLY_SLOTS are read beside the row's length, and not after it.
+  DEVICE ShortRow(const Job& job, u32 row, bool is_owner = true)
+      : is_loaded(EARLY_SLOTS && is_owner && tile.warp_slot() + tile.WARP_SLOTS <= min(EARLY_SLOTS, int(job.width))) {
+    static_assert(ALIGNED || !EARLY_SLOTS);
+    const Score* first = reinterpret_cast<const Score*>(job.scores) + row * job.score_stride + tile.slot(0);
+    if (!is_loaded) return;
+#pragma unroll
+    for (int i = 0; i < tile.VECTORS; ++i)
+      tile.set_vector(i, widen(__ldcg(reinterpret_cast<const Vector*>(first) + 32 * i)));
   }
-  Tile<COUNT> tile;
-  const bool busy = tile.warp_slot() < row.end;
-  if (busy) row.load(tile, 0, row.end);
-  __syncthreads();
-  if (busy) turn_into_keys(tile, row.candidates<COUNT>(0, row.end), row.job.absent);
-  Counter count{selector.totals};
-  row.write(selector.select(tile, row.end, row.job.k, order, count).count, [&](int at) { return order[at]; });
-  row.release();
-}
+
+  // Ranks it, and writes its result. The selector must have been reset. With SHORTCUT, a row is not ranked if it has
+  // no more than k candidates, and none of them is absent.
+  template <bool SHORTCUT = true>
+  DEVICE void rank(const Row& row, Selector& selector, u16* order) {
+    const bool busy = tile.warp_slot() < row.end;
+    const u32 absent = row.job.absent, candidates = row.candidates<COUNT>(0, row.end);
+    bool all_win = SHORTCUT && __all_sync(ALL_LANES, row.end - row.begin <= row.job.k);  // the vote shows it is uniform
+    if (!all_win || absent) {
+      if (busy && !is_loaded) row.load(tile, 0, row.end);
+      if (all_win) all_win = !__syncthreads_or(candidates & tile.where([=](u32 bits) { return bits == absent; }));
+    }
+    if (all_win) {
+      row.write(row.end - row.begin, [&](int at) { return row.begin + at; });
+      return row.release();
+    }
+    __syncthreads();
+    if (busy) turn_into_keys(tile, candidates, absent);
+    Counter count{selector.totals};
+    row.write(selector.select(tile, row.end, row.job.k, order, count).count, [&](int at) { return order[at]; });
+    row.release();
+  }
+};

@@ -41,10 +41,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
   if (blockIdx.x < helpers && !(team = find_team(shared, count, helpers, some_end, end_of)).size) return;
 
   if (args.wanted && !args.wanted[team.row]) return;
+  ShortRow<CAPACITY / THREADS> short_row(args.job, team.row, !team.rank);
   const Row row(args.job, team.row);
   if (row.end <= CAPACITY) {
     if (team.rank) return;
-    return rank_short_row<CAPACITY / THREADS>(row, shared.selector, shared.order);
+    return short_row.rank(row, shared.selector, shared.order);
   }
   const bool draws = threadIdx.x < Sampler::SAMPLERS;
   Sampler::Batch samples;

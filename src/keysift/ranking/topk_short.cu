@@ -16,6 +16,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_short(const
   shared.selector.reset();
   wait_for_earlier_kernel();
 
+  ShortRow<ITEMS> short_row(args.job, blockIdx.x);
   // With few rows, fetching the instructions past the shortcut costs more than it saves.
-  rank_short_row<ITEMS, (RESIDENT > 1)>(Row(args.job, blockIdx.x), shared.selector, shared.order);
+  short_row.rank<(RESIDENT > 1)>(Row(args.job, blockIdx.x), shared.selector, shared.order);
 }

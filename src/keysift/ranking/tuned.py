@@ -14,6 +14,7 @@ from keysift.sizes import ceil_div
 
 _FORMATS = {torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"}
 _LINE_BYTES = 128
+_EARLY_SLOTS = 4096
 _POST_HEAD = 16  # words, as in team.cuh
 
 
@@ -30,9 +31,11 @@ class JobConfig(Config):
     values: bool = False
     aligned: bool = False
     discard: bool = False
+    early_slots: int = 0
 
     @classmethod
-    def of(cls, job: Ranking) -> "JobConfig":
+    def of(cls, job: Ranking, has_few_rows: bool) -> "JobConfig":
+        aligned = job.starts is None and _has_whole_vectors(job)
         return cls(
             lengths_bytes=element_bytes(job.lengths),
             starts_bytes=element_bytes(job.starts),
@@ -41,8 +44,9 @@ class JobConfig(Config):
             table_bytes=element_bytes(job.page_table),
             out_rows_bytes=element_bytes(job.out_rows),
             values=job.values is not None,
-            aligned=job.starts is None and _has_whole_vectors(job),
+            aligned=aligned,
             discard=_may_discard(job),
+            early_slots=_EARLY_SLOTS * (has_few_rows and aligned and job.lengths is not None),
         )
 
 
@@ -115,7 +119,7 @@ def rank(program: Program, job: Ranking, wanted: Buffer | None = None) -> None:
     plan, rows, k = _plan(program, job), job.scores.shape[0], job.indices.shape[1]
     if plan is None:
         raise Declined(f"k is {k}, and the tuned top-k takes more than {MOST_K} only from up to 32768 scores")
-    shape, form = _shape(job.scores.dtype, plan), JobConfig.of(job)
+    shape, form = _shape(job.scores.dtype, plan), JobConfig.of(job, rows <= program.gpu.multiprocessors)
     post_words = _POST_HEAD + plan.capacity
     plan = plan._replace(helpers=min(plan.helpers, job.scratch_bytes // (8 * post_words)))
     grid = (plan.cluster, rows) if plan.cluster > 1 else (plan.helpers + rows,)
