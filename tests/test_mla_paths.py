@@ -1,6 +1,7 @@
 """Each of the Hopper MLA kernels, forced one at a time. core/test_sparse_attention.py holds the contract."""
 
 import itertools
+import math
 from typing import NamedTuple
 
 import pytest
@@ -75,7 +76,7 @@ def force(tuned_device, monkeypatch):
 
 def assert_right(scene, inputs, indices=None, out_dtype=None, **options):
     q, kv, keys, values = inputs
-    out = Guarded((*q.shape[:2], 512), out_dtype or q.dtype, scene.device, gap=8)
+    out = Guarded((*q.shape[:2], values.shape[-1]), out_dtype or q.dtype, scene.device, gap=8)
     attend = keysift.paged_attention if indices is None else keysift.sparse_attention
     arguments = (q, kv, scene.rows) if indices is None else (q, kv, scene.rows, indices)
     actual = attend(*arguments, return_lse=True, out=out.tensor, **options)
@@ -290,13 +291,36 @@ def test_softcap_sink_and_gate(tuned_device, force, path):
         assert_attention_close(actual, expected, q.dtype)
 
 
-def test_rows_past_the_last_full_wave_are_split(tuned_device):
-    count = backend.gpu(tuned_device).multiprocessors + 1
+SMALL = {
+    "128 + 32": Attender(40, 1, 128, BF16, "bf16", 16, "joined", rope=32),
+    "256 + 64": Attender(12, 1, 256, F16, "f16", PACKED, rope=64),
+    "256": Attender(5, 1, 256, BF16, "bf16", 3, values="k"),
+}
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("case", SMALL.values(), ids=SMALL)
+@pytest.mark.usefixtures("force")
+def test_latents_of_under_512_values(tuned_device, case):
+    spans = [(0, 0, 700), (1, 3, 90), (0, 0, 0)]
+    scene = Scene(tuned_device, spans, case.page_size, absent=0.15, wild=True)
+    indices, named_tokens = choose(scene, 1, 461)
+    q, kv, keys, values = case.inputs(scene, named_tokens)
+    q[0, 1] = keys[0, indices[0, 0].clamp(0, 699).max(), 0].nan_to_num()
+    options = {"sink": torch.randn(case.heads, device=tuned_device), "gate": q[..., : case.dim].clone()}
+    assert_right(scene, (q, kv, keys, values), indices, **options)
+    actual = keysift.sparse_attention(q, kv, scene.rows, indices, return_lse=True, batch_invariant=True)
+    assert_attention_close(actual, oracles.attention(scene, q, keys, values, indices), q.dtype)
+
+
+@pytest.mark.parametrize(("heads", "kernel", "resident"), [(64, "mla_wide", 1), (8, "mla_narrow", 2)])
+def test_rows_past_the_last_full_wave_are_split(tuned_device, heads, kernel, resident):
+    count = resident * backend.gpu(tuned_device).multiprocessors + 1
     scene = Scene(tuned_device, [(0, 0, 1100)] * count, 64)
     indices, named_tokens = choose(scene, 1, 1024)
     with keysift.explain() as calls:
-        assert_right(scene, path(64, 64, "bf16", 64).case.inputs(scene, named_tokens), indices)
-    assert calls[0].kernels[0] == "mla_wide"
+        assert_right(scene, path(64, heads, "bf16", 64).case.inputs(scene, named_tokens), indices)
+    assert calls[0].kernels[0] == kernel
     assert calls[0].kernels[2:] == ["merge"]
 
 
@@ -407,6 +431,22 @@ def test_products_in_fp8(tuned_device, monkeypatch, path):
     assert ((actual - expected).norm(dim=-1) <= 0.07 * expected.norm(dim=-1)).all()
     torch.testing.assert_close(lse.double(), expected_lse, atol=0.03, rtol=0.003)
     out.assert_intact()
+
+
+@pytest.mark.parametrize("position", [0, 300])
+def test_products_in_fp8_keep_small_weights_beside_a_token_that_dominates(tuned_device, monkeypatch, position):
+    monkeypatch.setattr(staging, "_LEAST_READS", 1)
+    count = backend.gpu(tuned_device).multiprocessors
+    latents, q = (torch.zeros(*shape, 576, dtype=BF16, device=tuned_device) for shape in ((400, 1), (count, 64)))
+    latents[:, 0, 1], latents[position, 0, :2], q[..., 0] = 1, torch.tensor([1.0, 0.0]), 1
+    kv = keysift.KVCache(latents[..., :512], rope=latents[..., 512:])
+    rows = keysift.Rows(torch.full((count,), 400, device=tuned_device))
+    indices = torch.arange(400, device=tuned_device).expand(count, 1, -1)
+    with keysift.explain() as calls:
+        out = keysift.sparse_attention(q, kv, rows, indices, scale=15 * math.log(2), precision="fp8")
+    assert calls[0].kernels == ["stage_latents", "mla_fp8"]
+    expected = torch.tensor([2**15, 399], device=tuned_device) / (2**15 + 399)
+    torch.testing.assert_close(out[..., :2].float(), expected.expand(count, 64, 2), atol=0, rtol=0.01)
 
 
 @pytest.mark.ragged

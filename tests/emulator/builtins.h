@@ -103,6 +103,7 @@ ATOMIC(Inc, x >= y ? 0 : x + 1)
 #undef ATOMIC
 
 template <class T> T __ldg(const T* at) { return *at; }
+template <class T> T __ldca(const T* at) { return *at; }
 template <class T> T __ldcg(const T* at) { return *at; }
 template <class T> T __ldcs(const T* at) { return *at; }
 template <class T> void __stcg(T* at, T x) { *at = x; }
@@ -119,6 +120,7 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned l
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) {
   return (static_cast<unsigned long>(high) << 32 | low) << by % 32 >> 32;
 }
+inline unsigned __vmaxu2(unsigned a, unsigned b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
   const unsigned long bytes = static_cast<unsigned long>(high) << 32 | low;
   unsigned result = 0;

@@ -23,39 +23,53 @@ DEVICE void apply_softcap(float (&dots)[COUNT], float inner) {
   for (float& dot : dots) dot = capped(dot, inner);
 }
 
+// A thread has two queries, 8 apart. These number the pair, and its first query.
+DEVICE int own_pair() { return threadIdx.x % WARPGROUP / 4; }
+DEVICE u32 own_query() { return threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 4; }
+
 // Which of its two rows a thread's accumulator belongs to, and its column less 2 * (lane % 4).
 DEVICE constexpr int row_of(int i) { return i / 2 % 2; }
 DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
+// Of the thread's own columns.
 template <int COUNT>
-DEVICE float top_of_row(const float (&dots)[COUNT], int r) {
+DEVICE float own_top(const float (&dots)[COUNT], int r) {
   float even = dots[2 * r], odd = dots[2 * r + 1];
 #pragma unroll
   for (int i = 4 + 2 * r; i < COUNT; i += 4) even = fmaxf(even, dots[i]), odd = fmaxf(odd, dots[i + 1]);
-  float top = fmaxf(even, odd);
-  top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
-  return fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
+  return fmaxf(even, odd);
+}
+
+DEVICE float top_of_row(float own) {
+  own = fmaxf(own, __shfl_xor_sync(ALL_LANES, own, 1));
+  return fmaxf(own, __shfl_xor_sync(ALL_LANES, own, 2));
+}
+
+// A peak is only raised once a logit passes it by this much. Weights stay below 2^PEAK_SLACK, and after the first tiles
+// the sums seldom need rescaling.
+constexpr float PEAK_SLACK = 6;
+
+// Gives the factor by which earlier sums must shrink.
+DEVICE float raise_peak(float& peak, float top) {
+  const float before = peak;
+  peak = top > before + PEAK_SLACK ? top : before;
+  return fast_exp2(before - peak);
 }
 
 struct alignas(16) Softmax {
-  // A peak is only raised once a logit passes it by this much. Weights stay below 2^SLACK, and after the first tiles
-  // the sums seldom need rescaling.
-  static constexpr float SLACK = 6;
-
   float peak[2] = {NO_PEAK, NO_PEAK};
   float total[2] = {0, 0};  // of this thread's columns, until gather()
 
   // Turns a tile's dot products into weights, and gives the factors by which earlier sums must shrink.
   template <int COUNT>
   DEVICE float2 weigh(float (&dots)[COUNT], float outer) {
-    float decay[2];
+    const float tops[] = {__fmul_rn(own_top(dots, 0), outer), __fmul_rn(own_top(dots, 1), outer)};
+    float decay[] = {1, 1};
+    // Shuffles queue behind copies and the tensor cores' reads, and a vote does not.
+    if (__any_sync(ALL_LANES, tops[0] > peak[0] + PEAK_SLACK || tops[1] > peak[1] + PEAK_SLACK)) {
 #pragma unroll
-    for (int r = 0; r < 2; r++) {
-      const float top = __fmul_rn(top_of_row(dots, r), outer);
-      const float raised = top > peak[r] + SLACK ? top : peak[r];
-      decay[r] = fast_exp2(peak[r] - raised);
-      peak[r] = raised;
-      total[r] = __fmul_rn(total[r], decay[r]);
+      for (int r = 0; r < 2; r++)
+        decay[r] = raise_peak(peak[r], top_of_row(tops[r])), total[r] = __fmul_rn(total[r], decay[r]);
     }
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {

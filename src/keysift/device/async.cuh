@@ -99,6 +99,16 @@ DEVICE void fence_async_proxy() {
 DEVICE void sync_named(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 DEVICE void arrive_named(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
+// As sync_named, and gives whether any of the threads votes for it.
+DEVICE bool any_named(int id, int threads, bool vote) {
+  u32 any;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
+               : "=r"(any)
+               : "r"(id), "r"(threads), "r"(u32(vote))
+               : "memory");
+  return any;
+}
+
 // A whole warpgroup changes its registers per thread, to a multiple of 8. It needs __launch_bounds__(threads, 1).
 template <int COUNT>
 DEVICE void grow_registers() {

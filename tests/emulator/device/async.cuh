@@ -151,6 +151,7 @@ DEVICE void copy_box(void* to, const TensorMap& map, int x, int y, int z, Barrie
 
 DEVICE void fence_async_proxy() {}
 DEVICE void sync_named(int id, int threads) { emu::block_barrier(id, threads, true, false); }
+DEVICE bool any_named(int id, int threads, bool vote) { return emu::block_barrier(id, threads, true, vote) > 0; }
 DEVICE void arrive_named(int id, int threads) { emu::block_barrier(id, threads, false, false); }
 
 template <int COUNT>

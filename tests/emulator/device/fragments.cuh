@@ -20,8 +20,13 @@ DEVICE void load_matrices(u32* words, const void* row, int offset = 0) {
   __syncwarp();
 }
 
+template <bool TRANSPOSE = false>
 DEVICE void store_matrices(void* row, const u32* words) {
   u8* const* rows = emu::matrix_rows(row);
-  for (int i = 0; i < 4; ++i) reinterpret_cast<u32*>(rows[8 * i + emu::lane() / 4])[emu::lane() % 4] = words[i];
+  for (int i = 0; i < 8; ++i) {
+    const int major = emu::lane() / 4, minor = emu::lane() % 4 * 2 + i % 2;
+    u16* to = reinterpret_cast<u16*>(rows[i / 2 * 8 + (TRANSPOSE ? minor : major)]);
+    to[TRANSPOSE ? major : minor] = words[i / 2] >> i % 2 * 16;
+  }
   __syncwarp();
 }

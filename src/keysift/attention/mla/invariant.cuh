@@ -16,10 +16,7 @@ struct Joining {
   float decay, lift;  // of the earlier sums, and of the tile's weights
 
   Joining() = default;
-  DEVICE Joining(float& peak, float of_tile) {
-    const float raised = of_tile > peak + Softmax::SLACK ? of_tile : peak;
-    decay = fast_exp2(peak - raised), lift = fast_exp2(of_tile - raised), peak = raised;
-  }
+  DEVICE Joining(float& peak, float of_tile) : decay(raise_peak(peak, of_tile)), lift(fast_exp2(of_tile - peak)) {}
 
   DEVICE float total(float earlier, float of_tile) const { return fmaf(of_tile, lift, __fmul_rn(earlier, decay)); }
   DEVICE u32 lifted(u32 weights) const {
@@ -36,7 +33,7 @@ struct Weights {
   DEVICE static Weights of(float (&dots)[32], float outer) {
     Weights weights;
 #pragma unroll
-    for (int r = 0; r < 2; r++) weights.alone.peak[r] = tile_peak(top_of_row(dots, r), outer);
+    for (int r = 0; r < 2; r++) weights.alone.peak[r] = tile_peak(top_of_row(own_top(dots, r)), outer);
 #pragma unroll
     for (int i = 0; i < 32; i++) dots[i] = weight_in_tile(dots[i], outer, weights.alone.peak[row_of(i)]);
 #pragma unroll

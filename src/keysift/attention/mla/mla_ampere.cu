@@ -1,6 +1,6 @@
 // MLA for HEADS heads of one row on a GPU with no wgmma, with HEADS 16, 32 or 64. Such a GPU has room for the queries
 // and one stage, so its eight warps all take each step in turn. See docs/kernels/mla.md.
-#include "attention/mla/latents.cuh"
+#include "attention/mla/gather.cuh"
 #include "device/cache_hints.cuh"
 #include "device/fragments.cuh"
 #include "device/lanes.cuh"
@@ -85,9 +85,9 @@ struct Weigher {
 #pragma unroll
       for (const auto& other : shared.by_team) tops[r] = fmaxf(tops[r], other[head_of(r)]);
       float &peak = softmax.peak[r], &total = softmax.total[r];
-      const float raised = tops[r] > peak + Softmax::SLACK ? tops[r] : peak, decay = fast_exp2(peak - raised);
+      const float decay = raise_peak(peak, tops[r]);
       if (team() == 0 && lane_id() % 4 == 0) shared.by_head[head_of(r)] = decay;
-      peak = raised, total = __fmul_rn(total, decay);
+      total = __fmul_rn(total, decay);
 #pragma unroll
       for (int i = 0; i < TEAM_WARPS; i++) {
         const float even = fast_exp2(dots[i][2 * r] - peak), odd = fast_exp2(dots[i][2 * r + 1] - peak);
@@ -180,10 +180,10 @@ struct Loader {
   }
 
   DEVICE void hold(int tile) {
-    latents.with_source(columns, tile, [&](const auto& source, const Span&, int) {
+    if constexpr (!QUANTISED) return;
+    const auto copies = gather.aim(latents, columns, tile, place);
 #pragma unroll
-      for (int pass = 0; QUANTISED && pass < gather.PASSES; pass++) held[pass].load(source, pass, place);
-    });
+    for (int pass = 0; pass < gather.PASSES; pass++) held[pass].load(copies.tokens[pass]);
   }
 
   DEVICE void fill(Shared& shared, int tile) {
@@ -193,7 +193,7 @@ struct Loader {
 #pragma unroll
       for (int pass = 0; pass < gather.PASSES; pass++) held[pass].store(shared.stage, pass);
     } else {
-      gather.copy(latents, columns, tile, shared.stage, place);
+      gather.aim(latents, columns, tile, place).start(shared.stage);
       commit_copies();
     }
   }

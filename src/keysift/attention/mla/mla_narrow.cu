@@ -1,18 +1,23 @@
 // MLA for HEADS heads of one row, with HEADS 8, 16 or 32. Tokens, and then dimensions, are wgmma's 64 rows and heads
-// are its columns, so nothing is padded. One warpgroup fills a single stage and another attends to it, and two blocks
-// alternate on a multiprocessor. See docs/kernels/mla.md.
+// are its columns, so nothing is padded. One warpgroup fills a single stage and another attends to it, and RESIDENT
+// blocks alternate on a multiprocessor. See docs/kernels/mla.md.
+#include "attention/mla/gather.cuh"
 #include "attention/mla/invariant.cuh"
-#include "attention/mla/latents.cuh"
+#include "device/fragments.cuh"
 
 constexpr int THREADS = 2 * WARPGROUP, WARPS = WARPGROUP / 32;  // of one role
 constexpr int HEAD_SLAB_BYTES = HEADS * TILE_ROW_BYTES;
 static_assert(!BALANCED);
 constexpr int OWN = HEADS / 4;  // the heads of which a thread has a share
-constexpr int LATENT_STEPS = LATENT_DIM / 16, STEPS = LATENT_STEPS + 4 * ROPE;  // of 16 dimensions
+constexpr int LATENT_STEPS = LATENT_DIM / 16, ROPE_STEPS = ROPE_DIM / 16, STEPS = LATENT_STEPS + ROPE_STEPS;
+
+// The loaders then give registers to the attenders.
+constexpr bool SHORT_OF_REGISTERS = HEADS == 32 || RESIDENT > 2;
+constexpr int REGISTERS = 256 / RESIDENT / 8 * 8, LOADER_REGISTERS = RESIDENT > 2 ? 40 : 56;
 
 // With INVARIANT, steps go in the order of wide.cuh: the rope's, the latent's last, and then its others.
 DEVICE constexpr int step_at(int i) {
-  return !INVARIANT ? i : i < 4 * ROPE ? LATENT_STEPS + i : (i - 4 * ROPE + LATENT_STEPS - 1) % LATENT_STEPS;
+  return !INVARIANT ? i : i < ROPE_STEPS ? LATENT_STEPS + i : (i - ROPE_STEPS + LATENT_STEPS - 1) % LATENT_STEPS;
 }
 
 struct Args {
@@ -59,13 +64,27 @@ DEVICE void reduce_by_head(float (&values)[OWN], Shared& shared, Combine combine
   }
 }
 
+DEVICE void find_tops(float (&tops)[OWN], Shared& shared) {
+  reduce_by_head(tops, shared, [](float a, float b) { return fmaxf(a, b); });
+}
+
+// Transposed, with heads as rows. Eight heads have two matrices, which are stored twice.
+DEVICE void put_weights(Shared& shared, const u32 (&words)[OWN]) {
+#pragma unroll
+  for (int first = 0; first < OWN; first += 4) {
+    const u32 four[] = {words[first], words[first + 1], words[(first + 2) % OWN], words[(first + 3) % OWN]};
+    const int matrix = (first + threadIdx.x % 32 / 8) % OWN, head = matrix / 2 * 8 + threadIdx.x % 8;
+    store_matrices<true>(shared.stage[ROPE_SLAB] + swizzled(head, threadIdx.x / 32 * 2 + matrix % 2), four);
+  }
+}
+
 struct Sums {
   float values[ROPE_SLAB][HEADS / 2] = {};
   float peak[OWN], total[OWN] = {};
 
-  // `present` has a bit for each of this warp's tokens.
-  DEVICE void add(Shared& shared, Stage& stage, u32 present, const Scaling& scaling) {
-    const Descriptor keys = describe(stage), queries = describe(shared.queries);
+  DEVICE void add(Shared& shared, const Scaling& scaling, bool is_first) {
+    const u32 present = shared.present[threadIdx.x / 32];  // a bit for each of this warp's tokens
+    const Descriptor keys = describe(shared.stage), queries = describe(shared.queries);
     float dots[HEADS / 2];
     wgmma_fence();
 #pragma unroll
@@ -86,17 +105,18 @@ struct Sums {
       dots[i] = !seen ? minus_infinity() : INVARIANT ? dots[i] : __fmul_rn(dots[i], scaling.outer);
       tops[own_of(i)] = row_of(i) ? fmaxf(tops[own_of(i)], dots[i]) : dots[i];
     }
-    reduce_by_head(tops, shared, [](float a, float b) { return fmaxf(a, b); });
     Joining joinings[OWN];
-    if constexpr (INVARIANT) weigh_alone(shared, dots, tops, scaling.outer, joinings);
-    else weigh(shared, dots, tops);
+    u32 words[OWN];  // word i has accumulators 2i and 2i + 1
+    if constexpr (INVARIANT) weigh_alone(words, shared, dots, tops, scaling.outer, joinings);
+    else weigh(words, shared, dots, tops, is_first);
+    put_weights(shared, words);
     fence_async_proxy();
     sync_named(ATTENDERS, WARPGROUP);
 #pragma unroll
     for (int own = 0; INVARIANT && own < OWN; own++)
       total[own] = joinings[own].total(total[own], add_four(shared.tile_totals[head_of(own)][threadIdx.x % 32 / 8]));
 
-    const Descriptor weights = describe(stage[ROPE_SLAB]);
+    const Descriptor weights = describe(shared.stage[ROPE_SLAB]);
 #pragma unroll
     for (auto& slab : values) pin(slab);
     wgmma_fence();
@@ -112,24 +132,29 @@ struct Sums {
     for (auto& slab : values) pin(slab);
   }
 
-  DEVICE static void put_weight(Shared& shared, int i, u16 weight) {
-    const int token = first_row() + 8 * row_of(i);
-    reinterpret_cast<u16*>(shared.stage[ROPE_SLAB] + swizzled(head_of(own_of(i)), token / 8))[token % 8] = weight;
-  }
-
-  DEVICE void weigh(Shared& shared, const float (&logits)[HEADS / 2], const float (&tops)[OWN]) {
-    raise_peaks(tops);
+  // Both ways to weigh start with a barrier, after which no warp reads the rope slab.
+  DEVICE void weigh(u32 (&words)[OWN], Shared& shared, float (&logits)[HEADS / 2], float (&tops)[OWN], bool is_first) {
+    bool passes = false;
 #pragma unroll
-    for (int i = 0; i < HEADS / 2; i++) {
-      const float weight = fast_exp2(logits[i] - peak[own_of(i)]);
-      total[own_of(i)] += weight;
-      put_weight(shared, i, pack_operand(weight, 0));
+    for (int own = 0; own < OWN; own++) passes |= tops[own] > peak[own] + PEAK_SLACK;
+    if (is_first || any_named(ATTENDERS, WARPGROUP, passes)) {
+      float decays[OWN];
+      find_tops(tops, shared);
+#pragma unroll
+      for (int own = 0; own < OWN; own++) total[own] *= decays[own] = raise_peak(peak[own], tops[own]);
+      shrink([&](int own) { return decays[own]; });
     }
+#pragma unroll
+    for (int i = 0; i < HEADS / 2; i++) total[own_of(i)] += logits[i] = fast_exp2(logits[i] - peak[own_of(i)]);
+#pragma unroll
+    for (int i = 0; i < OWN; i++) words[i] = pack_operand(logits[2 * i], logits[2 * i + 1]);
   }
 
   // As invariant.cuh has it. A thread's tokens differ in r, and lanes 4 apart in e.
-  DEVICE void weigh_alone(Shared& shared, const float (&dots)[HEADS / 2], const float (&tops)[OWN], float outer,
-                          Joining (&joinings)[OWN]) {
+  DEVICE void weigh_alone(u32 (&words)[OWN], Shared& shared, const float (&dots)[HEADS / 2], float (&tops)[OWN],
+                          float outer, Joining (&joinings)[OWN]) {
+    find_tops(tops, shared);
+    u32 by_head[OWN];
     bool decays = false;
 #pragma unroll
     for (int own = 0; own < OWN; own++) {
@@ -137,12 +162,13 @@ struct Sums {
       const float alone = tile_peak(tops[own], outer);
       const float low = weight_in_tile(dots[i], outer, alone), high = weight_in_tile(dots[i + 2], outer, alone);
       joinings[own] = {peak[own], alone}, decays |= joinings[own].decay != 1;
-      const u32 pair = joinings[own].lifted(pack_operand(low, high));
-      put_weight(shared, i, pair), put_weight(shared, i + 2, pair >> 16);
+      by_head[own] = joinings[own].lifted(pack_operand(low, high));
       const float two = __fadd_rn(low, high), four = __fadd_rn(two, __shfl_xor_sync(ALL_LANES, two, 4));
       float* by_warp = &shared.tile_totals[head_of(own)][threadIdx.x % 32 / 8].x;
       if (threadIdx.x % 8 < 4) by_warp[threadIdx.x / 32] = four;
     }
+#pragma unroll
+    for (int i = 0; i < OWN; i++) words[i] = __byte_perm(by_head[i & ~1], by_head[i | 1], i % 2 ? 0x7632 : 0x5410);
     if (__any_sync(ALL_LANES, decays)) shrink([&](int own) { return joinings[own].decay; });
   }
 
@@ -154,33 +180,19 @@ struct Sums {
       for (int i = 0; i < HEADS / 2; i++) slab[i] *= decay(own_of(i));
   }
 
-  DEVICE void raise_peaks(const float (&tops)[OWN]) {
-    bool passed = false;
-#pragma unroll
-    for (int own = 0; own < OWN; own++) passed |= tops[own] > peak[own] + Softmax::SLACK;
-    if (!__any_sync(ALL_LANES, passed)) return;
-    float decays[OWN];
-#pragma unroll
-    for (int own = 0; own < OWN; own++) {
-      const float raised = tops[own] > peak[own] + Softmax::SLACK ? tops[own] : peak[own];
-      decays[own] = fast_exp2(peak[own] - raised);
-      peak[own] = raised;
-      total[own] *= decays[own];
-    }
-    shrink([&](int own) { return decays[own]; });
-  }
-
   // The sums go through shared memory, which puts a head's dimensions side by side.
   DEVICE void write(Shared& shared, const Result& result, i64 row, int first_head) {
     if constexpr (!INVARIANT) reduce_by_head(total, shared, [](float a, float b) { return a + b; });
 #pragma unroll
     for (int i = 0; INVARIANT && i < 2 * OWN; i++) total[i / 2] += __shfl_xor_sync(ALL_LANES, total[i / 2], 8 << i % 2);
+    // One thread finishes each head. Indexing the arrays would put them in local memory.
+    const int own = threadIdx.x / 4, head = first_head + head_of(own);
+    float own_peak = peak[0], own_total = total[0];
 #pragma unroll
-    for (int own = 0; own < OWN; own++) {
-      const int head = first_head + head_of(own);
-      if (threadIdx.x / 4 != own || head >= result.heads) continue;
-      shared.factors[head_of(own)] = result.factor(head, peak[own], total[own]);
-      result.store_lse(row, head, peak[own], total[own]);
+    for (int i = 1; i < OWN; i++) own_peak = i == own ? peak[i] : own_peak, own_total = i == own ? total[i] : own_total;
+    if (own < OWN && head < result.heads) {
+      shared.factors[head_of(own)] = result.factor(head, own_peak, own_total);
+      result.store_lse(row, head, own_peak, own_total);
     }
 #pragma unroll
     for (int slab = 0; slab < ROPE_SLAB; slab++)
@@ -189,11 +201,12 @@ struct Sums {
         shared.sums[head_of(own_of(i))][8 * true_piece(8 * slab + first_row() / 8 + row_of(i)) + first_row() % 8] =
             values[slab][i];
     sync_named(ATTENDERS, WARPGROUP);
+    constexpr int VECTORS = LATENT_DIM / 4;
     const int heads = min(HEADS, int(result.heads) - first_head);
 #pragma unroll 4
-    for (int head = 0; head < heads; head++) {
-      const float4 sum = reinterpret_cast<float4*>(shared.sums[head])[threadIdx.x];
-      result.store(row, first_head + head, 4 * threadIdx.x, sum, shared.factors[head]);
+    for (int head = threadIdx.x % WARPGROUP / VECTORS; head < heads; head += WARPGROUP / VECTORS) {
+      const float4 sum = reinterpret_cast<float4*>(shared.sums[head])[threadIdx.x % VECTORS];
+      result.store(row, first_head + head, threadIdx.x % VECTORS * 4, sum, shared.factors[head]);
     }
   }
 };
@@ -207,10 +220,9 @@ DEVICE void load(const Latents& latents, Shared& shared, u32 row, const Columns&
   for (int tile = -2; tile < 0; tile++) gather.look_up(latents, row, columns, tile);
   for (int tile = 0; tile < tiles; tile++) {
     const Place place = gather.look_up(latents, row, columns, tile);
-    latents.with_source(columns, tile, [&](const auto& source, const Span&, int) {
+    const auto copies = gather.aim(latents, columns, tile, place);
 #pragma unroll
-      for (int pass = 0; QUANTISED && pass < gather.PASSES; pass++) held[pass].load(source, pass, place);
-    });
+    for (int pass = 0; QUANTISED && pass < gather.PASSES; pass++) held[pass].load(copies.tokens[pass]);
     const u32 present = gather.present(place);
     if (tile) sync_named(RELEASED, THREADS);
     if (threadIdx.x % 32 == 0) shared.present[threadIdx.x / 32 % WARPS] = present;
@@ -218,7 +230,7 @@ DEVICE void load(const Latents& latents, Shared& shared, u32 row, const Columns&
 #pragma unroll
       for (int pass = 0; pass < gather.PASSES; pass++) held[pass].store(shared.stage, pass);
     } else {
-      gather.copy(latents, columns, tile, shared.stage, place);
+      copies.start(shared.stage);
       commit_copies();
       wait_copies<0>();
     }
@@ -226,7 +238,7 @@ DEVICE void load(const Latents& latents, Shared& shared, u32 row, const Columns&
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, 2) void mla_narrow(const __grid_constant__ Args args) {
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void mla_narrow(const __grid_constant__ Args args) {
   Shared& shared = shared_memory<Shared>();
   const u32 heads = args.segments.whole.heads, head_blocks = ceil_div(heads, u32(HEADS)), parts = args.latents.parts;
   const u32 row = blockIdx.x / head_blocks / parts, part = blockIdx.x / head_blocks % parts;
@@ -242,12 +254,12 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void mla_narrow(const __grid
   });
   const int tiles = __shfl_sync(ALL_LANES, columns.tiles(), 0);
   if (loads) {
-    if constexpr (HEADS == 32) shrink_registers<56>();
+    if constexpr (SHORT_OF_REGISTERS) shrink_registers<LOADER_REGISTERS>();
     if constexpr (QUANTISED) grow_registers<136>();
     return load(args.latents, shared, row, columns, tiles);
   }
 
-  if constexpr (HEADS == 32) grow_registers<200>();
+  if constexpr (SHORT_OF_REGISTERS) grow_registers<2 * REGISTERS - LOADER_REGISTERS>();
   if constexpr (QUANTISED) shrink_registers<120>();
   Sums sums;
 #pragma unroll
@@ -256,7 +268,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void mla_narrow(const __grid
   for (int tile = 0; tile < tiles; tile++) {
     sync_named(LOADED, THREADS);
     fence_async_proxy();
-    sums.add(shared, shared.stage, shared.present[threadIdx.x / 32], args.scaling);
+    sums.add(shared, args.scaling, tile == 0);
     if (tile + 1 < tiles) arrive_named(RELEASED, THREADS);
   }
   sync_named(ATTENDERS, WARPGROUP);  // all have read the last tile

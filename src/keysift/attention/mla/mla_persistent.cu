@@ -1,6 +1,6 @@
-// MLA for 64 heads of one whole row after another, as wide.cuh and turns.cuh describe. A row's queries come in through
+// MLA for 64 heads of one whole row after another, as wide.cuh and agenda.cuh describe. A row's queries come in through
 // the stage of its break, and the result of the row before goes out through it.
-#include "attention/mla/turns.cuh"
+#include "attention/mla/agenda.cuh"
 
 static_assert(!QUANTISED, "the summing warps would have no time to widen codes");
 
@@ -26,13 +26,22 @@ DEVICE void keep_query_rope(Ring& ring, int stage) {
   for (int at = 0; ROPE && at < SLAB_BYTES / 16; at += WARPGROUP) to[at] = from[at];
 }
 
+// Writes the log-sum-exp of the thread's two heads, and gives the factors that finish their sums.
+DEVICE float2 finish(const Result& result, Softmax softmax, u32 row) {
+  softmax.gather();
+  const auto factor = [&](int r) {
+    return Destination::of(result, row, Turns::first_head(), r).finish(softmax.peak[r], softmax.total[r]);
+  };
+  return {factor(0), factor(1)};
+}
+
 DEVICE void score(const Args& args, Shared& shared, const Turns& turns) {
   Softmax softmax;
   for (u32 turn = 0, step = 0;; turn++) {
     Ring& ring = afresh(shared.ring);
     float2 factors = {};
     shared.agenda.look_ahead(args.latents, turns, turn, [&] {
-      if (turn) factors = turns.finish(args.result, softmax, turn - 1);
+      if (turn) factors = finish(args.result, softmax, turns.row(turn - 1));
     });
 
     const int stage = step % STAGES;
@@ -50,7 +59,7 @@ DEVICE void score(const Args& args, Shared& shared, const Turns& turns) {
       scorer.multiply(dots, step, step > first);
       apply_softcap(dots, args.scaling.inner);
       scorer.weigh(softmax, dots, step % STAGES, args.scaling.outer);
-      scorer.hand_over(dots, step % STAGES, step + 1 == stop);
+      scorer.hand_over(dots, step, step + 1 == stop);
     }
   }
 }
@@ -63,38 +72,46 @@ struct Loader {
   Shared& shared;
   const Turns& turns;
   Lookups lookups;
+  Lanes::Copies copies;
+  u32 present;
+  bool is_wanted;
 
-  DEVICE void copy_queries(Stage& stage, u32 row) const {
+  // Queries are copied as tokens are.
+  DEVICE void aim_at_queries(u32 row) {
 #pragma unroll
     for (int pass = 0; pass < Lanes::PASSES; pass++) {
       const u32 head = turns.first_head() + Lanes::first_token() + 4 * pass + threadIdx.x % 32 / 8;
       const bool exists = head < u32(args.result.heads);
       const u16* from = static_cast<u16*>(args.q.data) + args.q.offset(row, exists ? head : 0) + threadIdx.x % 8 * 8;
-#pragma unroll
-      for (int slab = 0; slab < ROPE_SLAB + ROPE; slab++)
-        copy_async(stage[slab] + Lanes::own_piece(pass), from + 64 * slab, exists);
+      const u8* latent = reinterpret_cast<const u8*>(from);
+      copies.tokens[pass] = {latent, nullptr, latent + 2 * LATENT_DIM, exists};
     }
   }
 
-  // Call it for each step in order, from -1.
-  DEVICE void request(int step) {
+  // Call it once before the first step, and then before each `request`.
+  DEVICE void aim() {
+    const auto aim_at = [&](Place place) {
+      copies = Lanes::aim(args.latents, shared.agenda[lookups.now.turn], lookups.now.tile, place);
+      present = Lanes::present(place);
+    };
+    if (lookups.plain_steps) return aim_at(lookups.advance_plainly(args.latents, turns, shared.agenda));
     const Place place = lookups.advance(args.latents, turns, shared.agenda);
-    if (step < 0) return;
-    const int stage = u32(step) % STAGES;
-    const auto [turn, tile] = lookups.now;
-    shared.ring.released[stage].wait(u32(step) / STAGES % 2 ^ 1);
-    if (tile >= 0) Lanes::copy(args.latents, shared.agenda[turn], tile, shared.ring.stages[stage], place);
-    else if (turns.has(turn)) copy_queries(shared.ring.stages[stage], turns.row(turn));
-    shared.ring.publish(stage, place);
+    is_wanted = turns.has(lookups.now.turn);
+    lookups.now.is_tile() ? aim_at(place) : aim_at_queries(turns.row(lookups.now.turn));
   }
 
-  DEVICE void release(u32 step) { shared.ring.released[step % STAGES].arrive_as_warp(), request(step + STAGES); }
+  DEVICE void request(u32 step) {
+    const int stage = step % STAGES;
+    shared.ring.released[stage].wait(step / STAGES % 2 ^ 1);
+    if (is_wanted) copies.start(shared.ring.stages[stage]);
+    shared.ring.publish(stage, present);
+  }
 };
 
-DEVICE void write(const Result& result, Sums& sums, u32 row, u32 head, int half, float2 factors, Stage& stage) {
+DEVICE void write(const Result& result, Sums& sums, u32 row, int half, float2 factors, Stage& stage) {
   auto& patches = reinterpret_cast<Patch<u16>(&)[SUMMING_WARPS][2]>(stage)[threadIdx.x / 32];
-  Destination{result, row, head, head < u32(result.heads)}.store<0>(sums, half, factors.x, patches[0]);
-  Destination{result, row, head + 8, head + 8 < u32(result.heads)}.store<1>(sums, half, factors.y, patches[1]);
+  Destination::of(result, row, Turns::first_head(), 0).store<0>(sums, half, factors.x, patches[0]);
+  Destination::of(result, row, Turns::first_head(), 1).store<1>(sums, half, factors.y, patches[1]);
   wait_bulk_reads<0>();
 }
 
@@ -104,17 +121,21 @@ DEVICE void sum(const Args& args, Shared& shared, const Turns& turns, int half) 
 #pragma unroll 1
   for (int step = -1; step <= STAGES; step++) {
     if (step == STAGES) ring.weighed[0].wait(0), ring.released[0].arrive_as_warp();
-    loader.request(step);
+    loader.aim();
+    if (step >= 0) loader.request(step);
   }
 
   for (u32 turn = 0, step = 1; turns.has(turn); turn++, step++) {
     Sums sums = {};
-    for (; loader.lookups.was_tile(STAGES - 1); step++) add_tile(sums, ring, step, half), loader.release(step);
+    for (; loader.lookups.was_tile(STAGES - 1); step++) {
+      start_sums(sums, ring, step, half), loader.aim();
+      end_sums(sums, ring, step), loader.request(step + STAGES);
+    }
     const int stage = step % STAGES;
     ring.weighed[stage].wait(step / STAGES % 2);
-    const u32 head = turns.first_head() + own_query();
-    write(args.result, sums, turns.row(turn), head, half, ring.decays[stage][own_pair()], ring.stages[stage]);
-    loader.release(step);
+    write(args.result, sums, turns.row(turn), half, ring.decays[stage][own_pair()], ring.stages[stage]);
+    ring.released[stage].arrive_as_warp();
+    loader.aim(), loader.request(step + STAGES);
   }
 }
 

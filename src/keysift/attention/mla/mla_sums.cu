@@ -3,6 +3,7 @@
 #include "attention/mla/passes.cuh"
 
 constexpr int SLICE_SLABS = SLICE / 64;  // the macro is 64 or 128 dimensions
+constexpr int STEPS = TILE / 16;
 constexpr int ROUND = 4, ALL_THREADS = (ROUND + 1) * WARPGROUP;
 
 struct Args {
@@ -36,7 +37,8 @@ struct Slice {
       const float* scale = reinterpret_cast<const float*>(latents.at(latents.scale, place));
 #pragma unroll
       for (int i = 0; i < (QUANTISED ? 1 : SLICE_SLABS); i++)
-        if (place.present()) pieces[pass][i] = Lanes::Held::read<BYTES>(latents.at(latents.k, place) + first + 128 * i);
+        if (place.present())
+          pieces[pass][i] = Lanes::Held::read<BYTES>(latents.at(latents.k, place) + first + 128 * i);
       if (QUANTISED && place.present()) scales[pass] = __ldg(scale + blockIdx.x * SLICE / 128);
     }
   }
@@ -67,10 +69,9 @@ DEVICE void load(const Latents& latents, Shared& shared, const Columns& columns,
 
 template <int R>
 DEVICE void write(const Result& result, const Softmax& softmax, float (&sums)[SLICE / 2]) {
-  const u32 head = blockIdx.y * HEADS + own_query() + 8 * R;
-  const Destination to{result, blockIdx.z, head, head < u32(result.heads)};
+  const Destination to = Destination::of(result, blockIdx.z, blockIdx.y * HEADS, R);
   const float factor = to.finish(softmax.peak[R], softmax.total[R], blockIdx.x == 0);
-  store_sums<R>(result, sums, to.row, head, blockIdx.x * SLICE, factor, to.exists);
+  store_sums<R>(result, sums, to.row, to.head, blockIdx.x * SLICE, factor, to.exists);
 }
 
 DEVICE void sum(const Args& args, Shared& shared, int tiles) {
@@ -91,28 +92,34 @@ DEVICE void sum(const Args& args, Shared& shared, int tiles) {
     shared.loaded[slot].wait(round >> 1 & 1);
     Weights weights[ROUND];
     float2 decays[ROUND];
+    bool is_plain = count >= ROUND;
 #pragma unroll
     for (int i = 0; i < ROUND; i++) {
       weights[i] = shared.weights[slot][i].get();
       if (i >= count) weights[i].alone = {};
-      decays[i] = weights[i].join(softmax);
+      decays[i] = weights[i].join(softmax), is_plain &= decays[i].x == 1 && decays[i].y == 1;
     }
     fence_async_proxy();
-    sync_named(SCORERS, WARPGROUP);
+    is_plain = !any_named(SCORERS, WARPGROUP, !is_plain);
     request(round + 2);
+    const auto add = [&](int first, int stop) {
+      pin(sums);
 #pragma unroll
-    for (int i = 0; i < ROUND; i++) {
-      if (i >= count) break;
-      const Descriptor values = describe(shared.values[slot][i], SLAB_BYTES);
-      rescale(sums, decays[i]);
-      pin(sums), pin(weights[i].words);
+      for (int i = first; i < stop; i++) pin(weights[i].words);
       wgmma_fence();
 #pragma unroll
-      for (int step = 0; step < TILE / 16; step++)
-        wgmma<TYPE, true>(sums, weights[i].words + 4 * step, values + 16 * TILE_ROW_BYTES * step);
+      for (int at = first * STEPS; at < stop * STEPS; at++)
+        wgmma<TYPE, true>(sums, weights[at / STEPS].words + at % STEPS * 4,
+                          describe(shared.values[slot][at / STEPS], SLAB_BYTES) + at % STEPS * 16 * TILE_ROW_BYTES);
       wgmma_commit();
       wgmma_wait<0>();
       pin(sums);
+    };
+    if (__all_sync(ALL_LANES, is_plain)) {  // the vote shows that it is uniform
+      add(0, ROUND);
+    } else {
+#pragma unroll
+      for (int i = 0; i < ROUND && i < count; i++) rescale(sums, decays[i]), add(i, i + 1);
     }
     shared.released[slot].arrive_as_warp();
   }

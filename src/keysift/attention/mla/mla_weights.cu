@@ -24,9 +24,10 @@ DEVICE void load(const Latents& latents, Shared& shared, const Columns& columns,
   for (int tile = first_tile - 2 * LOADERS; tile < tiles; tile += LOADERS) {
     const Place place = gather.look_up<LOADERS>(latents, blockIdx.z, columns, tile);
     if (tile < 0) continue;
+    const Lanes::Copies copies = Lanes::aim(latents, columns, tile, place);
     Lanes::Held held[Lanes::PASSES];
 #pragma unroll
-    for (int pass = 0; QUANTISED && pass < Lanes::PASSES; pass++) held[pass].load(latents, pass, place);
+    for (int pass = 0; QUANTISED && pass < Lanes::PASSES; pass++) held[pass].load(copies.tokens[pass]);
     const u32 stage = tile % STAGES, present = Lanes::present(place);
     if (tile >= QUERY_STAGE) shared.weighed[stage].wait((tile - QUERY_STAGE) / STAGES % 2);
     if (lane_id() == 0) reinterpret_cast<u16*>(shared.present[stage])[warp_id() % 4] = present;
@@ -34,7 +35,7 @@ DEVICE void load(const Latents& latents, Shared& shared, const Columns& columns,
 #pragma unroll
       for (int pass = 0; pass < Lanes::PASSES; pass++) held[pass].store(shared.stages[stage], pass);
     } else {
-      Lanes::copy(latents, columns, tile, shared.stages[stage], place);
+      copies.start(shared.stages[stage]);
       commit_copies();
       wait_copies<0>();
     }
@@ -57,7 +58,7 @@ DEVICE void score(const Args& args, Shared& shared, int first_tile, int tiles) {
     float dots[TILE / 2];
     scorer.multiply(dots, tile, false);
     apply_softcap(dots, args.scaling.inner);
-    hide_absent(dots, shared.present[tile % STAGES]);
+    scorer.hide_absent(dots);
     shared.weighed[tile % STAGES].arrive_as_warp();
     args.handover[first_tile + tile].put(Weights::of(dots, args.scaling.outer));
   }

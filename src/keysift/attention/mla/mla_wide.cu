@@ -3,9 +3,6 @@
 #include "attention/mla/wide.cuh"
 #include "device/remote.cuh"
 
-// With codes from two caches, ptxas would wait for earlier lookups at the end of the copies.
-constexpr bool LOOKS_UP_LAST = EXTRA && QUANTISED;
-
 // With BOXED, tiles are dense and lie inside one page. The maps are of the latents, and of their rope.
 #if BOXED
 using Maps = TensorMap[1 + ROPE];
@@ -142,7 +139,7 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
     }
     scorer.weigh(softmax, dots, stage, args.scaling.outer);
     if (RUN_ROWS > 1 && __any_sync(ALL_LANES, meets_fault)) clean(shared.stages[stage]);
-    scorer.hand_over(dots, stage, tile + 1 == work.tiles);
+    scorer.hand_over(dots, tile, tile + 1 == work.tiles);
   }
 
   softmax.gather();
@@ -232,21 +229,20 @@ DEVICE void merge_and_write(const Args& args, Shared& shared, const Work& work, 
 
 DEVICE void sum(const Args& args, Shared& shared, const Work& work, int half) {
   Gather<SUMMING_WARPS> gather;
-  const auto request = [&](int tile) {
+  const auto look_up = [&](int tile) { return gather.look_up(args.latents, work.row, shared.columns, tile); };
+  const auto request = [&](int tile, Place place) {
     const int stage = tile % STAGES;
-    if (tile < work.tiles) {
-      const Place place = LOOKS_UP_LAST ? gather.place(args.latents, shared.columns, tile)
-                                        : gather.look_up(args.latents, work.row, shared.columns, tile);
-      if (tile >= 0) {
-        if (tile >= QUERY_STAGE) shared.released[stage].wait((tile - QUERY_STAGE) / STAGES % 2);
-        if (BOXED && __all_sync(ALL_LANES, place.present() && (tile + 1) * TILE <= shared.columns.own().count)) {
-          shared.copy_boxes(stage, args.maps, place);
-        } else {
-          gather.copy(args.latents, shared.columns, tile, shared.stages[stage], place);
-          shared.publish(stage, place);
-        }
+    const auto wait_for_stage = [&] {
+      if (tile >= QUERY_STAGE) shared.released[stage].wait((tile - QUERY_STAGE) / STAGES % 2);
+    };
+    if (tile >= 0 && tile < work.tiles) {
+      if (BOXED && __all_sync(ALL_LANES, place.present() && (tile + 1) * TILE <= shared.columns.own().count)) {
+        wait_for_stage(), shared.copy_boxes(stage, args.maps, place);
+      } else {
+        const auto copies = gather.aim(args.latents, shared.columns, tile, place);
+        wait_for_stage(), copies.start(shared.stages[stage]);
+        shared.publish(stage, gather.present(place));
       }
-      if (LOOKS_UP_LAST) gather.look_up(args.latents, work.row, shared.columns, tile);
     }
     if (QUANTISED) commit_copies();
   };
@@ -257,16 +253,17 @@ DEVICE void sum(const Args& args, Shared& shared, const Work& work, int half) {
   };
 #pragma unroll 1
   for (int tile = -2; tile < STAGES; tile++) {
-    request(tile);
+    request(tile, tile < work.tiles ? look_up(tile) : Place{});
     if (QUANTISED && tile > 0) wait_copies<1>(), dequantise(tile - 1);
   }
 
   Sums sums = {};
   for (int tile = 0; tile < work.tiles; tile++) {
-    add_tile(sums, shared, tile, half);
-    shared.released[tile % STAGES].arrive_as_warp();
+    start_sums(sums, shared, tile, half);
+    const Place place = look_up(tile + STAGES);
+    end_sums(sums, shared, tile);
     if (QUANTISED) wait_copies<0>(), dequantise(tile + 2);
-    request(tile + STAGES);
+    request(tile + STAGES, place);
   }
 
   sync_named(TOTALS_READY, THREADS);

@@ -46,6 +46,12 @@ struct Destination {
   u32 row, head;
   bool exists;
 
+  // Of query `r`, in a block that has heads of one row.
+  DEVICE static Destination of(const Result& result, u32 row, u32 first_head, int r) {
+    const u32 head = first_head + own_query() + 8 * r;
+    return {result, row, head, head < u32(result.heads)};
+  }
+
   // Writes the log-sum-exp, and gives the factor that finishes the sums.
   DEVICE float finish(float peak, float total, bool writes_lse = true) const {
     if (exists && writes_lse && threadIdx.x % 4 == 0) result.store_lse(row, head, peak, total);

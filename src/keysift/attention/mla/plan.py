@@ -11,7 +11,6 @@ from keysift.sizes import ceil_div, ceil_pow2
 
 TILE = 64  # tokens
 WIDE = 64  # queries in a block of mla_wide.cu
-VECTOR_BYTES = 2 * (512 + 64)
 WEIGHTS_BYTES = 80 * 128  # of a tile, in passes.cuh
 
 _MOST_RUN_QUERIES = 256
@@ -23,7 +22,7 @@ _FEW_TILES = 20  # in a row, up to which parts are few enough to merge even if t
 _LEAST_SPLIT_WIDTH = 1024
 _LEAST_PASS_TILES = 6  # in a row
 _LONGEST_GRID = 65535
-_MOST_WAVES = 8  # past which a last, short wave costs little
+_MOST_WAVES = 64  # past which a last, short wave costs little
 
 
 class Plan(NamedTuple):
@@ -45,6 +44,15 @@ class Passes(NamedTuple):
 def _block(heads: int, quantised: bool) -> int:
     # With 32 heads, the narrow kernel has no registers left for a tile of codes.
     return max(ceil_pow2(heads), 8) if heads <= (16 if quantised else 32) else WIDE
+
+
+def narrow_resident(latent_dim: int) -> int:
+    """The blocks of mla_narrow.cu on one multiprocessor."""
+    return {128: 4, 256: 3, 512: 2}[latent_dim]
+
+
+def _resident(block: int) -> int:
+    return 1 if block == WIDE else narrow_resident(512)
 
 
 def _balance(gpu: Gpu, query_blocks: int) -> Balance:
@@ -76,7 +84,7 @@ def _in_parts(gpu: Gpu, block: int, rows: int, heads: int, width: Length) -> Pla
     is_short = narrow_parts and _tiles_over(width, narrow_parts, _MOST_NARROW_TILES + 1) <= _MOST_NARROW_TILES
     if block > 16 and is_short:
         block = 16
-    most = gpu.multiprocessors * (1 if block == WIDE or is_short else 2) // (rows * ceil_div(heads, block))
+    most = gpu.multiprocessors * (1 if is_short else _resident(block)) // (rows * ceil_div(heads, block))
     if block == WIDE and most > 3:
         most -= most % 2  # pairs merge faster than one more part helps
     if block == WIDE and most > 4 and not width.exceeds(_FEW_TILES * TILE):
@@ -87,14 +95,18 @@ def _in_parts(gpu: Gpu, block: int, rows: int, heads: int, width: Length) -> Pla
     return Plan(block, parts, min(2, gpu.largest_cluster) if block == WIDE and parts % 2 == 0 else 1)
 
 
-def narrow_bytes(block: int) -> int:
+def _vector_bytes(latent_dim: int) -> int:
+    return 2 * (latent_dim + 64)
+
+
+def narrow_bytes(block: int, latent_dim: int) -> int:
     """The shared memory of mla_narrow.cu."""
-    return (TILE + block) * VECTOR_BYTES + 64 * block + 1024
+    return (TILE + block) * _vector_bytes(latent_dim) + 64 * block + 1024
 
 
 def ampere_bytes(block: int) -> int:
     """The shared memory of mla_ampere.cu."""
-    return (TILE + block) * VECTOR_BYTES + block * 2 * TILE + 1024
+    return (TILE + block) * _vector_bytes(512) + block * 2 * TILE + 1024
 
 
 def _without_wgmma(gpu: Gpu, rows: int, heads: int, width: Length, batch_invariant: bool, drafts: int | None) -> Plan:
@@ -127,6 +139,13 @@ def plan_mla(
     return (drafts and _balanced(gpu, WIDE, rows, heads, width, drafts)) or _in_parts(gpu, block, rows, heads, width)
 
 
+def plan_small(gpu: Gpu, rows: int, heads: int, width: Length, latent_dim: int, batch_invariant: bool) -> Plan:
+    """For sparse rows on latents of under 512 values."""
+    block = _block(min(heads, 32), quantised=False)
+    most = gpu.multiprocessors * narrow_resident(latent_dim) // (rows * ceil_div(heads, block))
+    return Plan(block, 1 if batch_invariant else _parts(width, max(most, 1)))
+
+
 def plan_leftovers(gpu: Gpu, heads: int) -> Plan:
     """Only the GPU knows how many rows staging leaves over."""
     return Plan(WIDE, 1, 1, _balance(gpu, ceil_div(heads, WIDE)))
@@ -150,7 +169,7 @@ def rows_at_once(gpu: Gpu, rows: int, heads: int, rows_are_alike: bool) -> int:
 
 def rows_in_last_wave(gpu: Gpu, rows: int, heads: int, width: int, quantised: bool) -> int:
     """Those of a sparse batch that would leave half of the GPU idle at its end. A launch of their own splits them."""
-    wave = max(gpu.multiprocessors // ceil_div(heads, WIDE), 1)
+    block = _block(heads, quantised)
+    wave = max(gpu.multiprocessors * _resident(block) // ceil_div(heads, block), 1)
     waves, rest = divmod(rows, wave)
-    is_slow = _block(heads, quantised) == WIDE and width >= _LEAST_SPLIT_WIDTH
-    return rest if is_slow and 1 <= waves <= _MOST_WAVES and 2 * rest <= wave else 0
+    return rest if width >= _LEAST_SPLIT_WIDTH and 1 <= waves <= _MOST_WAVES and 2 * rest <= wave else 0

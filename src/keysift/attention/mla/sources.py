@@ -8,12 +8,17 @@ from keysift.attention.mla.forms import FormConfig
 from keysift.attention.mla.plan import TILE
 from keysift.attention.segments import SegmentsConfig
 from keysift.attention.softmax import SoftmaxConfig
+from keysift.buffer import Buffer
 from keysift.device.struct_args import RowsConfig, element_bytes, matrix_struct, rows_struct, strided_struct
 from keysift.runtime.nvrtc import Config
 from keysift.runtime.program import Struct
 from keysift.sizes import ceil_div
 
 _NO_ROWS = RowsConfig(0, 0, 0, 0, 0)
+
+
+def _stores(source: Source) -> tuple[Buffer | None, ...]:
+    return source.k.data, source.k.scale, source.rope and source.rope.data
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,19 @@ class ExtraConfig(Config):
 
 
 @dataclass(frozen=True)
+class JoinedConfig(Config):
+    """Which parts of a token lie at one distance from every latent. That spares working out their addresses."""
+
+    scale_is_joined: bool
+    rope_is_joined: bool
+
+    @classmethod
+    def of(cls, *sources: Source | None) -> "JoinedConfig":
+        steps = [[strided_struct(x)[1:3] for x in _stores(source)] for source in sources if source is not None]
+        return cls(all(scale == k for k, scale, _ in steps), all(rope == k for k, _, rope in steps))
+
+
+@dataclass(frozen=True)
 class LatentsConfig(Config):
     rows: RowsConfig
     softmax: SoftmaxConfig
@@ -38,6 +56,7 @@ class LatentsConfig(Config):
     index_block: int
     form: FormConfig
     extra: ExtraConfig
+    joined: JoinedConfig
     invariant: bool
 
 
@@ -47,13 +66,13 @@ def latents_macros(job: Attention, cutting: SegmentsConfig, form: FormConfig) ->
     if job.extra is not None:
         extra = ExtraConfig(True, RowsConfig.of(job.extra.rows), element_bytes(job.extra.indices))
     listing = element_bytes(job.indices), job.block_size
-    return RowsConfig.of(job.rows), SoftmaxConfig.of(job), cutting, *listing, form, extra, job.batch_invariant
+    joined = JoinedConfig.of(job.source, job.extra)
+    return RowsConfig.of(job.rows), SoftmaxConfig.of(job), cutting, *listing, form, extra, joined, job.batch_invariant
 
 
 def _source_struct(source: Source) -> Struct:
-    stores = (source.k.data, source.k.scale, source.rope and source.rope.data)
-    listing = (*matrix_struct(source.indices), source.width)
-    return *rows_struct(source.rows, source.k), *listing, *[word for x in stores for word in strided_struct(x)]
+    stores = [word for x in _stores(source) for word in strided_struct(x)]
+    return *rows_struct(source.rows, source.k), *matrix_struct(source.indices), source.width, *stores
 
 
 def latents_struct(source: Source, parts: int = 1, extra: Source | None = None) -> Struct:

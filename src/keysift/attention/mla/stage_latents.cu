@@ -13,9 +13,9 @@ struct Args {
   Strided k, scale, rope;
   i64 tokens, positions;   // of the copy; of one sequence in its table
   const int* first_pages;  // from allot_pages.cu. Without them, each sequence has `positions`.
-  u32 *latents, *ropes;
-  float2* scales;  // each with its logarithm
-  int* table;      // missing if the whole store is copied
+  u32* vectors;            // a latent, and then any rope
+  float* scales;
+  int* table;  // missing if the whole store is copied
 };
 
 // Where a token of the copy comes from. A page's first token enters it in the table.
@@ -39,7 +39,7 @@ DEVICE Place origin_of(const Args& args, u32 token) {
 DEVICE void convert(const Args& args, Place place, u32 token) {
   const u32 lane = lane_id();
   const uint4* source = reinterpret_cast<const uint4*>(args.k.at(place, 0));
-  const u32 rope = ROPE ? reinterpret_cast<const u32*>(args.rope.at(place, 0))[lane] : 0;
+  const u32 rope = ROPE_DIM ? reinterpret_cast<const u32*>(args.rope.at(place, 0))[lane] : 0;
   const bool is_rotated = MIXED && lane >= CODED_LANES;
   if (is_rotated) source = reinterpret_cast<const uint4*>(args.rope.at(place, 0)) - 2 * CODED_LANES;
   float2 pairs[8];
@@ -61,6 +61,8 @@ DEVICE void convert(const Args& args, Place place, u32 token) {
     for (int i = 0; i < 8; i++) pairs[i] = unpack_operand(words[i]);
   }
 
+  constexpr int LATENT_WORDS = TO_CODES ? 128 : 256;
+  u32* vector = args.vectors + token * (LATENT_WORDS + ROPE_DIM / 2);
   if constexpr (TO_CODES) {
     float largest = 0;
 #pragma unroll
@@ -69,15 +71,14 @@ DEVICE void convert(const Args& args, Place place, u32 token) {
     const float inverse = power_of_two(-exponent);
 #pragma unroll
     for (int i = 0; i < 4; i++)
-      args.latents[token * 128 + lane / 4 * 16 + 4 * i + lane % 4] =
-          word_of_codes(i, inverse, [&](int at) { return pairs[at]; });
-    args.ropes[token * 32 + lane] = pack_bf16(unpack_operand(rope).x * inverse, unpack_operand(rope).y * inverse);
-    if (lane == 0) args.scales[token] = {power_of_two(exponent), float(exponent)};
+      vector[lane / 4 * 16 + 4 * i + lane % 4] = word_of_codes(i, inverse, [&](int at) { return pairs[at]; });
+    vector[LATENT_WORDS + lane] = pack_bf16(unpack_operand(rope).x * inverse, unpack_operand(rope).y * inverse);
+    if (lane == 0) args.scales[token] = power_of_two(exponent);
   } else {
     const auto word = [&](int i) { return pack_operand(pairs[i].x, pairs[i].y); };
-    uint4* to = reinterpret_cast<uint4*>(args.latents) + token * 64 + 2 * lane;
+    uint4* to = reinterpret_cast<uint4*>(vector) + 2 * lane;
     to[0] = {word(0), word(1), word(2), word(3)}, to[1] = {word(4), word(5), word(6), word(7)};
-    if (ROPE) args.ropes[token * 32 + lane] = rope;
+    if (ROPE_DIM) vector[LATENT_WORDS + lane] = rope;
   }
 }
 

@@ -71,7 +71,7 @@ class _Stager(NamedTuple):
 
     def most_pages(self, source: Source) -> int:
         """That fit in the scratch, and may be read often enough to repay their conversion."""
-        rows, most = source.rows, _MOST_BYTES // (648 if self.to_codes else 1152)
+        rows, most = source.rows, _MOST_BYTES // (644 if self.to_codes else 1152)
         if source.indices is not None:
             most = min(most, rows.size * source.width // self.least_reads())
         return most // max(rows.page_size, 1)
@@ -128,9 +128,8 @@ class _Stager(NamedTuple):
         k, rows, size, form = source.k, source.rows, max(source.rows.page_size, 1), FormConfig.of(source, job.q.dtype)
         table = program.scratch((rows.sequence_count, each), torch.int32) if each else None
         tokens = (pages, *k.data.shape[1:-1])
-        latents = program.scratch((*tokens, 512), FP8 if to_codes else job.q.dtype)
-        ropes = program.scratch((*tokens, 64), torch.bfloat16 if to_codes else job.q.dtype) if form.rope else None
-        scales = program.scratch((*tokens, 2), torch.float32) if to_codes else None
+        vectors = program.scratch((*tokens, 512 + form.rope_dim * (1 + to_codes)), FP8 if to_codes else job.q.dtype)
+        scales = program.scratch((*tokens, 1), torch.float32) if to_codes else None
         program.launch(
             StageConfig(RowsConfig.of(rows), SoftmaxConfig.of(job), form, to_codes),
             (min(ceil_div(pages * size, _WARPS), _RESIDENT * program.gpu.multiprocessors),),
@@ -142,13 +141,15 @@ class _Stager(NamedTuple):
             tokens=pages * size,
             positions=each * size,
             first_pages=first_pages,
-            latents=latents,
-            ropes=ropes,
+            vectors=vectors,
             scales=scales,
             table=table,
         )
-        rows, rope = rows._replace(page_table=table or rows.page_table), None if ropes is None else Tokens(ropes)
-        return source._replace(k=Tokens(latents, scales), rope=rope, rows=rows, rope_in_values=False)
+        whole, rows = (slice(None),) * len(tokens), rows._replace(page_table=table or rows.page_table)
+        rope = Tokens(vectors[(*whole, slice(512, None))]) if form.rope_dim else None
+        return source._replace(
+            k=Tokens(vectors[(*whole, slice(512))], scales), rope=rope, rows=rows, rope_in_values=False
+        )
 
 
 def staged(program: Program, job: Attention, *, to_codes: bool) -> Staged | None:

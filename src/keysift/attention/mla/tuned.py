@@ -1,4 +1,4 @@
-"""MLA in CUDA: latents of 512 values that are both keys and values, with or without 64 rope dimensions."""
+"""MLA in CUDA: latents that are both keys and values, with or without rope dimensions."""
 
 from dataclasses import dataclass
 
@@ -14,9 +14,11 @@ from keysift.attention.mla.plan import (
     Plan,
     ampere_bytes,
     narrow_bytes,
+    narrow_resident,
     plan_leftovers,
     plan_mla,
     plan_passes,
+    plan_small,
     rows_at_once,
     rows_in_last_wave,
 )
@@ -52,6 +54,7 @@ class PersistentConfig(LatentsConfig):
 class NarrowConfig(LatentsConfig):
     source = "attention/mla/mla_narrow.cu"
     heads: int
+    resident: int
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,7 @@ def _rows_are_alike(job: Attention) -> bool:
 def _suits_turns(job: Attention, form: FormConfig) -> bool:
     """Codes are faster in mla_wide.cu. Shared memory has no room for a float32 result, or for the columns of two
     caches beside the queries' rope."""
-    return not (form.quantised or job.result.out.dtype == torch.float32 or (job.extra and form.rope))
+    return not (form.quantised or job.result.out.dtype == torch.float32 or (job.extra and form.rope_dim))
 
 
 def _tensor_maps(job: Attention) -> tuple[TensorMap, ...]:
@@ -120,7 +123,8 @@ def _tensor_maps(job: Attention) -> tuple[TensorMap, ...]:
 def _attend_by(program: Program, job: Attention, plan: Plan, next_rows: Buffer | None = None) -> None:
     """With `next_rows`, only to the rows that staging has left over."""
     (count, heads, _), (block, parts, cluster, balance, run_rows) = job.q.shape, plan
-    shared = latents_macros(job, SegmentsConfig(balance is not None, run_rows), FormConfig.of(job.source, job.q.dtype))
+    form = FormConfig.of(job.source, job.q.dtype)
+    shared = latents_macros(job, SegmentsConfig(balance is not None, run_rows), form)
     # Parts in a scaled float16 move half the bytes, and are still eight times as exact as a result in bfloat16.
     half_parts = program.gpu.has_wgmma and block == WIDE and job.result.out.dtype == torch.bfloat16
     query_blocks = ceil_div(run_rows * heads, block)
@@ -130,7 +134,8 @@ def _attend_by(program: Program, job: Attention, plan: Plan, next_rows: Buffer |
         if not program.gpu.has_wgmma:
             program.launch(AmpereConfig(*shared, heads=block), grid, 256, ampere_bytes(block), **fields)  # type: ignore[misc]
         elif block < WIDE:
-            program.launch(NarrowConfig(*shared, heads=block), grid, 256, narrow_bytes(block), **fields)  # type: ignore[misc]
+            narrow = NarrowConfig(*shared, block, narrow_resident(form.latent_dim))  # type: ignore[call-arg]
+            program.launch(narrow, grid, 256, narrow_bytes(block, form.latent_dim), **fields)
         else:
             # Boxes gain where several blocks share the latents, and so are bound by their products.
             maps, wave = _tensor_maps(job) if query_blocks > 1 else (), program.gpu.multiprocessors
@@ -175,13 +180,23 @@ def _attend_in_waves(program: Program, job: Attention) -> None:
 
 def _attend_in_fp8(program: Program, job: Attention) -> None:
     count, heads, _ = job.q.shape
-    config = Fp8Config(*latents_macros(job, _WHOLE_ROWS, FormConfig(rope=True, quantised=False, mixed=False)))
-    grid = (count * ceil_div(heads, WIDE),)
-    program.launch(config, grid, 384, 227 << 10, **_operands(job, 1), result=result_struct(job.result))
+    config = Fp8Config(*latents_macros(job, _WHOLE_ROWS, FormConfig()))
+    grid = (ceil_div(heads, WIDE), rows_at_once(program.gpu, count, heads, _rows_are_alike(job)))
+    program.launch(config, grid, 512, 227 << 10, **_operands(job, 1), result=result_struct(job.result))
+
+
+def _attend_to_small_latents(program: Program, job: Attention) -> None:
+    (count, heads, _), dim = job.q.shape, job.k.dim
+    require(job.indices is not None, f"kv.k has a dim of {dim}, and the tuned dense MLA needs 512")
+    require(program.gpu.has_wgmma, f"kv.k has a dim of {dim}, and the tuned MLA needs 512 except on Hopper")
+    width = Length(_listed_width(job))
+    _attend_by(program, job, plan_small(program.gpu, count, heads, width, dim, job.batch_invariant))
 
 
 def attend(program: Program, job: Attention) -> None:
     _require_covered(job)
+    if FormConfig.of(job.source, job.q.dtype).is_small:
+        return _attend_to_small_latents(program, job)
     count, heads, dim = job.q.shape
     # Up to 16 heads are bound by their reads, which codes halve.
     is_prefill = heads > 16 and count >= program.gpu.multiprocessors

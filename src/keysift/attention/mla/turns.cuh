@@ -1,80 +1,12 @@
-// A persistent block takes rows in turn, with no gap in its ring of tiles. A row's steps are a break and then its
-// tiles, at least one. In a break the scorer changes its queries, and the summers write the row before.
+// A persistent block takes rows in turn. The grid is blocks of 64 heads x rows, and a block's rows are as far apart as
+// the grid is long.
 #pragma once
-#include "attention/mla/wide.cuh"
+#include "device/rows.cuh"
 
-// The grid is blocks of 64 heads x rows. A block's rows are as far apart as the grid is long.
 struct Turns {
   const Rows& rows;
 
   DEVICE static u32 row(u32 turn) { return blockIdx.y + turn * gridDim.y; }
-  DEVICE static u32 first_head() { return blockIdx.x * HEADS; }
+  DEVICE static u32 first_head() { return blockIdx.x * 64; }
   DEVICE bool has(u32 turn) const { return row(turn) < u32(rows.count); }
-
-  // A scorer writes the log-sum-exp of its two heads, and gets the factors that finish their sums.
-  DEVICE float2 finish(const Result& result, Softmax softmax, u32 turn) const {
-    softmax.gather();
-    const auto factor = [&](int r) {
-      const u32 head = first_head() + own_query() + 8 * r;
-      return Destination{result, row(turn), head, head < u32(result.heads)}.finish(softmax.peak[r], softmax.total[r]);
-    };
-    return {factor(0), factor(1)};
-  }
-};
-
-// The columns of the row that is summed and of the next two, which is as far as five steps can reach.
-struct Agenda {
-  Columns slots[3];
-  int scratch[WARPGROUP / 32];
-
-  DEVICE const Columns& operator[](u32 turn) const { return slots[turn % 3]; }
-  DEVICE int tiles(u32 turn) const { return __shfl_sync(ALL_LANES, max((*this)[turn].tiles(), 1u), 0); }
-
-  // A warpgroup fills one slot. `meanwhile` runs once the loads are on their way, if there are any.
-  template <class Work>
-  DEVICE void find(const Latents& latents, const Turns& turns, u32 turn, int (&room)[WARPGROUP / 32], Work meanwhile) {
-    if (!turns.has(turn)) return meanwhile();
-    const Columns columns = latents.columns<OwnWarpgroup>({turns.row(turn), 0, TO_THE_END}, room, meanwhile);
-    if (threadIdx.x % WARPGROUP == 0) slots[turn % 3] = columns;
-  }
-
-  // Each summing warpgroup finds one of the first two rows, in shared memory that is still `unused`.
-  DEVICE void begin(const Latents& latents, const Turns& turns, int summer, void* unused) {
-    find(latents, turns, summer, static_cast<int(*)[WARPGROUP / 32]>(unused)[summer], [] {});
-  }
-
-  // The scorer, in the break before row `turn`, when all tiles of the row whose slot it takes have been loaded.
-  template <class Work>
-  DEVICE void look_ahead(const Latents& latents, const Turns& turns, u32 turn, Work meanwhile) {
-    find(latents, turns, turn + 2, scratch, meanwhile);
-    if (turns.has(turn + 3)) latents.prefetch_lookups(turns.row(turn + 3));
-  }
-};
-
-// The summing warps' lookups, which run two steps ahead of their copies.
-struct Lookups {
-  struct Step {
-    u32 turn;
-    int tile;  // -1 in a break
-
-    DEVICE bool is_tile() const { return tile >= 0; }
-  };
-
-  Gather<SUMMING_WARPS> gather;
-  Step now{0, -1}, next{0, -1}, later{0, -1};
-  u32 tile_bits = 0;  // bit `n` is set if the step `n` before `now` is a tile
-
-  // Call it once before the first step, and then for each. If `now` is a tile, it gives the place of the lane's token.
-  DEVICE Place advance(const Latents& latents, const Turns& turns, const Agenda& agenda) {
-    now = next, next = later, tile_bits = 2 * tile_bits + now.is_tile();
-    const bool ends_row = !turns.has(later.turn) || later.tile + 1 == agenda.tiles(later.turn);
-    later = ends_row ? Step{later.turn + 1, -1} : Step{later.turn, later.tile + 1};
-    Place place{-1, 0};
-    if (now.is_tile()) place = gather.place(latents, agenda[now.turn], now.tile);
-    if (next.is_tile()) gather.load_page(latents, agenda[next.turn], next.tile);
-    if (later.is_tile()) gather.load_position(latents, turns.row(later.turn), agenda[later.turn], later.tile);
-    return place;
-  }
-
-  DEVICE bool was_tile(int steps_ago) const { return tile_bits >> steps_ago & 1; }
 };

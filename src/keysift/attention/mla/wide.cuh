@@ -1,6 +1,7 @@
 // What mla_wide.cu and mla_persistent.cu do with a tile. One warpgroup holds 64 queries in registers, and turns the
 // tile into weights. Two more each sum half of the dimensions. See docs/kernels/mla.md.
 #pragma once
+#include "attention/mla/gather.cuh"
 #include "attention/mla/invariant.cuh"
 #include "attention/mla/patches.cuh"
 #include "device/afresh.cuh"
@@ -14,9 +15,9 @@ constexpr int SCORER_REGISTERS = 184, SUMMER_REGISTERS = 160;
 // The steps of 16 dimensions whose queries stay in registers. There is room for all of the latent's but one.
 constexpr int HELD_STEPS = LATENT_DIM / 16 - 1;
 
-// The sums of a tile start only when this many of the next tile's steps are under way. They then fill the tensor cores
+// The sums of a tile start only when all of the next tile's products are under way. They then fill the tensor cores
 // during that tile's softmax, and do not delay it. With codes to widen, the summing warps have no time to wait.
-constexpr int HOLD = QUANTISED ? 0 : 26;
+constexpr bool HOLDS = !QUANTISED;
 
 enum Named { SCORERS = 1, TOTALS_READY };
 
@@ -36,25 +37,11 @@ struct Ring {
   }
 
   // A summing warp has started its copies. Codes are not loaded until they are widened.
-  DEVICE void publish(int stage, Place place) {
-    const u32 bits = Gather<SUMMING_WARPS>::present(place);
+  DEVICE void publish(int stage, u32 bits) {
     if (threadIdx.x % 32 == 0) present[stage][threadIdx.x / 32] = bits;
     if (!QUANTISED) loaded[stage].arrive_after_copies(), loaded[stage].arrive_as_warp();
   }
 };
-
-// A thread has two queries, 8 apart. These number the pair, and its first query.
-DEVICE int own_pair() { return threadIdx.x % WARPGROUP / 4; }
-DEVICE u32 own_query() { return threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 32 / 4; }
-
-DEVICE void hide_absent(float (&dots)[TILE / 2], const u8* bytes) {
-  const u64 present = *reinterpret_cast<const u64*>(bytes);
-  if (present == ~0ull) return;
-  const u64 mine = present >> threadIdx.x % 4 * 2;
-#pragma unroll
-  for (int i = 0; i < TILE / 2; i++)
-    if (!(mine >> column_of(i) & 1)) dots[i] = minus_infinity();
-}
 
 struct Scorer {
   Ring& ring;
@@ -62,6 +49,8 @@ struct Scorer {
   const int matrix_row = swizzled(threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 16, threadIdx.x % 32 / 16);
   u32 queries[LATENT_DIM / 4];
   Weights rounded;  // with INVARIANT, from `weigh` to `hand_over`
+  u64 present;      // a bit for each token of the tile, from `multiply` to `hide_absent`
+  bool next_is_loaded = false;
 
   DEVICE explicit Scorer(Ring& ring) : ring(ring) {}
 
@@ -82,11 +71,13 @@ struct Scorer {
   // With `holds_last`, the sums of the tile before are still to be let go.
   DEVICE void multiply(float (&dots)[TILE / 2], int step, bool holds_last) {
     const int stage = step % STAGES, last = (step + STAGES - 1) % STAGES;
-    bool held = HOLD && holds_last && threadIdx.x % 32 == 0;
-    if (held && !ring.loaded[stage].has_passed(step / STAGES % 2)) ring.weighed[last].arrive(), held = false;
-    __syncwarp();
-    ring.loaded[stage].wait(step / STAGES % 2);
-    fence_async_proxy();
+    const bool holds = HOLDS && holds_last && threadIdx.x % 32 == 0;
+    if (!next_is_loaded) {
+      if (holds) ring.weighed[last].arrive();
+      __syncwarp();
+      ring.loaded[stage].wait(step / STAGES % 2);
+      fence_async_proxy();
+    }
     const Descriptor keys = describe(ring.stages[stage]), query_rope = describe(ring.query_rope);
     wgmma_fence();
 #pragma unroll
@@ -94,24 +85,34 @@ struct Scorer {
       wgmma<TYPE>(dots, query_rope + 32 * i, keys + (ROPE_SLAB * SLAB_BYTES + 32 * i), i);
     wgmma<TYPE>(dots, describe_halves(ring.query_last_step, HEADS), keys + (7 * SLAB_BYTES + 96), ROPE);
 #pragma unroll
-    for (int i = 0; i < HELD_STEPS; i++) {
-      wgmma<TYPE>(dots, queries + 4 * i, keys + (i / 4 * SLAB_BYTES + i % 4 * 32));
-      if (i + 1 == HOLD && held) ring.weighed[last].arrive();
-    }
+    for (int i = 0; i < HELD_STEPS; i++) wgmma<TYPE>(dots, queries + 4 * i, keys + (i / 4 * SLAB_BYTES + i % 4 * 32));
+    if (holds && next_is_loaded) ring.weighed[last].arrive();
     wgmma_commit();
+    present = *reinterpret_cast<const u64*>(ring.present[stage]);
     wgmma_wait<0>();
     pin(dots);
   }
 
+  DEVICE void hide_absent(float (&dots)[TILE / 2]) const {
+    if (present == ~0ull) return;
+    const u64 mine = present >> threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < TILE / 2; i++)
+      if (!(mine >> column_of(i) & 1)) dots[i] = minus_infinity();
+  }
+
   DEVICE void weigh(Softmax& softmax, float (&dots)[TILE / 2], int stage, float outer) {
-    hide_absent(dots, ring.present[stage]);
+    hide_absent(dots);
     if constexpr (INVARIANT) rounded = Weights::of(dots, outer);
     const float2 decay = INVARIANT ? rounded.join(softmax) : softmax.weigh(dots, outer);
     if (threadIdx.x % 4 == 0) ring.decays[stage][own_pair()] = decay;
     if (ROPE || RUN_ROWS > 1) sync_named(SCORERS, WARPGROUP);  // all four warps have read the stage
   }
 
-  DEVICE void hand_over(const float (&weights)[TILE / 2], int stage, bool is_last) {
+  // Its fence serves the next tile too, if that has come.
+  DEVICE void hand_over(const float (&weights)[TILE / 2], int tile, bool is_last) {
+    const int stage = tile % STAGES;
+    const bool has_come = ring.loaded[(tile + 1) % STAGES].has_passed((tile + 1) / STAGES % 2);
 #pragma unroll
     for (int step = 0; step < TILE / 16; step++) {
       u32 words[4];
@@ -121,12 +122,13 @@ struct Scorer {
       store_matrices(row, INVARIANT ? rounded.words + 4 * step : words);
     }
     fence_async_proxy();
-    if (!HOLD || is_last) ring.weighed[stage].arrive_as_warp();
+    next_is_loaded = __all_sync(ALL_LANES, has_come);
+    if (!HOLDS || is_last) ring.weighed[stage].arrive_as_warp();
     else __syncwarp();
   }
 };
 
-DEVICE void add_tile(Sums& sums, Ring& ring, int step, int half) {
+DEVICE void start_sums(Sums& sums, Ring& ring, int step, int half) {
   const int stage = step % STAGES;
   ring.weighed[stage].wait(step / STAGES % 2);
   rescale(sums, ring.decays[stage][own_pair()]);
@@ -137,6 +139,11 @@ DEVICE void add_tile(Sums& sums, Ring& ring, int step, int half) {
 #pragma unroll
   for (int i = 0; i < TILE / 16; i++) wgmma<TYPE, true>(sums, weights + 32 * i, values + 16 * TILE_ROW_BYTES * i);
   wgmma_commit();
+  __syncwarp();  // keeps the loads that follow from delaying the products
+}
+
+DEVICE void end_sums(Sums& sums, Ring& ring, int step) {
   wgmma_wait<0>();
   pin(sums);
+  ring.released[step % STAGES].arrive_as_warp();
 }

@@ -19,7 +19,7 @@ struct Stages {
   }
   DEVICE void fill(const Latents& latents, const Work& work, int tile, Place place) {
     const int stage = tile % STAGES;
-    Follower::copy(latents, work.columns, tile, stages[stage], place);
+    Follower::aim(latents, work.columns, tile, place).start(stages[stage]);
     const u32 bits = Follower::present(place);
     if (threadIdx.x % 32 == 0) present[stage][threadIdx.x / 32] = bits;
     loaded[stage].arrive_after_copies(), loaded[stage].arrive_as_warp();

@@ -11,7 +11,7 @@ from torch import Tensor
 from keysift.attention.job import Source
 from keysift.attention.mla.forms import FormConfig
 from keysift.attention.mla.plan import TILE, WIDE
-from keysift.attention.mla.sources import ExtraConfig, LatentsConfig, latents_struct
+from keysift.attention.mla.sources import ExtraConfig, JoinedConfig, LatentsConfig, latents_struct
 from keysift.attention.segments import SegmentsConfig
 from keysift.attention.softmax import OPERANDS, SoftmaxConfig
 from keysift.attention.splits import floats_struct
@@ -75,11 +75,9 @@ def _latents(job: AttentionGradients | HeadSums) -> tuple[LatentsConfig, Source]
         require(store.format == wanted, f"{name} holds {store.format}, and training's tuned kernels need {wanted}")
         require_addressable(job.rows, name, store)
     softmax, cutting = SoftmaxConfig(OPERANDS[job.q.dtype], softcap=False, gate=False), SegmentsConfig(False, 1)
-    form = FormConfig(rope=True, quantised=False, mixed=False)
-    config = LatentsConfig(
-        RowsConfig.of(job.rows), softmax, cutting, element_bytes(job.indices), 1, form, ExtraConfig(), invariant=False
-    )
-    return config, Source(job.k, None, job.rope, job.rows, job.indices, False, 1)
+    source, index_bytes = Source(job.k, None, job.rope, job.rows, job.indices, False, 1), element_bytes(job.indices)
+    rows, joined = RowsConfig.of(job.rows), JoinedConfig.of(source)
+    return LatentsConfig(rows, softmax, cutting, index_bytes, 1, FormConfig(), ExtraConfig(), joined, False), source
 
 
 def _fixed_point(program: Program, tokens: int) -> Struct:

@@ -1,6 +1,6 @@
 // The row and the 64 heads that a warpgroup of training's MLA kernels works on.
 #pragma once
-#include "attention/mla/latents.cuh"
+#include "attention/mla/gather.cuh"
 
 constexpr int HEADS = 64, WARPS = WARPGROUP / 32;
 
