@@ -120,9 +120,16 @@ def two_caches():
 
 def ragged_decode():
     kv = ks.KVCache(store(8, 128, BF16), store(8, 128, BF16))
-    ks.paged_attention(queries(16, 32, 128), kv, paged_rows(16, 4))
+    for heads in (32, 64):
+        ks.paged_attention(queries(16, heads, 128), kv, paged_rows(16, 4))
     latents = ks.KVCache(store(1, 512, BF16), rope=store(1, 64, BF16))
     ks.paged_attention(queries(16, 16, 576), latents, paged_rows(16, 4))
+
+
+def small_latents():
+    for dim, rope in ((128, 32), (256, 64)):
+        kv = ks.KVCache(store(1, dim, BF16), rope=store(1, rope, BF16))
+        ks.sparse_attention(queries(512, 32, dim + rope), kv, paged_rows(512, 1), indices(512))
 
 
 def widest_latents():
@@ -199,6 +206,7 @@ CALLS = [
     mla_prefill,
     two_caches,
     ragged_decode,
+    small_latents,
     widest_latents,
     dense_prefill,
     sparse_prefill,

@@ -59,10 +59,21 @@ def test_shares_of_ragged_rows(tuned_device, monkeypatch, name, shares):
     out.assert_intact()
 
 
-DRAFTS = {"one tile": (4, Attender(8, 2, 128, F16, "f16", 16)), "two tiles": (3, Attender(7, 1, 64, BF16, "bf16", 5))}
+DRAFTS = {
+    "one set": (4, Attender(8, 2, 128, F16, "f16", 16)),
+    "two sets": (3, Attender(7, 1, 64, BF16, "bf16", 5)),
+    "two full sets": (4, Attender(16, 2, 128, BF16, "bf16", 16)),
+    "three blocks": (3, Attender(12, 1, 64, F16, "f16", 16)),
+}
+
+
+@pytest.fixture
+def two_sets(monkeypatch):
+    monkeypatch.setattr(plan, "_LEAST_DOUBLED_KEYS", 0)
 
 
 @pytest.mark.ragged
+@pytest.mark.usefixtures("two_sets")
 @pytest.mark.parametrize(("drafts", "case"), DRAFTS.values(), ids=DRAFTS)
 def test_draft_rows_read_their_keys_together(tuned_device, monkeypatch, drafts, case):
     poison_allocations(monkeypatch)
@@ -73,6 +84,7 @@ def test_draft_rows_read_their_keys_together(tuned_device, monkeypatch, drafts, 
     assert_attention_close(actual, oracles.attention(scene, q, keys, values), q.dtype)
 
 
+@pytest.mark.usefixtures("two_sets")
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
 @pytest.mark.parametrize(("drafts", "case"), DRAFTS.values(), ids=DRAFTS)
 def test_a_draft_token_that_is_not_finite_reaches_only_rows_that_see_it(tuned_device, drafts, case, fault):

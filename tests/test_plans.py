@@ -1,12 +1,14 @@
 """The plans are pure functions, so they are tested at sizes and on GPUs that no test can run."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from keysift.attention.gqa.plan import plan_decode
-from keysift.attention.mla.plan import plan_mla
+from absent_gpu import GPUS
+from keysift.attention.gqa.plan import plan_balanced, plan_decode
+from keysift.attention.mla.plan import plan_mla, rows_in_last_wave
 from keysift.attention.plan import PARTIAL_BYTES, invariant_splits, plan_splits
 from keysift.attention.prefill import tuned as prefill
 from keysift.rows import BoundRows
@@ -16,6 +18,7 @@ from keysift.runtime.program import Length, Program
 from keysift.scan.plan import plan_scan
 from keysift.scoring.job import COLUMN_ALIGNMENT
 from keysift.scoring.plan import tuned_plan
+from keysift.selection import sifting
 from keysift.selection.plan import plan_pieces
 
 H100, H100_PCIE = Gpu(90, 132, 227 << 10), Gpu(90, 114, 227 << 10)
@@ -48,6 +51,30 @@ def test_decode_blocks_fit_and_split_rows_run_at_once(gpu):
         assert 1 <= plan.rows <= min(rows, 65535)
         blocks = plan.splits * rows * kv_heads * -(-group // 16)
         assert plan.splits == 1 or blocks <= plan.blocks * gpu.multiprocessors
+
+
+@pytest.mark.parametrize(
+    ("gpu", "group", "dim", "length", "sets"),
+    [
+        (H100, 8, 128, 160 << 10, 2),
+        (GPUS[80], 8, 128, 160 << 10, 2),
+        (GPUS[89], 8, 128, 160 << 10, 1),
+        (H100, 4, 128, 160 << 10, 1),
+        (H100, 8, 256, 160 << 10, 1),
+        (H100, 8, 128, 2048, 1),
+    ],
+)
+def test_many_draft_queries_read_long_keys_once(gpu, group, dim, length, sets):
+    plan = plan_balanced(gpu, 16, 4, 2, group, dim, 2, Length(length))
+    assert plan.sets == sets
+    assert plan.shared_bytes <= gpu.shared_bytes
+
+
+@pytest.mark.parametrize(
+    ("rows", "heads", "last"), [(4096, 64, 4), (4096, 128, 4), (569, 32, 41), (796, 16, 4), (400, 16, 0), (100, 64, 0)]
+)
+def test_a_last_wave_that_is_under_half_full_is_split(rows, heads, last):
+    assert rows_in_last_wave(H100, rows, heads, 2048, quantised=False) == last
 
 
 def test_a_batch_invariant_decode_plan_adds_in_one_order():
@@ -85,6 +112,15 @@ def test_scoring_tiles_cover_the_rows_and_fit(gpu):
         assert 1 <= plan.splits <= length
         assert not plan.latency_bound or plan.blocks == plan.tiles * groups * plan.splits
         assert plan.blocks == min(plan.whole + (plan.tiles * groups - plan.whole) * plan.splits, gpu.multiprocessors)
+
+
+@pytest.mark.parametrize(
+    ("rows", "sequences", "query_length", "least"),
+    [(4096, 1, 4096, 48 << 10), (4096, 8, 4096, 64 << 10), (512, 8, 512, 256 << 10), (128, 128, 1, 256 << 10)],
+)
+def test_mixed_and_decode_batches_are_sifted_only_when_longer(rows, sequences, query_length, least):
+    batch = SimpleNamespace(size=rows, sequence_count=sequences, query_length=query_length)
+    assert sifting._least_limit(batch) == least
 
 
 def test_pieces_of_a_selection_fit_its_scratch():

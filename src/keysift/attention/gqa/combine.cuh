@@ -13,7 +13,7 @@ union alignas(128) WarpMemory {
   Partial partial;
 };
 
-constexpr int LANES_PER_HEAD = clamp(WARPS * (QUERIES <= 4 ? 8 : QUERIES <= 8 ? 4 : 2), 1, DIM / 4);
+constexpr int LANES_PER_HEAD = clamp(WARPS * 32 / (QUERIES <= 4 ? 4 : QUERIES <= 8 ? 8 : HEADS), 1, DIM / 4);
 
 // Each block of a cluster finishes one slice of the dimensions, which all blocks send it.
 constexpr int SLICE = DIM / CLUSTER / 4;
@@ -52,7 +52,7 @@ struct Target {
 DEVICE void publish(Partial& partial, const Softmax& softmax) {
   const u32 lane = threadIdx.x % 32;
 #pragma unroll
-  for (int row = 0; row < HALVES; row++) {
+  for (int row = 0; row < OWN_ROWS; row++) {
     const int head = lane / 4 + 8 * row;
     float total = softmax.totals[row];
     total += __shfl_xor_sync(ALL_LANES, total, 1), total += __shfl_xor_sync(ALL_LANES, total, 2);
@@ -60,7 +60,8 @@ DEVICE void publish(Partial& partial, const Softmax& softmax) {
     if (lane % 4 == 0) partial.peaks[head] = softmax.peaks[row], partial.totals[head] = total;
 #pragma unroll
     for (int i = 0; i < DIM / 16; i++) {
-      const float *even = softmax.sums[2 * i] + 2 * row, *odd = softmax.sums[2 * i + 1] + 2 * row;
+      const auto& sums = softmax.sums[row / 2];
+      const float *even = sums[2 * i] + row % 2 * 2, *odd = sums[2 * i + 1] + row % 2 * 2;
       if constexpr (STORED == STORED_16_BIT) {
         float2* pairs = reinterpret_cast<float2*>(partial.sums[head] + 16 * i) + lane % 4;
         pairs[0] = {even[0], even[1]}, pairs[4] = {odd[0], odd[1]};

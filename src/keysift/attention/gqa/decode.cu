@@ -1,4 +1,4 @@
-// Sparse GQA attention, and dense decode. A block takes up to sixteen queries of one KV head, a segment at a time. Its
+// Sparse GQA attention, and dense decode. A block takes up to 16 or 32 queries of one KV head, a segment at a time. Its
 // warps each stream their own tiles with no barrier between them, and combine their sums at the end.
 #include "attention/gqa/combine.cuh"
 #include "attention/segments.cuh"
@@ -39,9 +39,9 @@ DEVICE void attend(const Args& args, Shared& shared, int warp, Stream& stream, i
   const auto existing = [&](int query) { return min(query, queries.count - 1); };
   const int own_query = existing(threadIdx.x / QUERY_LANES), own_head = queries.head(own_query);
   const RawQueries raw(args.q, row + queries.row_in_run(own_query), own_head);
-  Range ranges[2];
+  Range ranges[OWN_ROWS];
 #pragma unroll
-  for (int i = 0; RUN_ROWS > 1 && i < 2; i++)
+  for (int i = 0; RUN_ROWS > 1 && i < OWN_ROWS; i++)
     ranges[i] = args.rows.range(row + queries.row_in_run(existing(lane_id() / 4 + 8 * i)));
   int gate_head = own_head;
   asm volatile("" : "+r"(gate_head));  // or it is worked out again in the loop, which then runs short of registers
@@ -69,9 +69,13 @@ DEVICE void attend(const Args& args, Shared& shared, int warp, Stream& stream, i
     }
     const Place place = stream.place(tile, threadIdx.x % TILE);
     const u32 present = __ballot_sync(ALL_LANES, place.present());
-    u32 seen[2] = {present, present};
+    Seen seen;
+    u32 all_see = present;
 #pragma unroll
-    for (int i = 0; RUN_ROWS > 1 && i < 2; i++) seen[i] &= seen_by(ranges[i], stream.first + tile * stream.step);
+    for (int i = 0; i < 2 * SETS; i++) {
+      seen[i] = present;
+      if (RUN_ROWS > 1 && i < OWN_ROWS) all_see &= seen[i] &= seen_by(ranges[i], stream.first + tile * stream.step);
+    }
     Logits dots[SCALES] = {}, logits;
     wait_copies<PACED ? 0 : 2 * STAGES - 1>();
     __syncwarp();
@@ -93,8 +97,7 @@ DEVICE void attend(const Args& args, Shared& shared, int warp, Stream& stream, i
     }
     wait_copies<2 * STAGES - 1>();
     __syncwarp();
-    if (RUN_ROWS > 1 && __any_sync(ALL_LANES, (seen[0] & seen[1]) != present))
-      softmax.clean(buffers.tiles[stage][1], seen);
+    if (RUN_ROWS > 1 && __any_sync(ALL_LANES, all_see != present)) softmax.clean(buffers.tiles[stage][1], seen);
     if (present) softmax.add_values(logits, buffers, buffers.tiles[stage][1]);
     __syncwarp();
     if constexpr (!PACED) stream.copy(ahead, stage, true);

@@ -1,4 +1,4 @@
-// One warp's online softmax for sixteen query heads. 8-bit codes go to the tensor cores as they are, in float16, and
+// One warp's online softmax for 16 or 32 queries. 8-bit codes go to the tensor cores as they are, in float16, and
 // their scales are applied to partial dot products and to probabilities.
 #pragma once
 #include "attention/finite.cuh"
@@ -7,7 +7,7 @@
 #include "device/fragments.cuh"
 #include "device/mma.cuh"
 
-constexpr int HEADS = 16;
+constexpr int HEADS = 16 * SETS;  // the queries of a block
 constexpr int QUERIES = GROUP * RUN_ROWS;  // of one KV head: the heads of a run's first row, and then of the next
 
 DEVICE u32 pack(float x, float y) { return OPERAND == Operand::f16 ? pack_f16(x, y) : pack_bf16(x, y); }
@@ -44,12 +44,13 @@ struct RawQueries {
 };
 
 struct Queries {
-  Tile<2 * DIM> tile;
+  Tile<2 * DIM> tiles[SETS];
   float factors[HEADS];  // from a dot product to a logit
 
   // Dimensions are put in the order in which `widen` yields those of the keys.
   DEVICE void fill(const RawQueries& raw, float scale) {
     const u32 head = threadIdx.x / QUERY_LANES, lane = threadIdx.x % QUERY_LANES;
+    const auto piece_at = [&](u32 piece) { return tiles[SETS > 1 ? head / 16 : 0].piece(head % 16, piece); };
     // A wider type fits in float16 once a power of two has brought its largest value near 2^14.
     int shift = 0;
     if constexpr (OPERAND == Operand::f16 && QUERY_FORMAT != Floats::f16) {
@@ -70,20 +71,23 @@ struct Queries {
     for (int i = 0; i < QUERY_STEPS; i++) {
       const float4 x = raw.values(i);
       if constexpr (STORED == STORED_16_BIT) {
-        uint2* piece = reinterpret_cast<uint2*>(tile.piece(head, QUERY_LANES / 2 * i + lane / 2));
+        uint2* piece = reinterpret_cast<uint2*>(piece_at(QUERY_LANES / 2 * i + lane / 2));
         piece[lane % 2] = {pack(x.x * gain, x.y * gain), pack(x.z * gain, x.w * gain)};
       } else {
-        reinterpret_cast<u32*>(tile.piece(head, QUERY_LANES / 2 * i + lane / 4 * 2))[lane % 4] =
-            pack(x.x * gain, x.z * gain);
-        reinterpret_cast<u32*>(tile.piece(head, QUERY_LANES / 2 * i + lane / 4 * 2 + 1))[lane % 4] =
+        reinterpret_cast<u32*>(piece_at(QUERY_LANES / 2 * i + lane / 4 * 2))[lane % 4] = pack(x.x * gain, x.z * gain);
+        reinterpret_cast<u32*>(piece_at(QUERY_LANES / 2 * i + lane / 4 * 2 + 1))[lane % 4] =
             pack(x.y * gain, x.w * gain);
       }
     }
   }
 };
 
-// As mma.cuh's `d`, for tokens 0 to 7 and 8 to 15.
-using Logits = float[2][4];
+// A thread has a share of every eighth query, and calls them its rows.
+constexpr int OWN_ROWS = ceil_div(QUERIES < HEADS ? QUERIES : HEADS, 8);
+
+// For each set of 16 queries, as mma.cuh's `d` for tokens 0 to 7 and 8 to 15.
+using Logits = float[SETS][2][4];
+using Seen = u32[2 * SETS];  // for each row, a bit for each token
 
 DEVICE float2 scale_pair(const float (&scales)[TILE], int half) {
   return GROUPS ? reinterpret_cast<const float2*>(scales)[4 * half + threadIdx.x % 4] : float2{1, 1};
@@ -96,48 +100,55 @@ DEVICE void multiply_keys(Logits (&dots)[SCALES], Queries& queries, Tile<VECTOR_
   for (int piece = 0; piece < PIECES; piece += 2) {
     u32 k[4], q[4];
     load_matrices(k, keys.piece(lane / 16 * 8 + lane % 8, piece + lane / 8 % 2));
-    Logits& sums = dots[piece * SCALES / PIECES];
-    if constexpr (STORED == STORED_16_BIT) {
-      load_matrices(q, queries.tile.piece(lane % 16, piece + lane / 16));
-      mma<OPERAND>(sums[0], q, k[0], k[1]), mma<OPERAND>(sums[1], q, k[2], k[3]);
-    } else {
 #pragma unroll
-      for (int step = 0; step < 2; step++) {
-        load_matrices(q, queries.tile.piece(lane % 16, 2 * (piece + step) + lane / 16));
-        const uint2 low = widen(k[step]), high = widen(k[2 + step]);
-        mma<OPERAND>(sums[0], q, low.x, low.y), mma<OPERAND>(sums[1], q, high.x, high.y);
+    for (int set = 0; set < SETS; set++) {
+      auto& sums = dots[piece * SCALES / PIECES][set];
+      if constexpr (STORED == STORED_16_BIT) {
+        load_matrices(q, queries.tiles[set].piece(lane % 16, piece + lane / 16));
+        mma<OPERAND>(sums[0], q, k[0], k[1]), mma<OPERAND>(sums[1], q, k[2], k[3]);
+      } else {
+#pragma unroll
+        for (int step = 0; step < 2; step++) {
+          load_matrices(q, queries.tiles[set].piece(lane % 16, 2 * (piece + step) + lane / 16));
+          const uint2 low = widen(k[step]), high = widen(k[2 + step]);
+          mma<OPERAND>(sums[0], q, low.x, low.y), mma<OPERAND>(sums[1], q, high.x, high.y);
+        }
       }
     }
   }
 }
 
-// `seen` has a bit for each token, for each of the thread's two queries.
 DEVICE void make_logits(Logits& logits, const Logits (&dots)[SCALES], const Buffers& buffers, const Queries& queries,
-                        const u32 (&seen)[2], float softcap) {
+                        const Seen& seen, float softcap) {
   const u32 lane = threadIdx.x % 32;
 #pragma unroll
-  for (int i = 0; i < 8; i++) {
+  for (int i = 0; i < 8 * SETS; i++) {
+    const int set = i / 8, half = i / 4 % 2, row = 2 * set + i / 2 % 2;
     float logit = 0;
 #pragma unroll
     for (int group = 0; group < SCALES; group++) {
-      const float2 scale = scale_pair(buffers.scales[0][group], i / 4);
-      logit = fmaf(dots[group][i / 4][i % 4], i % 2 ? scale.y : scale.x, logit);
+      const float2 scale = scale_pair(buffers.scales[0][group], half);
+      logit = fmaf(dots[group][set][half][i % 4], i % 2 ? scale.y : scale.x, logit);
     }
-    logit *= queries.factors[lane / 4 + i / 2 % 2 * 8];
+    logit *= queries.factors[lane / 4 + 8 * row];
     if constexpr (SOFTCAP) logit = softcap * LOG2_E * tanhf(logit);
-    logits[i / 4][i % 4] = seen[i / 2 % 2] >> lane % 4 * 2 & 1 << (i / 4 * 8 + i % 2) ? logit : minus_infinity();
+    logits[set][half][i % 4] = seen[row] >> lane % 4 * 2 & 1 << (8 * half + i % 2) ? logit : minus_infinity();
   }
 }
 
 // The peak moves only when a logit exceeds it by this many powers of two, which saves most rescaling of the sums.
 constexpr int PEAK_SLACK = 5;
-constexpr int HALVES = QUERIES > 8 ? 2 : 1;  // of the sixteen queries
 
 struct Softmax {
-  float sums[DIM / 8][4] = {};
-  float peaks[2] = {NO_PEAK, NO_PEAK}, totals[2] = {0, 0};  // in units of log2; a total is spread over four lanes
+  float sums[SETS][DIM / 8][4] = {};
+  float peaks[OWN_ROWS], totals[OWN_ROWS] = {};  // in units of log2; a total is spread over four lanes
   // Sums count in this unit, which follows the largest value scale. So probability x scale stays in float16's range.
   float unit = GROUPS ? 0x1p-100f : 1;
+
+  DEVICE Softmax() {
+#pragma unroll
+    for (float& peak : peaks) peak = NO_PEAK;
+  }
 
   // Publishes this lane's scales, the values' in the new unit. Returns what the sums must be multiplied by.
   DEVICE float share_scales(Buffers& buffers, const ScaleBits& bits, bool present) {
@@ -163,17 +174,17 @@ struct Softmax {
 
   // Turns logits into probabilities in place, after bringing the sums to a new peak or unit if there is one.
   DEVICE void update(Logits& logits, float unit_change) {
-    float tops[HALVES];
+    float tops[OWN_ROWS];
     bool moves = unit_change != 1;
 #pragma unroll
-    for (int row = 0; row < HALVES; row++) {
-      tops[row] =
-          fmaxf(fmaxf(logits[0][2 * row], logits[0][2 * row + 1]), fmaxf(logits[1][2 * row], logits[1][2 * row + 1]));
+    for (int row = 0; row < OWN_ROWS; row++) {
+      const float *low = logits[row / 2][0] + row % 2 * 2, *high = logits[row / 2][1] + row % 2 * 2;
+      tops[row] = fmaxf(fmaxf(low[0], low[1]), fmaxf(high[0], high[1]));
       moves |= tops[row] - peaks[row] > PEAK_SLACK;
     }
     if (__any_sync(ALL_LANES, moves)) {
 #pragma unroll
-      for (int row = 0; row < HALVES; row++) {
+      for (int row = 0; row < OWN_ROWS; row++) {
         float peak = fmaxf(peaks[row], tops[row]);
         peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, 1));
         peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, 2));
@@ -182,20 +193,19 @@ struct Softmax {
         const float decay = fast_exp2(peaks[row] - peak), change = decay * unit_change;
         peaks[row] = peak, totals[row] *= decay;
 #pragma unroll
-        for (auto& sum : sums) sum[2 * row] *= change, sum[2 * row + 1] *= change;
+        for (auto& sum : sums[row / 2]) sum[row % 2 * 2] *= change, sum[row % 2 * 2 + 1] *= change;
       }
     }
 #pragma unroll
-    for (int i = 0; i < 8; i++) {
-      float& logit = logits[i / 4][i % 4];
-      const int row = i / 2 % 2;
-      logit = row < HALVES ? fast_exp2(logit - peaks[row]) : 0;
-      totals[row] += logit;
+    for (int i = 0; i < 8 * SETS; i++) {
+      float& logit = logits[i / 8][i / 4 % 2][i % 4];
+      if (const int row = i / 8 * 2 + i / 2 % 2; row < OWN_ROWS) totals[row] += logit = fast_exp2(logit - peaks[row]);
+      else logit = 0;
     }
   }
 
   // For a tile of which some queries see less than others. One that sees a value that is not finite still gives NaN.
-  DEVICE void clean(Tile<VECTOR_BYTES>& values, const u32 (&seen)[2]) {
+  DEVICE void clean(Tile<VECTOR_BYTES>& values, const Seen& seen) {
     const u32 lane = threadIdx.x % 32;
     bool finite = true;
 #pragma unroll 4
@@ -204,33 +214,35 @@ struct Softmax {
     const u32 lanes = __ballot_sync(ALL_LANES, !finite);
     __syncwarp();
 #pragma unroll
-    for (int row = 0; row < HALVES; row++)
+    for (int row = 0; row < OWN_ROWS; row++)
       if ((lanes | lanes >> TILE) & seen[row]) totals[row] = __uint_as_float(0x7fc00000);
   }
 
   DEVICE void add_values(const Logits& weights, Buffers& buffers, Tile<VECTOR_BYTES>& values) {
     const u32 lane = threadIdx.x % 32;
-    u32 p[4];
+    u32 p[SETS][4];
 #pragma unroll
     for (int piece = 0; piece < PIECES; piece += 2) {
       if (piece % (PIECES / SCALES) == 0) {
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-          const float2 scale = scale_pair(buffers.scales[1][piece * SCALES / PIECES], i / 2);
-          p[i] = pack(weights[i / 2][i % 2 * 2] * scale.x, weights[i / 2][i % 2 * 2 + 1] * scale.y);
+        for (int i = 0; i < 4 * SETS; i++) {
+          const float2 scale = scale_pair(buffers.scales[1][piece * SCALES / PIECES], i / 2 % 2);
+          const float* pair = weights[i / 4][i / 2 % 2] + i % 2 * 2;
+          p[i / 4][i % 4] = pack(pair[0] * scale.x, pair[1] * scale.y);
         }
       }
       u32 v[4];
       load_matrices<true>(v, values.piece(lane % 16, piece + lane / 16));
 #pragma unroll
-      for (int step = 0; step < 2; step++) {
+      for (int i = 0; i < 2 * SETS; i++) {
+        const int set = i / 2, step = i % 2;
         if constexpr (STORED == STORED_16_BIT) {
-          mma<OPERAND>(sums[piece + step], p, v[2 * step], v[2 * step + 1]);
+          mma<OPERAND>(sums[set][piece + step], p[set], v[2 * step], v[2 * step + 1]);
         } else {
           // Transposed as 16-bit values, a word holds two dimensions of two tokens: even and odd ones sum apart.
           const uint2 low = widen(v[2 * step]), high = widen(v[2 * step + 1]);
-          mma<OPERAND>(sums[2 * (piece + step)], p, low.x, high.x);
-          mma<OPERAND>(sums[2 * (piece + step) + 1], p, low.y, high.y);
+          mma<OPERAND>(sums[set][2 * (piece + step)], p[set], low.x, high.x);
+          mma<OPERAND>(sums[set][2 * (piece + step) + 1], p[set], low.y, high.y);
         }
       }
     }

@@ -20,6 +20,7 @@ class DecodePlan(NamedTuple):
     rows: int  # the most in one launch
     head_major: bool  # all rows take one KV head before any takes the next, which halves what L2 must hold
     balance: Balance | None = None  # in the place of splits
+    sets: int = 1  # of 16 queries, in a block
 
     @property
     def is_paced(self) -> bool:
@@ -28,10 +29,12 @@ class DecodePlan(NamedTuple):
 
 
 MOST_ROWS = 65535  # along one axis of a grid
+SET_QUERIES = 16
 _DECODE_WARPS = 8  # on one multiprocessor
 _DECODE_TILE = 16
 _LONGEST_IN_ONE_CLUSTER = 3072  # tokens, up to which that beats more blocks and a kernel that merges them
 _BALANCED_WARPS = 4  # in a block
+_LEAST_DOUBLED_KEYS = 1 << 16  # in a batch, to repay the 2 to 4 us that a second set of queries takes to start and end
 
 
 def _share_out(gpu: Gpu, programs: int, length: Length) -> tuple[int, int, int]:
@@ -49,34 +52,42 @@ def _share_out(gpu: Gpu, programs: int, length: Length) -> tuple[int, int, int]:
     return (8, 2, 2) if 4 <= splits < 8 and has_pairs else (4, splits, 1)
 
 
-def _stages_and_bytes(warps: int, dim: int, itemsize: int) -> tuple[int, int]:
+def _stages_and_bytes(warps: int, dim: int, itemsize: int, sets: int = 1) -> tuple[int, int]:
     """Each warp has a ring of tiles, which later holds its partial result. Then come the queries and the inbox."""
     tile_bytes = 2 * _DECODE_TILE * dim * itemsize
     stages, stage_bytes = max(8192 // tile_bytes, 1), tile_bytes + (512 if itemsize == 1 else 0)  # with the scales
-    return stages, warps * max(stages * stage_bytes + 3072, 64 * dim + 1280) + 32 * dim + 768
+    return stages, warps * max(stages * stage_bytes + 3072, sets * (64 * dim + 1280)) + sets * (32 * dim + 768)
 
 
-def _balance(gpu: Gpu, rows: int, run_rows: int, query_tiles: int, length: Length) -> Balance | None:
+def _balance(gpu: Gpu, rows: int, run_rows: int, query_tiles: int, warps: int, length: Length) -> Balance | None:
     """Half of the blocks can keep memory busy, so two rows need no balancing."""
-    shares = max(_DECODE_WARPS // _BALANCED_WARPS * gpu.multiprocessors // query_tiles, 1)
+    shares = max(_DECODE_WARPS // warps * gpu.multiprocessors // query_tiles, 1)
     if run_rows > 1:
         return Balance(shares, 1) if can_balance(rows, length) else None
     return Balance(shares, 1) if rows > 2 and shares > 2 and repays_balancing(rows, shares, length) else None
+
+
+def _sets(gpu: Gpu, queries: int, dim: int, itemsize: int, runs: int, length: Length) -> int:
+    """Two read the keys once for twice the queries, if their sums fit in registers and in shared memory."""
+    fit = dim <= 128 and itemsize == 2 and gpu.shared_bytes >= 163 << 10
+    return 2 if fit and ceil_div(queries, SET_QUERIES) % 2 == 0 and length.exceeds(_LEAST_DOUBLED_KEYS // runs) else 1
 
 
 def plan_balanced(
     gpu: Gpu, rows: int, run_rows: int, kv_heads: int, group: int, dim: int, itemsize: int, length: Length
 ) -> DecodePlan | None:
     """For dense decode."""
-    warps, balance = _BALANCED_WARPS, _balance(gpu, rows, run_rows, kv_heads * ceil_div(run_rows * group, 16), length)
-    stages, shared_bytes = _stages_and_bytes(warps, dim, itemsize)
-    return balance and DecodePlan(warps, stages, _DECODE_WARPS // warps, shared_bytes, 1, 1, rows, False, balance)
+    sets = _sets(gpu, run_rows * group, dim, itemsize, ceil_div(rows, run_rows) * kv_heads, length)
+    warps = _BALANCED_WARPS * sets  # so that there are no more partial results to merge
+    balance = _balance(gpu, rows, run_rows, kv_heads * ceil_div(run_rows * group, SET_QUERIES * sets), warps, length)
+    stages, shared_bytes = _stages_and_bytes(warps, dim, itemsize, sets)
+    return balance and DecodePlan(warps, stages, _DECODE_WARPS // warps, shared_bytes, 1, 1, rows, False, balance, sets)
 
 
 def plan_decode(
     gpu: Gpu, rows: int, kv_heads: int, group: int, dim: int, itemsize: int, length: Length, fixed_splits: int
 ) -> DecodePlan:
-    programs, row_bytes = rows * kv_heads * ceil_div(group, 16), kv_heads * group * (dim + 1) * 4
+    programs, row_bytes = rows * kv_heads * ceil_div(group, SET_QUERIES), kv_heads * group * (dim + 1) * 4
     head_major = programs > 4 * gpu.multiprocessors
     if fixed_splits or head_major:
         warps, splits, cluster = 4, fixed_splits or 1, 1
@@ -89,4 +100,6 @@ def plan_decode(
     shared_bytes += 64 * dim + 256 * cluster if cluster > 1 else 0
     if cluster == 2:
         shared_bytes = max(shared_bytes, 120 << 10)  # so that no two blocks share a multiprocessor
-    return DecodePlan(warps, stages, _DECODE_WARPS // warps, shared_bytes, splits, cluster, most_rows, head_major)
+    # Many rows come from L2, and more warps hide their arithmetic. Those of wider heads need too many registers.
+    blocks = _DECODE_WARPS * (2 if head_major and dim <= 128 else 1) // warps
+    return DecodePlan(warps, stages, blocks, shared_bytes, splits, cluster, most_rows, head_major)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from keysift.arguments import FP8
-from keysift.attention.gqa.plan import DecodePlan, plan_balanced, plan_decode
+from keysift.attention.gqa.plan import SET_QUERIES, DecodePlan, plan_balanced, plan_decode
 from keysift.attention.job import Attention
 from keysift.attention.plan import invariant_splits
 from keysift.attention.segments import SegmentsConfig, draft_rows, segments
@@ -21,7 +21,6 @@ from keysift.store import Tokens
 
 # As in stream.cuh and math.cuh.
 _STORED = {torch.float16: 0, torch.bfloat16: 0, torch.int8: 1, FP8: 2}
-_HEADS = 16
 _MOST_RUN_QUERIES = 48  # of one KV head
 
 
@@ -43,6 +42,7 @@ class DecodeConfig(FromAmpere):
     fixed_scales: bool
     copies_scales: bool
     warps: int
+    sets: int
     index_bytes: int  # 0 for dense attention
     index_block: int
     done_rows: int  # 0 unless some are `Done`
@@ -127,6 +127,7 @@ def attend(program: Program, job: Attention, done: Done | None = None) -> None:
         fixed_scales=_has_one_scale(k) and _has_one_scale(v),
         copies_scales=_can_copy_scales(k) and _can_copy_scales(v),
         warps=plan.warps,
+        sets=plan.sets,
         index_bytes=element_bytes(indices),
         index_block=job.block_size,
         done_rows=0 if done is None else done.rows,
@@ -137,7 +138,7 @@ def attend(program: Program, job: Attention, done: Done | None = None) -> None:
         cluster=plan.cluster,
         shared_bytes=plan.shared_bytes,
     )
-    head_tiles, gate_size = k.heads * ceil_div(run_rows * group, _HEADS), element_bytes(gate)
+    head_tiles, gate_size = k.heads * ceil_div(run_rows * group, SET_QUERIES * plan.sets), element_bytes(gate)
     for piece in map(job.cut, pieces(count, plan.rows)):
         gate, size = piece.result.gate, piece.rows.size
         grid = (plan.splits, *((size, head_tiles) if plan.head_major else (head_tiles, size)))
