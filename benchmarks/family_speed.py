@@ -7,6 +7,7 @@ in model_speed.py. Stock builds tensors of queries x context, so it runs only th
 """
 
 import argparse
+import gc
 
 import torch
 import transformers
@@ -99,6 +100,7 @@ def main():
         model = build(name)
         print(row(name, model, lengths, prepare(model, lengths)), flush=True)
         del model
+        gc.collect()  # or the next layer's peak would count this one
         torch.cuda.empty_cache()
 
 

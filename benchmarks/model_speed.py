@@ -273,6 +273,7 @@ def main():
         table(
             config, arguments.lengths or lengths, settings, arguments.wait_for, arguments.batch, arguments.decode_only
         )
+        gc.collect()  # or the next model's peak would count this one
 
 
 if __name__ == "__main__":

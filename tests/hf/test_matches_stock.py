@@ -1,7 +1,9 @@
 """With default options a patched model is the stock model, within rounding."""
 
 import copy
+import gc
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -265,6 +267,24 @@ def test_unpatch_leaves_no_trace(name):
     assert model.config.to_dict() == config
     assert torch.equal(unpatch(unpatch(model))(ids).logits, stock)
     assert [set(vars(module)) for module in model.modules()] == attributes
+
+
+@pytest.mark.parametrize("is_unpatched", [True, False], ids=["unpatched", "collected"])
+@each_kind
+def test_a_deleted_model_frees_its_weights(name, is_unpatched):
+    model = patch(tiny_model(name))
+    generate(model, *prompts(30), tokens=2)
+    weights = [weakref.ref(parameter) for parameter in model.parameters()]
+    gc.disable()
+    try:
+        if is_unpatched:
+            unpatch(model)
+        del model
+        if not is_unpatched:
+            gc.collect()
+        assert not any(weight() is not None for weight in weights)
+    finally:
+        gc.enable()
 
 
 def test_a_copy_of_a_patched_model_stands_alone():
