@@ -61,5 +61,10 @@ class Scoring(NamedTuple, Generic[Array]):
     # TOKENS, `ranges` and an `out` for whole rows, which are padded to COLUMN_ALIGNMENT.
     unranked: int = 0
 
+    @property
+    def starts_at_zero(self) -> bool:
+        """Whether every row's range is known to start at the first column of `out`, and that is number 0."""
+        return self.query.rows.starts is None and self.first_column == 0
+
 
 COLUMN_ALIGNMENT = 256

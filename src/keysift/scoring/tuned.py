@@ -124,7 +124,7 @@ def _folds(program: Program, query: Query, tiles: TunedPlan) -> bool:
 
 def _is_round_robin(job: Scoring, tiles: TunedPlan, box: int) -> bool:
     """Whether a block can find its first pages without the row's end. That slows a long stream down."""
-    from_zero = job.columns == Columns.TOKENS and job.first_column == 0 and job.query.rows.starts is None
+    from_zero = job.columns == Columns.TOKENS and job.starts_at_zero
     return tiles.latency_bound and box > 0 and job.keys.paged and from_zero
 
 

@@ -54,19 +54,19 @@ def with_ranges(program: Program, job: Scoring) -> Scoring:
     return job._replace(ranges=program.scratch((3, count * groups), torch.int32))
 
 
+def ranking_in(scores: Buffer, ranges: Buffer, starts_at_zero: bool, indices: Buffer, values: Buffer | None) -> Ranking:
+    """`ranges` holds the starts and then the lengths in `scores`. `indices` and `values` are `[T, G, k]`."""
+    starts = None if starts_at_zero else ranges[0]  # top-k is faster without them
+    return Ranking(scores, indices.flatten(2), values and values.flatten(2), ranges[1], starts, offsets=starts)
+
+
 def ranking_of(job: Scoring, indices: Buffer, values: Buffer | None, scratch_bytes: int = 0) -> Ranking:
-    """`indices` and `values` are `[T, G, k]`."""
     assert job.ranges is not None
-    scores, best = job.out.flatten(2), (indices.flatten(2), values and values.flatten(2))
-    # Top-k is faster for knowing that all ranges start at 0.
-    from_zero = job.query.rows.starts is None and job.first_column == 0
-    starts, numbers = (None, None) if from_zero else (job.ranges[0], job.ranges[2])
-    lengths, is_in_l2 = job.ranges[1], scores.nbytes <= 2 * L2_BYTES  # for the most part
-    ranking = Ranking(
-        scores, *best, lengths, starts, numbers, skip_absent=True, discardable=is_in_l2, scratch_bytes=scratch_bytes
-    )
+    ranking = ranking_in(job.out.flatten(2), job.ranges, job.starts_at_zero, indices, values)
+    is_in_l2 = job.out.nbytes <= 2 * L2_BYTES  # for the most part
+    ranking = ranking._replace(skip_absent=True, discardable=is_in_l2, scratch_bytes=scratch_bytes)
     if job.blocks is None:
-        return ranking
+        return ranking._replace(offsets=None if job.starts_at_zero else job.ranges[2])
     # The list of blocks is a page table from columns to positions.
     table = job.blocks.flatten(2)[:, job.first_column // job.block_size :]
     return ranking._replace(offsets=None, page_table=table, page_size=job.block_size)

@@ -7,14 +7,13 @@ from torch import Tensor
 
 from keysift.arguments import FLOATS, expect_number, expect_optional
 from keysift.buffer import Buffer
-from keysift.ranking.job import Ranking
 from keysift.ranking.kernels import rank
 from keysift.rows import Rows
 from keysift.runtime.operation import Checked, Operation
 from keysift.runtime.program import Program
 from keysift.runtime.signature import AnyTokens
 from keysift.selection.api import check_select
-from keysift.selection.job import Selection
+from keysift.selection.job import Selection, ranking_in
 from keysift.selection.mass.job import Weighing
 from keysift.selection.mass.kernels import weigh
 from keysift.selection.plan import DEFAULT_SCRATCH_BYTES
@@ -96,10 +95,8 @@ def _prepare(program: Program, task: _Task) -> None:
         weigh(
             program, Weighing(q, job.keys, rows, scale, softcap, sink, keep[0], keep[1], batch_invariant, mass, ranges)
         )
-        best = piece.indices.flatten(2), piece.values and piece.values.flatten(2)
-        starts = rows.starts and ranges[0]
-        ranking = Ranking(mass, *best, lengths=ranges[1], starts=starts, offsets=starts, skip_absent=True)
-        rank(program, ranking._replace(discardable=True, scratch_bytes=job.ranking_bytes))
+        ranking = ranking_in(mass, ranges, rows.starts is None, piece.indices, piece.values)
+        rank(program, ranking._replace(skip_absent=True, discardable=True, scratch_bytes=job.ranking_bytes))
 
 
 _MASS_SELECT = Operation("mass_select", _check, _prepare, results=2, detaches=True)

@@ -6,14 +6,13 @@ from torch import Tensor
 from keysift.arguments import MAX_K, expect_int
 from keysift.buffer import Buffer
 from keysift.quant.pooling import MAX_BLOCK_SIZE
-from keysift.ranking.job import Ranking
 from keysift.ranking.kernels import rank
 from keysift.rows import Rows
 from keysift.runtime.operation import Checked, Operation
 from keysift.runtime.program import Program
 from keysift.scoring.api import check_query
 from keysift.scoring.job import COLUMN_ALIGNMENT, Query
-from keysift.selection.job import Selection
+from keysift.selection.job import Selection, ranking_in
 from keysift.selection.msa.job import Maxima
 from keysift.selection.msa.kernels import MAXIMA
 from keysift.selection.plan import DEFAULT_SCRATCH_BYTES, MIN_SCRATCH_BYTES, plan_pieces
@@ -81,8 +80,7 @@ def _prepare(program: Program, job: Selection) -> None:
         out = scores[: piece.query.rows.size]
         ranges = program.scratch((2, out.shape[0] * heads), torch.int32)
         program.run(MAXIMA, Maxima(piece.query, job.keys, job.block_size, out, ranges))
-        firsts, lengths = piece.query.rows.starts and ranges[0], ranges[1]
-        ranking = Ranking(out.flatten(2), piece.indices.flatten(2), None, lengths, firsts, firsts)
+        ranking = ranking_in(out.flatten(2), ranges, piece.query.rows.starts is None, piece.indices, None)
         rank(program, ranking._replace(scratch_bytes=job.ranking_bytes))
 
 
