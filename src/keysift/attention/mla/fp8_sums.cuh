@@ -6,7 +6,7 @@
 #include "device/fragments.cuh"
 #include "device/lanes.cuh"
 
-constexpr int HEADS = 64;
+constexpr int HEADS = WIDE;
 
 // For each of the four pieces of a warp's 64 dimensions.
 using Sums = float[4][HEADS / 2];

@@ -8,6 +8,7 @@
 #include "attention/softmax.cuh"
 
 constexpr bool ROPE = ROPE_DIM > 0;
+constexpr int WIDE = 64;  // the queries of a block in which they are wgmma's rows, as in plan.py
 
 // A vector is cut into slabs of 64 values, each of which is one wgmma tile. The last holds any rope dimensions.
 constexpr int ROPE_SLAB = LATENT_DIM / 64, SLABS = ROPE_SLAB + 1;

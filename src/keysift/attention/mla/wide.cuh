@@ -7,7 +7,7 @@
 #include "device/afresh.cuh"
 #include "device/fragments.cuh"
 
-constexpr int HEADS = 64, STAGES = 3;
+constexpr int HEADS = WIDE, STAGES = 3;
 constexpr int QUERY_STAGE = STAGES - 1;  // a block of one row passes the queries through it, before its first tile
 constexpr int THREADS = 3 * WARPGROUP, SUMMING_WARPS = 8;
 constexpr int SCORER_REGISTERS = 184, SUMMER_REGISTERS = 160;

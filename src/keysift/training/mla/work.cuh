@@ -2,7 +2,7 @@
 #pragma once
 #include "attention/mla/gather.cuh"
 
-constexpr int HEADS = 64, WARPS = WARPGROUP / 32;
+constexpr int HEADS = WIDE, WARPS = WARPGROUP / 32;
 
 struct Work {
   u32 row, first_head;
