@@ -10,7 +10,7 @@ import torch
 import keysift
 import oracles
 from core import test_extra_cache as extra_cache
-from core.cases import ATTENDERS, Attender, choose
+from core.cases import ATTENDERS, Attender, choose, choose_blocks
 from keysift.attention.mla import staging
 from keysift.attention.mla import tuned as mla
 from keysift.attention.mla.plan import Passes, Plan
@@ -311,6 +311,18 @@ def test_latents_of_under_512_values(tuned_device, case):
     assert_right(scene, (q, kv, keys, values), indices, **options)
     actual = keysift.sparse_attention(q, kv, scene.rows, indices, return_lse=True, batch_invariant=True)
     assert_attention_close(actual, oracles.attention(scene, q, keys, values, indices), q.dtype)
+
+
+@pytest.mark.ragged
+@pytest.mark.usefixtures("force")
+def test_small_latents_in_two_caches_and_in_blocks(tuned_device):
+    case = SMALL["128 + 32"]
+    scene, other = extra_cache.ragged_scenes(tuned_device, case.page_size, 6)
+    extra_cache.assert_right(*extra_cache.two_caches(case, scene, other, 150, None), softcap=3.0)
+    blocks, named_tokens = choose_blocks(scene, 1, 9, 7)
+    q, kv, keys, values = case.inputs(scene, named_tokens)
+    actual = keysift.sparse_attention(q, kv, scene.rows, blocks, block_size=7, return_lse=True)
+    assert_attention_close(actual, oracles.attention(scene, q, keys, values, oracles.positions_of(blocks, 7)), q.dtype)
 
 
 @pytest.mark.parametrize(("heads", "kernel", "resident"), [(64, "mla_wide", 1), (8, "mla_narrow", 2)])

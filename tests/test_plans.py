@@ -2,17 +2,21 @@
 
 import itertools
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
-from absent_gpu import GPUS
+import keysift
+from absent_gpu import GPUS, absent_gpu
 from keysift.attention.gqa.plan import plan_balanced, plan_decode
 from keysift.attention.mla.plan import plan_mla, rows_in_last_wave
 from keysift.attention.plan import PARTIAL_BYTES, invariant_splits, plan_splits
 from keysift.attention.prefill import tuned as prefill
 from keysift.rows import BoundRows
 from keysift.runtime.backend import Gpu
+from keysift.runtime.driver import Binary
+from keysift.runtime.nvrtc import CudaBuild
 from keysift.runtime.prepared import place_scratch
 from keysift.runtime.program import Length, Program
 from keysift.scan.plan import plan_scan
@@ -20,6 +24,7 @@ from keysift.scoring.job import COLUMN_ALIGNMENT
 from keysift.scoring.plan import tuned_plan
 from keysift.selection import sifting
 from keysift.selection.plan import plan_pieces
+from scenes import BF16, F32, FP8
 
 H100, H100_PCIE = Gpu(90, 132, 227 << 10), Gpu(90, 114, 227 << 10)
 ROWS = (1, 2, 5, 17, 32, 33, 66, 67, 133, 256, 4096, 100_000)
@@ -75,6 +80,34 @@ def test_many_draft_queries_read_long_keys_once(gpu, group, dim, length, sets):
 )
 def test_a_last_wave_that_is_under_half_full_is_split(rows, heads, last):
     assert rows_in_last_wave(H100, rows, heads, 2048, quantised=False) == last
+
+
+@pytest.mark.parametrize(
+    ("sequences", "length", "heads", "first_kernel"),
+    [
+        pytest.param(1, 32 << 10, 64, "stage_latents", id="read often"),
+        pytest.param(1, 1 << 20, 64, "mla_wide", id="read seldom"),
+        pytest.param(8, 2 << 10, 64, "stage_latents", id="too few tokens to choose among"),
+        pytest.param(8, 4 << 10, 64, "allot_pages", id="enough tokens"),
+        pytest.param(8, 128 << 10, 64, "allot_pages", id="more than fit"),
+        pytest.param(1056, 128 << 10, 64, "mla_wide", id="decode"),
+        pytest.param(8, 4 << 10, 16, "mla_narrow", id="bound by its reads"),
+    ],
+)
+def test_which_batches_convert_their_latents(sequences, length, heads, first_kernel):
+    def pool(dim, dtype):
+        return torch.empty(1, 64, 1, dim, dtype=dtype).expand(32768, -1, -1, -1)
+
+    kv, ints = keysift.KVCache(keysift.Store(pool(512, FP8), pool(4, F32)), rope=pool(64, BF16)), torch.int32
+    ends, indices = torch.zeros(1056, dtype=ints), torch.empty(1056, 1, 2048, dtype=ints)
+    rows = keysift.Rows(ends, sequences=ends, page_table=torch.empty(sequences, length // 64, dtype=ints))
+    with (
+        mock.patch.object(CudaBuild, "compile", return_value=Binary(b"")),
+        absent_gpu(H100, ["triton"]),
+        keysift.explain() as calls,
+    ):
+        keysift.sparse_attention(torch.empty(1056, heads, 576, dtype=BF16), kv, rows, indices)
+    assert calls[0].kernels[0] == first_kernel
 
 
 def test_a_batch_invariant_decode_plan_adds_in_one_order():
