@@ -128,6 +128,7 @@ class _Stager(NamedTuple):
         k, rows, size, form = source.k, source.rows, max(source.rows.page_size, 1), FormConfig.of(source, job.q.dtype)
         table = program.scratch((rows.sequence_count, each), torch.int32) if each else None
         tokens = (pages, *k.data.shape[1:-1])
+        # Beside codes the rope stays in bfloat16, and so takes two of their elements a value.
         vectors = program.scratch((*tokens, 512 + form.rope_dim * (1 + to_codes)), FP8 if to_codes else job.q.dtype)
         scales = program.scratch((*tokens, 1), torch.float32) if to_codes else None
         program.launch(

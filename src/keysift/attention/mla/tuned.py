@@ -77,7 +77,8 @@ class SumsConfig(LatentsConfig):
     slice: int
 
 
-def _require_covered(job: Attention) -> None:
+def _covered_form(job: Attention) -> FormConfig:
+    """Declines a job that no kernel here takes."""
     require(job.v is None or job.rope is not None)
     SoftmaxConfig.of(job)
     form = FormConfig.of(job.source, job.q.dtype)
@@ -86,6 +87,7 @@ def _require_covered(job: Attention) -> None:
         is_alike = FormConfig.of(job.extra, job.q.dtype, "extra kv") == form
         require(is_alike, "extra and kv differ in their formats, and the tuned MLA needs one")
         require_operands(job.over(job.extra))
+    return form
 
 
 def _operands(job: Attention, parts: int) -> dict[str, Struct]:
@@ -194,8 +196,7 @@ def _attend_to_small_latents(program: Program, job: Attention) -> None:
 
 
 def attend(program: Program, job: Attention) -> None:
-    _require_covered(job)
-    if FormConfig.of(job.source, job.q.dtype).is_small:
+    if _covered_form(job).is_small:
         return _attend_to_small_latents(program, job)
     count, heads, dim = job.q.shape
     # Up to 16 heads are bound by their reads, which codes halve.
