@@ -48,7 +48,8 @@ def writes():
 
 def scans():
     ks.cumsum(torch.empty(1 << 20))
-    ks.topk(torch.empty(4, 65536, dtype=BF16), 512, return_scores=True)
+    for rows in (4, 100):
+        ks.topk(torch.empty(rows, 131072, dtype=BF16), 512, return_scores=True)
 
 
 def deepseek_selection():

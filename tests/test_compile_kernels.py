@@ -42,6 +42,7 @@ def test_kernels_compile_and_fit(target):
     names = {kernel["kernel"] for kernel in built}
     assert names & FROM_AMPERE == (set() if GPUS[target].amd else FROM_AMPERE)
     assert ("mla_wide" in names, "_attend" in names) == (target == 90, True)
+    assert ("topk_cluster" in names) == (GPUS[target].largest_cluster > 1)
     assert names & ONLY_HOPPER == (ONLY_HOPPER if target == 90 else set())
     assert ("mla_ampere" in names) == (isinstance(target, int) and target != 90)
     assert [kernel for kernel in built if kernel["shared"] > GPUS[target].shared_bytes] == []

@@ -152,7 +152,7 @@ def test_one_kernel_that_fails_falls_back_alone_with_one_warning(tuned_device, m
             oracles.assert_equal(actual, oracles.select(scene, q, keys, 50, **options)[0])
         keysift.topk(torch.zeros(1, 20_000, device=tuned_device), 50)
     assert len([each for each in caught if f"topk_short could not be {stage}" in str(each.message)]) == 1
-    assert [call.kernels[0] for call in calls] == ["scores", "scores", "topk_long"]
+    assert [call.kernels[0] for call in calls] == ["scores", "scores", "topk_cluster"]
     assert "topk_short" in calls[1].reason
 
 

@@ -58,8 +58,7 @@ def test_windows_absent_pages_and_kept_positions(tuned_device, retried, name):
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("rows", [1, 4])
-@pytest.mark.parametrize("name", ["v32", "glm"])
+@pytest.mark.parametrize(("name", "rows"), [("v32", 1), ("v32", 2), ("v32", 3), ("v32", 4), ("glm", 1), ("glm", 4)])
 @pytest.mark.parametrize("sifted", [False, True])
 def test_decode_and_draft_rows(tuned_device, retried, monkeypatch, name, rows, sifted):
     monkeypatch.setattr(sifting, "_LEAST_DECODE_LIMIT", 4 * CAPACITY - sifted)
@@ -70,7 +69,7 @@ def test_decode_and_draft_rows(tuned_device, retried, monkeypatch, name, rows, s
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("balance", [Balance(2, 3), Balance(11, 0)], ids=["few", "many"])
+@pytest.mark.parametrize("balance", [Balance(2, 3), Balance(11, 1)], ids=["few", "many"])
 @pytest.mark.parametrize(("name", "rows"), [("v32", 1), ("v32", 3), ("v32", 20), ("llama", 1)])
 def test_shares_of_ragged_rows(tuned_device, monkeypatch, name, rows, balance):
     poison_allocations(monkeypatch)
@@ -78,7 +77,11 @@ def test_shares_of_ragged_rows(tuned_device, monkeypatch, name, rows, balance):
     spans = [*causal((rows, 130), (rows, 1500), (1, 1), (1, 300)), (0, 0, 0), (1, 700, 900), (1000, 0, 9), (2, 0, 1)]
     scene = Scene(tuned_device, spans, INDEXERS[name].page_size, absent=0.1, wild=True, max_query_length=rows)
     with running("scores", "select"):
-        assert_exact(scene, INDEXERS[name].inputs(scene), 50, keep_last=2)
+        assert_exact(scene, inputs := INDEXERS[name].inputs(scene), 50, keep_last=2)
+        # With no scores to return, most of these rows need none.
+        q, store, keys, options = inputs
+        expected = oracles.select(scene, q, keys, 300, **options)[0]
+        assert_equal(keysift.select(q, store, scene.rows, 300, **options), expected)
 
 
 @pytest.mark.ragged
@@ -124,6 +127,14 @@ def test_a_list_that_comes_short_or_overflows_is_scored_again(tuned_device, retr
     scene = Scene(tuned_device, [(0, 0, CAPACITY + 1), (0, 5, 60), (0, 0, 0)], 64, **LONG)
     assert_exact(scene, INDEXERS["v32"].inputs(scene), 2048)
     assert retried == [True, False, False]
+
+
+def test_a_cluster_leaves_the_rows_that_need_no_second_scoring(tuned_device, retried, monkeypatch):
+    monkeypatch.setattr(sifting, "_depth", lambda k: 1)
+    scene = Scene(tuned_device, [(0, 0, CAPACITY + 1), (0, 5, 60)], 64, **LONG)
+    with keysift.explain() as calls:
+        assert_exact(scene, INDEXERS["v32"].inputs(scene), 2048)
+    assert (retried, calls[0].kernels[-1]) == ([True, False], "topk_cluster")
 
 
 @pytest.mark.parametrize("scale", [0.0, 1.0, torch.inf])

@@ -27,6 +27,7 @@ pytest_plugins = ["tuned"]
 SHORT = Plan(long=False, threads=512, items=32, resident=2)
 ALONE = Plan(long=True, threads=512, items=32, resident=2)
 CLUSTER = Plan(long=True, threads=1024, items=8, resident=1, cluster=2)
+SLICED = Plan(long=False, threads=1024, items=8, resident=1, cluster=5)
 HELPED = Plan(long=True, threads=1024, items=16, resident=1, helpers=40)
 GUESSES = {"planned": sample_depth, "too high": lambda *sizes: 1, "too low": lambda *sizes: 31}
 
@@ -49,7 +50,7 @@ RANK = Operation("rank", _check, rank, results=0)
 def rank_by(plan, scores, indices, values, lengths, starts=None, discardable=False):
     with (
         mock.patch.object(tuned, "plan_ranking", return_value=plan),
-        running("topk_long" if plan.long else "topk_short", "rank"),
+        running("topk_long" if plan.long else "topk_cluster" if plan.cluster > 1 else "topk_short", "rank"),
     ):
         RANK(scores, indices, values, lengths, starts, False, discardable)
 
@@ -71,8 +72,35 @@ def test_a_long_row_is_exact_whatever_the_guess(tuned_device, monkeypatch, plan,
 
 
 @pytest.mark.ragged
+@pytest.mark.parametrize(
+    ("plan", "dtype", "k"),
+    [
+        (SLICED, torch.float32, 2048),
+        (SLICED._replace(cluster=16), torch.float16, 1),
+        (SLICED._replace(cluster=2, items=32), torch.bfloat16, 8192),
+    ],
+    ids=str,
+)
+def test_a_cluster_ranks_a_row_in_slices(tuned_device, plan, dtype, k):
+    assert_plan_is_exact(plan, hostile_rows(35_001, dtype, tuned_device), k)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("counts", [(0, 1, 99), (100, 101, 9000)], ids=str)
+def test_slices_with_few_candidates_among_absent_columns(tuned_device, counts):
+    scores, k = torch.randn(3, 20_001, device=tuned_device).round(), 100
+    scores[:, ::3] = torch.nan
+    present = torch.rand_like(scores).argsort(1) < torch.tensor(counts, device=tuned_device)[:, None]
+    scores.view(torch.int32).masked_fill_(~present, ABSENT_BITS)
+    indices = torch.empty(3, k, dtype=torch.int32, device=tuned_device)
+    with mock.patch.object(tuned, "plan_ranking", return_value=SLICED), running("topk_cluster", "rank"):
+        RANK(scores, indices, None, None, None, True, False)
+    assert_equal(indices, oracles.best(scores, k, present)[0])
+
+
+@pytest.mark.ragged
 @pytest.mark.parametrize("with_values", [False, True])
-@pytest.mark.parametrize("plan", [SHORT, ALONE, CLUSTER], ids=["short", "alone", "cluster"])
+@pytest.mark.parametrize("plan", [SHORT, SLICED, ALONE, CLUSTER], ids=["short", "sliced", "alone", "cluster"])
 def test_scores_are_discarded_only_once_they_are_read(tuned_device, monkeypatch, plan, with_values):
     monkeypatch.setattr(tuned, "sample_depth", lambda *sizes: 4)  # so that some rows are read twice
     monkeypatch.setattr(tuned, "_may_discard", lambda job: job.discardable)  # an argument is not known to fill lines
@@ -130,7 +158,7 @@ def test_a_longer_list_for_the_largest_k(tuned_device, monkeypatch, guess):
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("plan", [ALONE, CLUSTER], ids=["alone", "cluster"])
+@pytest.mark.parametrize("plan", [SLICED, ALONE, CLUSTER], ids=["sliced", "alone", "cluster"])
 def test_lengths_at_the_edges_of_lists_and_tiles(tuned_device, plan):
     lengths = torch.tensor(
         [0, 1, 99, 100, 101, CAPACITY - 1, CAPACITY, CAPACITY + 1, 16_384, 16_385], device=tuned_device
@@ -164,14 +192,14 @@ def test_a_row_that_several_programs_share_with_a_large_k(device):
     assert_equal(keysift.topk(scores, 9000), expected_topk(scores, 9000)[0])
 
 
-@pytest.mark.parametrize(("budget", "helpers"), [(16 << 20, 7), (512 << 20, 82)])
+@pytest.mark.parametrize(("budget", "helpers"), [(32 << 20, 15), (512 << 20, 82)])
 def test_helpers_keep_to_a_selections_scratch(budget, helpers):
-    grids, q, keys = [], torch.empty(50, 4, 64, dtype=torch.float16), torch.empty(40_000, 1, 64, dtype=torch.float16)
+    grids, q, keys = [], torch.empty(50, 4, 64, dtype=torch.float16), torch.empty(70_000, 1, 64, dtype=torch.float16)
     with (
         mock.patch.object(CudaBuild, "compile", return_value=Binary(b"")),
         absent_gpu(GPUS[90], ["triton"], lambda kernel, config, parameters: grids.append((kernel, config[0]))),
     ):
-        keysift.select(q, keys, keysift.Rows(torch.full((50,), 40_000)), 100, max_scratch_bytes=budget)
+        keysift.select(q, keys, keysift.Rows(torch.full((50,), 70_000)), 100, max_scratch_bytes=budget)
     assert grids[-1] == ("topk_long", 50 + helpers)
 
 
@@ -184,7 +212,7 @@ def test_every_plan_fits_its_rows_and_the_gpu():
         assert (plan is None) == (k > 8192 and width > 32_768)
         if plan is None:
             continue
-        assert k <= plan.capacity // 2 if plan.long else plan.threads * plan.items >= width
+        assert k <= plan.capacity // 2 if plan.long else plan.threads * plan.items * plan.cluster >= width
         assert plan.items in (4, 8, 16, 32)
         assert plan.threads * plan.resident <= 2048
         assert (plan.shared_bytes + 1024) * plan.resident <= 228 << 10

@@ -92,8 +92,8 @@ def test_no_length_builds_anything_afterwards(barred):
 
 
 def test_the_kernel_that_replaces_a_failed_one_is_built_too():
-    with counting_builds(unbuildable="topk_long") as builds:
-        with pytest.warns(UserWarning, match="topk_long"), keysift.warm_up():
+    with counting_builds(unbuildable="topk_cluster") as builds:
+        with pytest.warns(UserWarning, match="topk_cluster"), keysift.warm_up():
             keysift.topk(torch.empty(4, 100), 9)
         builds.clear()
         with keysift.explain() as calls:

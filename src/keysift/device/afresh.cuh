@@ -1,5 +1,6 @@
-// Keeps the compiler from working out addresses in shared memory ahead of an outer loop, where they would crowd the
-// descriptors of an inner loop's wgmma out of the uniform registers.
+// An address in shared memory that the compiler cannot see through, and so works out here and nowhere else:
+// - not ahead of an outer loop, where it would crowd an inner loop's wgmma descriptors out of the uniform registers;
+// - and not anew after each barrier, from a special register whose slow reads cost a brief kernel 0.3 us.
 #pragma once
 #include "device/async.cuh"
 #include "device/warp.cuh"

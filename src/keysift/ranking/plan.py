@@ -13,6 +13,8 @@ from keysift.sizes import ceil_div, ceil_pow2, round_length
 CAPACITY = 8192
 MOST_K = CAPACITY  # with a list twice as long
 _LONGEST_SHORT_ROW = 32768
+_MAILBOX_BYTES = 17 << 10  # as in cluster.cuh
+_LEAST_SLICE = 4096  # of a row, for a block of a cluster
 _LEAST_SPARE = 4  # multiprocessors beyond one for each row, below which each takes two smaller blocks
 _LEAST_CLUSTER = 3  # that is kept in the place of helpers
 _LEAST_HELPERS = 8  # fewer seldom repay what they cost rows of equal lengths
@@ -23,7 +25,7 @@ _MOST_HELPERS = 15  # of one row, as in team.cuh
 
 
 class Plan(NamedTuple):
-    long: bool
+    long: bool  # rows are sifted. Otherwise each fits in the registers of its block or cluster.
     threads: int
     items: int  # scores that a thread holds
     resident: int  # blocks that must fit on one multiprocessor
@@ -38,7 +40,8 @@ class Plan(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         selector = (4 << self.digit_bits) + 288
-        return selector + (9 * self.capacity + 112 if self.long else 2 * self.threads * self.items)
+        mailbox = _MAILBOX_BYTES if self.cluster > 1 else 0
+        return selector + (9 * self.capacity + 112 if self.long else mailbox + 2 * self.threads * self.items)
 
 
 def sample_depth(k: int, capacity: int) -> int:
@@ -60,11 +63,9 @@ def _plan_short(gpu: Gpu, rows: int, width: int) -> Plan:
 
 
 def _cluster_size(gpu: Gpu, rows: int, width: int) -> int:
-    """As many blocks to a row as can all run at once, if the row is long enough to repay their exchange."""
-    if width < _LONGEST_SHORT_ROW or (width == _LONGEST_SHORT_ROW and rows > gpu.multiprocessors // 16):
-        return 1
+    """As many blocks to a row as can all run at once, while their slices are long enough to repay the exchange."""
     # A cluster lies within one group of multiprocessors, so large ones leave some of each group unused.
-    sizes = range(min(width // CAPACITY, gpu.largest_cluster), 0, -1)
+    sizes = range(min(width // _LEAST_SLICE, gpu.largest_cluster), 0, -1)
     return next((size for size in sizes if rows * size <= gpu.multiprocessors - (6 * size if size > 2 else 0)), 1)
 
 
@@ -82,11 +83,14 @@ def planned_width(program: Program, job: Ranking, extra: int = 0) -> int:
 def plan_ranking(gpu: Gpu, rows: int, width: int, k: int) -> Plan | None:
     """`width` counts from the aligned address before a row's start. None leaves the call to the portable kernel."""
     capacity = CAPACITY if k <= CAPACITY // 2 else 2 * CAPACITY
-    if width <= 2 * capacity:
+    cluster, spare = _cluster_size(gpu, rows, width), gpu.multiprocessors - rows
+    if cluster > 1 and k <= MOST_K and _LONGEST_SHORT_ROW // 2 < width <= cluster * _LONGEST_SHORT_ROW:
+        return Plan(False, 1024, max(ceil_pow2(ceil_div(width, cluster)), CAPACITY) // 1024, 1, cluster)
+    # A sample of so short a row often misses the room between a large k and the capacity.
+    if width <= (_LONGEST_SHORT_ROW if k > CAPACITY // 4 and spare >= 0 else 2 * capacity):
         return _plan_short(gpu, rows, width)
     if k > MOST_K:
         return None
-    cluster, spare = _cluster_size(gpu, rows, width), gpu.multiprocessors - rows
     if spare < _LEAST_SPARE and capacity == CAPACITY and gpu.shared_bytes >= 163 << 10:
         spare += gpu.multiprocessors
         helpers = _helpers(rows, width, spare if spare >= 0 else _HELPERS_IN_WAVES)

@@ -4,27 +4,34 @@
 
 // Keys are unsigned and ordered as the ranking is. Those of 16-bit scores end in ZERO_BITS zeros.
 constexpr u32 NO_KEY = 0, NAN_KEY = 1 << 16, MINUS_INFINITY_KEY = 0x00800000, ZERO_KEY = 0x80000000;
+constexpr u32 INFINITY_KEY = -MINUS_INFINITY_KEY;
 constexpr int ZERO_BITS = FORMAT == FLOAT32 ? 0 : FORMAT == BFLOAT16 ? 16 : 13;
 
-DEVICE u32 key_of_number(u32 bits) { return int(bits) < 0 ? -bits : bits + ZERO_KEY; }
+DEVICE u32 key_of_number(u32 bits) {
+  const u32 sign = int(bits) >> 31;
+  return (bits ^ (sign | ZERO_KEY)) - sign;
+}
 DEVICE float number_of_key(u32 key) { return __uint_as_float(key < ZERO_KEY ? -key : key - ZERO_KEY); }
-DEVICE bool is_nan(u32 bits) { return __uint_as_float(bits) != __uint_as_float(bits); }
+DEVICE bool either_is_nan(float a, float b) { return !(a < b || a >= b); }
 
+// Every row's last warp has items to hide while the others wait, so that step is kept apart from the rare NaNs.
 template <int COUNT>
 DEVICE void turn_into_keys(Tile<COUNT>& tile, u32 candidates, u32 absent) {
-  bool plain = candidates == tile.ALL;
+  bool has_nan = false;
 #pragma unroll
-  for (int i = 0; i < COUNT; ++i) plain &= !is_nan(tile.items[i]);
-  if (plain) {
+  for (int i = 0; i < COUNT; i += 2)
+    has_nan |= either_is_nan(__uint_as_float(tile.items[i]), __uint_as_float(tile.items[i + 1]));
 #pragma unroll
-    for (u32& item : tile.items) item = key_of_number(item);
-    return;
+  for (u32& item : tile.items) item = key_of_number(item);
+  if (candidates != tile.ALL) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) tile.items[i] = candidates >> i & 1 ? tile.items[i] : NO_KEY;
   }
+  if (__builtin_expect(has_nan, 0)) {
 #pragma unroll
-  for (int i = 0; i < COUNT; ++i) {
-    const u32 bits = tile.items[i];
-    const u32 key = !is_nan(bits) ? key_of_number(bits) : bits == absent ? NO_KEY : NAN_KEY;
-    tile.items[i] = candidates >> i & 1 ? key : NO_KEY;
+    for (u32& key : tile.items)
+      if (key - MINUS_INFINITY_KEY > INFINITY_KEY - MINUS_INFINITY_KEY)
+        key = key == NO_KEY || key == key_of_number(absent) ? NO_KEY : NAN_KEY;
   }
 }
 
@@ -48,15 +55,57 @@ struct Window {
   int shift = 32 - DIGIT_BITS;
 };
 
+// The bin of the `wanted`th key counted, how many of that bin's keys are wanted, and how many it has.
+struct alignas(16) Crossing {
+  int bin, wanted, size;
+
+  // A warp finds it among its lanes' bins, which start at each lane's `first_bin`.
+  template <int COUNT>
+  static DEVICE void find(Crossing& crossing, int wanted, int first_bin, const int (&sizes)[COUNT]) {
+    int sum = 0;
+#pragma unroll
+    for (int size : sizes) sum += size;
+    wanted -= sum_through_lane(sum) - sum;
+    Crossing found = {0, 0, 0};
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      if (wanted > 0) found = {first_bin + i, wanted, sizes[i]};
+      wanted -= sizes[i];
+    }
+    if (found.wanted && wanted <= 0) crossing = found;
+  }
+};
+
+// The `Blocks` that rank a row, if it is only this one. cluster.cuh has the other kind.
+struct OneBlock {
+  static constexpr bool SHARES_ROW = false;
+
+  template <class Selector>
+  DEVICE Crossing find(Selector& selector, int wanted, Counter& count) const {
+    __syncthreads();
+    const auto own = selector.bins[threadIdx.x];
+    selector.reset();
+    int sum = 0;
+#pragma unroll
+    for (int size : own.counts) sum += size;
+    const Counts counts = count(sum);
+    wanted -= counts.before_warp;
+    if (wanted > 0 && wanted <= counts.in_warp)
+      Crossing::find(selector.crossing, wanted, threadIdx.x * Selector::OWN_BINS, own.counts);
+    __syncthreads();
+    return selector.crossing;
+  }
+
+  DEVICE void tell(int) const {}
+  DEVICE int before() const { return 0; }
+};
+
 // The selector's shared memory. Its bins are zero between selections.
 struct Selector {
   static constexpr int BINS = 1 << DIGIT_BITS, OWN_BINS = BINS / THREADS;
 
   struct alignas(OWN_BINS < 4 ? 4 * OWN_BINS : 16) Bins {
     int counts[OWN_BINS];
-  };
-  struct alignas(16) Crossing {
-    int bin, wanted, size;
   };
 
   Bins bins[THREADS];  // from the highest keys down
@@ -67,66 +116,40 @@ struct Selector {
   // A barrier must follow.
   DEVICE void reset() { bins[threadIdx.x] = {}; }
 
-  // The bin of the `wanted`th key counted, how many of that bin's keys are wanted, and how many it has.
-  DEVICE Crossing find(int wanted, Counter& count) {
-    __syncthreads();
-    const Bins own = bins[threadIdx.x];
-    reset();
-    int sum = 0;
-#pragma unroll
-    for (int size : own.counts) sum += size;
-    const Counts counts = count(sum);
-    wanted -= counts.before_warp;
-    if (wanted > 0 && wanted <= counts.in_warp) {
-      wanted -= sum_through_lane(sum) - sum;
-      Crossing found = {0, 0, 0};
-#pragma unroll
-      for (int i = 0; i < OWN_BINS; ++i) {
-        if (wanted > 0) found = {int(threadIdx.x) * OWN_BINS + i, wanted, own.counts[i]};
-        wanted -= own.counts[i];
-      }
-      if (found.wanted && wanted <= 0) crossing = found;
-    }
-    __syncthreads();
-    return crossing;
-  }
-
-  // One round of the selection.
-  template <int COUNT, class BinOf>
-  DEVICE Crossing tally(const Tile<COUNT>& keys, bool busy, int wanted, Counter& count, BinOf bin_of) {
-    if (busy) {
-#pragma unroll
-      for (u32 key : keys.items) atomicAdd(reinterpret_cast<int*>(bins) + bin_of(key), 1);
-    }
-    return find(wanted, count);
-  }
-
   // Lists in `order` the slots of the best `k` keys, ascending. Slots from `slots` on hold NO_KEY, which never wins.
   // A `hint` saves a round if the `k`th key is in it. It must not lie above that key.
-  template <int COUNT>
-  DEVICE Winners select(const Tile<COUNT>& keys, int slots, int k, u16* order, Counter& count, Window hint = {}) {
+  // Blocks that share a row have more than `k` slots between them, and each lists and tells its own winners.
+  template <int COUNT, class Blocks = OneBlock>
+  DEVICE Winners select(const Tile<COUNT>& keys, int slots, int k, u16* order, Counter& count, Window hint = {},
+                        Blocks&& blocks = {}) {
     const bool busy = keys.warp_slot() < slots;
+    const auto tally = [&](int wanted, auto bin_of) {
+      if (busy) {
+#pragma unroll
+        for (u32 key : keys.items) atomicAdd(reinterpret_cast<int*>(bins) + bin_of(key), 1);
+      }
+      return blocks.find(*this, wanted, count);
+    };
 
     // Keys above `high` win, and so do the first `last.wanted` of those from `high - span` to `high`.
     u32 high = ~0u, span = ~0u;
     Crossing last = {0, k, k};
-    if (slots > k) {
+    if (blocks.SHARES_ROW || slots > k) {
       int shift = hint.shift;
       if (hint.high != ~0u) {
-        last = tally(keys, busy, last.wanted, count,
-                     [&](u32 key) { return min((hint.high - min(key, hint.high)) >> shift, BINS); });
+        last = tally(k, [&](u32 key) { return min((hint.high - min(key, hint.high)) >> shift, BINS); });
         if (last.bin) high = hint.high;  // the first bin also holds whatever is above the hint
       }
       if (high == ~0u) {
         shift = Window{}.shift;
-        last = tally(keys, busy, k, count, [](u32 key) { return ~key >> Window{}.shift; });
+        last = tally(k, [](u32 key) { return ~key >> Window{}.shift; });
       }
       while (true) {
         high -= u32(last.bin) << shift;
         span = (1u << shift) - 1;
         if (last.wanted == last.size || shift == ZERO_BITS) break;
         shift = max(shift - DIGIT_BITS, ZERO_BITS);
-        last = tally(keys, busy, last.wanted, count, [&](u32 key) { return min(high - key, span + 1) >> shift; });
+        last = tally(last.wanted, [&](u32 key) { return min(high - key, span + 1) >> shift; });
       }
     }
 
@@ -135,6 +158,8 @@ struct Selector {
     if (last.wanted < last.size) {
       const u32 ties = busy ? wins & keys.where([=](u32 key) { return key <= high; }) : 0;
       const Counts counts = count(__popc(ties));
+      blocks.tell(counts.in_block);
+      last.wanted -= blocks.before();
       if (counts.before_warp >= last.wanted) {
         wins ^= ties;
       } else if (counts.before_warp + counts.in_warp > last.wanted) {
@@ -144,6 +169,7 @@ struct Selector {
       }
     }
     const Counts counts = count(__popc(wins));
+    blocks.tell(counts.in_block);
     if (counts.in_warp) {
       int first = keys.slot(0);
       asm volatile("" : "+r"(first));  // or each item's slot is worked out ahead of time, and spills
@@ -164,30 +190,20 @@ struct ShortRow {
   DEVICE ShortRow(const Job& job, u32 row, bool is_owner = true)
       : is_loaded(EARLY_SLOTS && is_owner && tile.warp_slot() + tile.WARP_SLOTS <= min(EARLY_SLOTS, int(job.width))) {
     static_assert(ALIGNED || !EARLY_SLOTS);
-    const Score* first = reinterpret_cast<const Score*>(job.scores) + row * job.score_stride + tile.slot(0);
+    const Score* first = job.row(row) + tile.slot(0);
     if (!is_loaded) return;
 #pragma unroll
     for (int i = 0; i < tile.VECTORS; ++i)
       tile.set_vector(i, widen(__ldcg(reinterpret_cast<const Vector*>(first) + 32 * i)));
   }
 
-  // Ranks it, and writes its result. The selector must have been reset. With SHORTCUT, a row is not ranked if it has
-  // no more than k candidates, and none of them is absent.
-  template <bool SHORTCUT = true>
+  // Ranks it, and writes its result. The selector must have been reset.
   DEVICE void rank(const Row& row, Selector& selector, u16* order) {
+    if (row.keeps_all()) return row.write_all();
     const bool busy = tile.warp_slot() < row.end;
-    const u32 absent = row.job.absent, candidates = row.candidates<COUNT>(0, row.end);
-    bool all_win = SHORTCUT && __all_sync(ALL_LANES, row.end - row.begin <= row.job.k);  // the vote shows it is uniform
-    if (!all_win || absent) {
-      if (busy && !is_loaded) row.load(tile, 0, row.end);
-      if (all_win) all_win = !__syncthreads_or(candidates & tile.where([=](u32 bits) { return bits == absent; }));
-    }
-    if (all_win) {
-      row.write(row.end - row.begin, [&](int at) { return row.begin + at; });
-      return row.release();
-    }
+    if (busy && !is_loaded) row.load(tile, 0, row.end);
     __syncthreads();
-    if (busy) turn_into_keys(tile, candidates, absent);
+    if (busy) turn_into_keys(tile, row.candidates<COUNT>(0, row.end), row.job.absent);
     Counter count{selector.totals};
     row.write(selector.select(tile, row.end, row.job.k, order, count).count, [&](int at) { return order[at]; });
     row.release();

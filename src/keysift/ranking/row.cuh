@@ -6,26 +6,8 @@
 #include "device/cache_hints.cuh"
 #include "device/integers.cuh"
 #include "device/numbers.cuh"
+#include "ranking/marks.cuh"
 #include "ranking/tile.cuh"
-
-// tuned.py packs this. Strides are in elements.
-struct Job {
-  const u8* scores;
-  i64 score_stride, width;
-  int* indices;
-  i64 index_stride, k;
-  float* values;
-  i64 value_stride;
-  Integers<LENGTHS_BYTES> lengths;
-  Integers<STARTS_BYTES> starts;
-  Integers<OFFSETS_BYTES> offsets;
-  Integers<SEQUENCES_BYTES> sequences;
-  Integers<TABLE_BYTES> table;
-  i64 table_stride, table_rows, table_columns, page_size;
-  Integers<OUT_ROWS_BYTES> out_rows;
-  i64 index_rows;
-  i64 absent;  // the NaN that marks a column as no candidate, or 0
-};
 
 enum Format { FLOAT32, BFLOAT16, FLOAT16 };
 
@@ -45,32 +27,67 @@ DEVICE uint4 widen(uint2 x) {
 }
 #endif
 
+// tuned.py packs this. Strides are in elements.
+struct Job {
+  const Score* scores;
+  i64 score_stride, width;
+  int* indices;
+  i64 index_stride, k;
+  float* values;
+  i64 value_stride;
+  Integers<LENGTHS_BYTES> lengths;
+  Integers<STARTS_BYTES> starts;
+  Integers<OFFSETS_BYTES> offsets;
+  Integers<SEQUENCES_BYTES> sequences;
+  Integers<TABLE_BYTES> table;
+  i64 table_stride, table_rows, table_columns, page_size;
+  Integers<OUT_ROWS_BYTES> out_rows;
+  i64 index_rows;
+  i64 absent;  // the NaN that marks a column as no candidate, or 0
+
+  DEVICE const Score* row(u32 number) const { return scores + number * score_stride; }
+};
+
 constexpr int LARGEST_INT = 0x7fffffff, OVERFLOWED = -LARGEST_INT - 1;
 
-// Slots count from `base`, which is the first candidate rounded down to a whole vector.
-struct Row {
-  const Job& job;
-  u32 row;
-  decltype(Job::sequences)::Type sequence;
+// Where a row's candidates lie. Slots count from `base`, which is the first of them rounded down to a whole vector.
+struct Extent {
   const Score* base;
   int begin, end;            // the candidates' slots
   int safe_begin, safe_end;  // vectors that start in here hold a candidate and lie wholly inside the row
-  int offset;
 
-  DEVICE Row(const Job& job, u32 row) : job(job), row(row), sequence(job.sequences.load(row, row)) {
+  DEVICE Extent(const Job& job, u32 row) {
     using Column = Integers<STARTS_BYTES ? 8 : LENGTHS_BYTES>::Type;
     const Column start = job.starts.load(row), length = job.lengths.load(row), width = job.width;
-    const auto added = job.offsets.load(row);
     const int low = clamp<Column>(start, 0, width);
     const int high = LENGTHS_BYTES ? clamp<Column>(start + length, low, width) : width;
-    const Score* first = reinterpret_cast<const Score*>(job.scores) + row * job.score_stride + low;
+    const Score* first = job.row(row) + low;
     begin = !ALIGNED && high > low ? u64(first) / sizeof(Score) % 4 : 0;
     end = begin + high - low;
     base = first - begin;
     safe_begin = begin > low ? 4 : 0;
     safe_end = (-end & 3) > int(width) - high ? end & ~3 : end;
-    offset = added == int(added) ? added : OVERFLOWED;
   }
+};
+
+// What a whole warp reads of a row ahead of its extent.
+struct Header {
+  decltype(Job::sequences)::Type sequence;
+  decltype(Job::offsets)::Type added;
+  u32 first_score;
+
+  DEVICE Header(const Job& job, u32 row)
+      : sequence(job.sequences.load(row, row)), added(job.offsets.load(row)),
+        first_score(ALIGNED && job.absent && job.width ? __ldcg(job.row(row)) : 0) {
+    __syncwarp();  // or ptxas starts these loads, and earlier ones, only once the extent has come
+  }
+};
+
+struct Row : Header, Extent {
+  const Job& job;
+  u32 row;
+
+  DEVICE Row(const Job& job, u32 row) : Header(job, row), Extent(job, row), job(job), row(row) {}
 
   // The float32 bits of the scores from slot `at`, a multiple of 4. Items that are no candidates hold anything.
   template <int COUNT>
@@ -106,6 +123,18 @@ struct Row {
     return Tile<COUNT>::before(stop - at) & (ALIGNED ? ~0u : ~Tile<COUNT>::before(begin - at));
   }
 
+  // Whether all candidates win, so that no other score need be read.
+  DEVICE bool keeps_all() const {
+    if (end - begin > int(job.k)) return false;
+    return !job.absent || !end || (ALIGNED ? first_score : base[begin]) == UNSCORED_BITS;
+  }
+
+  DEVICE void write_all() const {
+    write(end - begin, [&](int at) { return begin + at; });
+    if (DISCARD && !VALUES) __syncthreads();  // every warp has read the first score
+    release();
+  }
+
   // Keeps L2 from writing back the lines that hold candidates. This is one of several `blocks` that share them.
   DEVICE void discard(int block, int blocks) const {
     const u64 first = (u64(base) & ~127ull) + (block * THREADS + threadIdx.x) * 128;
@@ -124,17 +153,23 @@ struct Row {
   // Writes the result: the slots `slot_of(0)` to `slot_of(found - 1)`, and then padding.
   template <class SlotOf>
   DEVICE void write(int found, SlotOf slot_of) const {
+    write(0, found, job.k, slot_of);
+  }
+
+  // The same for only its places `from` to `stop`.
+  template <class SlotOf>
+  DEVICE void write(int from, int found, int stop, SlotOf slot_of) const {
     constexpr int BATCH = THREADS > 512 ? 2 : 4;  // a batch's lookups wait for memory together
-    const int k = job.k;
     const u32 page_size = job.page_size;
     const int columns = u64(sequence) < u64(job.table_rows) ? job.table_columns : 0;
     const i64 target = OUT_ROWS_BYTES ? job.out_rows.load(row) : i64(row);
     if (OUT_ROWS_BYTES && (end == 0 || u64(target) >= u64(job.index_rows))) return;
     // A number that would pass int32 is written as -1.
+    const int offset = added == int(added) ? added : OVERFLOWED;
     const int largest = offset == OVERFLOWED ? -1 : LARGEST_INT - max(offset, 0);
     int* indices = job.indices + target * job.index_stride;
 #pragma unroll 1
-    for (int first = threadIdx.x; first < k; first += BATCH * THREADS) {
+    for (int first = from + threadIdx.x; first < stop; first += BATCH * THREADS) {
       int numbers[BATCH];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
@@ -162,11 +197,11 @@ struct Row {
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
-        if (first + i * THREADS < k) indices[first + i * THREADS] = numbers[i];
+        if (first + i * THREADS < stop) indices[first + i * THREADS] = numbers[i];
     }
     if (!VALUES) return;
     float* __restrict__ values = job.values + row * job.value_stride;
-    for (int at = threadIdx.x; at < k; at += THREADS)
+    for (int at = from + threadIdx.x; at < stop; at += THREADS)
       values[at] = at < found ? widen(base[slot_of(at)]) : __uint_as_float(0xff800000);
   }
 };

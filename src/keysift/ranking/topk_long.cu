@@ -1,6 +1,7 @@
 // Top-k of long rows. One pass lists, in order, the scores that clear a guessed threshold, and ranks the list.
 //
 // A full list is cut down to its best k, which raises the threshold. One that ends short of k is made again with none.
+#include "device/afresh.cuh"
 #include "ranking/team.cuh"
 
 struct Args {
@@ -27,13 +28,13 @@ __device__ __noinline__ void recover(const Job& job, u32 index, int at, int size
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const __grid_constant__ Args args) {
-  Shared& shared = shared_memory<Shared>();
+  Shared& shared = afresh(shared_memory<Shared>());
   let_next_kernel_start();
   shared.selector.reset();
   wait_for_earlier_kernel();
 
   const u32 helpers = HELPED ? args.helpers : 0;
-  const auto end_of = [&](u32 index) { return args.wanted && !args.wanted[index] ? 0 : Row(args.job, index).end; };
+  const auto end_of = [&](u32 index) { return args.wanted && !args.wanted[index] ? 0 : Extent(args.job, index).end; };
   const int some_end = HELPED && threadIdx.x < gridDim.x - helpers ? end_of(threadIdx.x) : 0;
   Counter count{shared.selector.totals};
   Team team = {int(blockIdx.x - helpers), 0, 1};

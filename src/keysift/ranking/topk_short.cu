@@ -1,4 +1,5 @@
 // Top-k of rows that fit in one block's registers.
+#include "device/afresh.cuh"
 #include "ranking/radix.cuh"
 
 struct Args {
@@ -11,12 +12,11 @@ struct Shared {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_short(const __grid_constant__ Args args) {
-  Shared& shared = shared_memory<Shared>();
+  Shared& shared = afresh(shared_memory<Shared>());
   let_next_kernel_start();
   shared.selector.reset();
   wait_for_earlier_kernel();
 
   ShortRow<ITEMS> short_row(args.job, blockIdx.x);
-  // With few rows, fetching the instructions past the shortcut costs more than it saves.
-  short_row.rank<(RESIDENT > 1)>(Row(args.job, blockIdx.x), shared.selector, shared.order);
+  short_row.rank(Row(args.job, blockIdx.x), shared.selector, shared.order);
 }

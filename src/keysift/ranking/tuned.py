@@ -70,6 +70,10 @@ class LongConfig(ShortConfig):
     capacity: int
 
 
+class ClusterConfig(ShortConfig):
+    source = "ranking/topk_cluster.cu"
+
+
 class ListConfig(ShortConfig):
     source = "ranking/topk_list.cu"
 
@@ -115,7 +119,7 @@ def discards(program: Program, job: Ranking) -> bool:
 
 
 def rank(program: Program, job: Ranking, wanted: Buffer | None = None) -> None:
-    """With a long plan, rows that have 0 in `wanted` are left as they are."""
+    """Rows that have 0 in `wanted` are left as they are, if the scores are too wide for topk_short.cu."""
     plan, rows, k = _plan(program, job), job.scores.shape[0], job.indices.shape[1]
     if plan is None:
         raise Declined(f"k is {k}, and the tuned top-k takes more than {MOST_K} only from up to 32768 scores")
@@ -123,18 +127,20 @@ def rank(program: Program, job: Ranking, wanted: Buffer | None = None) -> None:
     post_words = _POST_HEAD + plan.capacity
     plan = plan._replace(helpers=min(plan.helpers, job.scratch_bytes // (8 * post_words)))
     grid = (plan.cluster, rows) if plan.cluster > 1 else (plan.helpers + rows,)
-    geometry = (grid, plan.threads, plan.shared_bytes, plan.cluster)
+    geometry, share = (grid, plan.threads, plan.shared_bytes, plan.cluster), ceil_div(1 << 32, plan.cluster)
     if plan.long:
         program.launch(
             LongConfig(*shape, form, clustered=plan.cluster > 1, helped=plan.helpers > 0, capacity=plan.capacity),
             *geometry,
             job=_job_struct(job),
             depth=sample_depth(k, plan.capacity),
-            share=ceil_div(1 << 32, plan.cluster),
+            share=share,
             helpers=plan.helpers,
             posts=program.scratch((plan.helpers, post_words), torch.int64) if plan.helpers else None,
             wanted=wanted,
         )
+    elif plan.cluster > 1:
+        program.launch(ClusterConfig(*shape, form), *geometry, job=_job_struct(job), share=share, wanted=wanted)
     else:
         program.launch(ShortConfig(*shape, form), *geometry, job=_job_struct(job))
 

@@ -57,8 +57,8 @@ class Scoring(NamedTuple, Generic[Array]):
     # With it, a column that is not there holds ABSENT_BITS (but a touched block holds -inf); without, -inf.
     ranges: Array | None = None
     discarded: bool = False  # the next kernel reads `out` and drops it from L2, which may hold it until then
-    # A row with up to this many columns may score 0 on all that are there, since all of them will be chosen. It needs
-    # TOKENS, `ranges` and an `out` for whole rows, which are padded to COLUMN_ALIGNMENT.
+    # A row with up to this many columns may get any score on all that are there, since all of them will be chosen.
+    # It needs TOKENS, `ranges` and an `out` for whole rows, which are padded to COLUMN_ALIGNMENT.
     unranked: int = 0
 
     @property

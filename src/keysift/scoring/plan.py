@@ -106,6 +106,8 @@ def tuned_plan(
     # One set of twice the queries widens keys once. A list's writer takes at most four rows.
     doubles = widens and heads >= _LEAST_DOUBLED_HEADS << sifts
     tile_rows = min(ceil_pow2(query_length), (_SET_QUERIES << doubles) // heads)
+    if (query_length, tile_rows, key_bytes) == (3, 2, 128) and gpu.has_wgmma:
+        tile_rows = 1  # or a quarter of the products would be padding
     rows = max(tile_rows, 8 // heads)
     # A third set hides more of the sums over heads, but there is no room for it beside keys of 256 bytes.
     sets = min(ceil_div(query_length, tile_rows), 3 if key_bytes == 128 and gpu.has_wgmma else 2 - doubles)

@@ -6,7 +6,7 @@
 
 struct Products {
   Descriptor ring, q;
-  float dots[WIDTH / 2];
+  float dots[1 + DOUBLES][WIDTH / 2];
   float weights[WIDTH / 4];
 
   DEVICE Products(const Ring& ring, const QueryTile& tile) : ring(describe(ring.keys)), q(describe(tile.q)) {}
@@ -20,25 +20,25 @@ struct Products {
     for (int i = N / 4; i < WIDTH / 4; i++) weights[i] = tile.weights[N + threadIdx.x % 4 * 2 + i % 2];
   }
 
-  DEVICE void start(u32 slot, int first_key) {
+  DEVICE void start(u32 slot, int first_key, int to = 0) {
     const Descriptor keys = ring + (slot * STAGE_KEYS * KEY_BYTES + first_key * TILE_ROW_BYTES);
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < KEY_BYTES / 32; step++) {
       const int rows_before = step / 4 * TILE_ROW_BYTES, within = step % 4 * 32;
-      wgmma<OPERAND>(dots, keys + (rows_before * STAGE_KEYS + within), q + (rows_before * N + within), step > 0);
+      wgmma<OPERAND>(dots[to], keys + (rows_before * STAGE_KEYS + within), q + (rows_before * N + within), step > 0);
     }
     wgmma_commit();
   }
 
-  DEVICE void add_heads(Sums& sums) {
-    wgmma_wait<0>();
-    pin(dots);
+  DEVICE void add_heads(Sums& sums, int from = 0) {
+    from < DOUBLES ? wgmma_wait<1>() : wgmma_wait<0>();
+    pin(dots[from]);
 #pragma unroll
-    for (int i = 0; i < ROWS_PER_THREAD; i++) sums[i][0] = sum(i, 0), sums[i][1] = sum(i, 1);
+    for (int i = 0; i < ROWS_PER_THREAD; i++) sums[i][0] = sum(dots[from], i, 0), sums[i][1] = sum(dots[from], i, 1);
   }
 
-  DEVICE float sum(int index, int key) const {
+  DEVICE float sum(const float (&dots)[WIDTH / 2], int index, int key) const {
     float quarters[QUARTERS_PER_THREAD];
 #pragma unroll
     for (int head = 0; head < QUARTER; head++) {
@@ -58,13 +58,13 @@ struct Products {
 // With several sets the tensor cores are the limit. A half's scores are then finished and written while the next
 // half's products run, so that only the sums over heads lie between one product and the next.
 constexpr bool OVERLAPS = SETS > 1;
-constexpr int HALVES = TEAMS == 1 ? 2 : 1, STAGE_STEP = ceil_div(TEAMS, 2);
+constexpr int STAGE_STEP = TEAMS / STAGE_TEAMS, HALVES = 2 / STAGE_TEAMS;
 
 // Stages count on from pass to pass, and this one's first is `first_stage`.
 template <class Writer>
 DEVICE void score_pass(Ring& ring, Products& products, Writer writer, Pass pass, u32 first_stage, int team) {
-  const u32 begin = first_stage + (team / 2 - first_stage) % STAGE_STEP, stop = first_stage + pass.stages();
-  const auto first_key = [=](int half) { return 64 * (half + team % 2); };
+  const u32 begin = first_stage + (team / STAGE_TEAMS - first_stage) % STAGE_STEP, stop = first_stage + pass.stages();
+  const auto first_key = [=](int half) { return 64 * (half + team % STAGE_TEAMS); };
   Sums sums;
   const auto write = [&](u32 stage, int half, int parity = 0) {
     const int slot = stage % STAGES, key = first_key(half) + own_key();
@@ -82,10 +82,11 @@ DEVICE void score_pass(Ring& ring, Products& products, Writer writer, Pass pass,
     if constexpr (BOX == 0) fence_async_proxy();
 #pragma unroll
     for (int half = 0; half < HALVES; half++) {
-      products.start(stage % STAGES, first_key(half));
+      if (!DOUBLES || half == 0) products.start(stage % STAGES, first_key(half));
+      if (DOUBLES && half == 0) products.start(stage % STAGES, first_key(1), 1);
       if (OVERLAPS && half && stage + 1 < stop) wait(stage + 1);
       if (OVERLAPS && (half || stage > begin)) write(stage - 1 + half, 1 - half);
-      products.add_heads(sums);
+      products.add_heads(sums, DOUBLES * half);
       if (!OVERLAPS) write(stage, half, parity);
     }
   };

@@ -41,11 +41,11 @@ struct Column {
   int place;  // of its weight
   bool real;
 
-  DEVICE Column(const Queries& queries, int column, i64 first_row, int rows, int group) {
-    const int lane = column / 2 % 4, held = column / 8 * 2 + column % 2;
-    const int own = own_row(lane, held / HEADS), member = held % HEADS + lane % LANES_PER_ROW * (N / 4);
+  DEVICE Column(const Queries& queries, u32 column, i64 first_row, int rows, int group) {
+    const u32 lane = column / 2 % 4, held = column / 8 * 2 + column % 2;
+    const u32 own = own_row(lane, held / HEADS), member = held % HEADS + lane % LANES_PER_ROW * (N / 4);
     row = first_row + own, head = group * queries.heads + member;
-    place = lane * (N / 4) + held, real = own < rows && member < queries.heads;
+    place = lane * (N / 4) + held, real = int(own) < rows && member < u32(queries.heads);
   }
   DEVICE const uint4* vector(const Queries& queries) const {
     const i64 offset = real ? row * queries.row_stride + head * queries.head_stride : 0;
@@ -62,15 +62,21 @@ struct alignas(1024) QueryTile {
   // All consumers of the tile call it. Follow with a wait for the copies, fence_async_proxy() and a barrier.
   DEVICE void load(const Queries& queries, i64 first_row, int rows, int group) {
     if constexpr (WIDENS) return widen(queries, first_row, rows, group);
-    for (int at = threadIdx.x % LOADERS; at < N * PIECES; at += LOADERS) {
-      const Column column(queries, at / PIECES, first_row, rows, group);
-      const int piece = at % PIECES;
-      copy_async(&q[piece / 8][swizzled(at / PIECES, piece % 8)], column.vector(queries) + piece, column.real);
-      if (piece == 0) load_weight(queries, column);
+    const u32 own = threadIdx.x % LOADERS, piece = own % PIECES;
+#pragma unroll
+    for (int first = 0; first < N; first += LOADERS / PIECES) {
+      const u32 at = first + own / PIECES;
+      if (at >= N) break;
+      const Column column(queries, at, first_row, rows, group);
+      copy_async(&q[piece / 8][swizzled(at, piece % 8)], column.vector(queries) + piece, column.real);
     }
+    load_weights(queries, first_row, rows, group);
   }
 
-  DEVICE void load_weight(const Queries& queries, const Column& column) {
+  DEVICE void load_weights(const Queries& queries, i64 first_row, int rows, int group) {
+    static_assert(N <= LOADERS);
+    if (threadIdx.x % LOADERS >= N) return;
+    const Column column(queries, threadIdx.x % LOADERS, first_row, rows, group);
     const i64 index = column.real ? column.row * queries.weight_stride + column.head : 0;
     float& weight = weights[column.place];
     if constexpr (WEIGHTS == F32_WEIGHTS) {
@@ -92,7 +98,7 @@ struct alignas(1024) QueryTile {
       const Column column(queries, at / PIECES, first_row, rows, group);
       if (at < N * PIECES && column.real) codes[turn] = column.vector(queries)[at % PIECES];
     }
-    for (int at = own; at < N; at += LOADERS) load_weight(queries, Column(queries, at, first_row, rows, group));
+    load_weights(queries, first_row, rows, group);
 #pragma unroll
     for (int turn = 0; turn < TURNS; turn++) {
       const int at = turn * LOADERS + own, place = swizzled(at / PIECES, at % PIECES);

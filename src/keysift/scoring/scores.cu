@@ -1,5 +1,6 @@
 // Index scores. Producer warps stream keys through a ring. Each consumer warpgroup holds one of SETS tiles of queries
 // and, as one of TEAMS, its share of the keys.
+#include "device/afresh.cuh"
 #include "scoring/writer.cuh"
 #if WGMMA
 #include "scoring/products.cuh"
@@ -21,6 +22,9 @@ struct Args {
   i64 least_stages;  // with MAY_SKIP, rows that have fewer in all are not scored
 };
 
+// What consumers have once they have taken the producers' spare registers, or 0 if they need none.
+constexpr int CONSUMER_REGISTERS = DOUBLES ? 224 : WGMMA && SETS == 3 && N > 64 ? 152 : 0;
+
 struct Shared {
   QueryTile tiles[SETS];
   alignas(1024) Ring ring;
@@ -40,10 +44,14 @@ DEVICE void write_range(const Args& args, int row, int group, int low, int high)
 
 DEVICE void begin_item(const Args& args, Shared& shared, const Item& item, int set) {
   const int rows = min(TILE_ROWS, int(args.rows.count) - item.first_row), row = threadIdx.x;
-  sync_named(TILE_BARRIER, CONSUMERS);
-  shared.tiles[set].load(args.queries, item.first_row + set * ROWS, rows - set * ROWS, item.group);
-  commit_copies();
+  const auto load_queries = [&] {
+    shared.tiles[set].load(args.queries, item.first_row + set * ROWS, rows - set * ROWS, item.group);
+    commit_copies();
+  };
+  // A BALANCED block has read the ends before, so it can afford to see whether any row needs its queries.
+  if (!BALANCED) sync_named(TILE_BARRIER, CONSUMERS), load_queries();
   const Span span = span_of(args.rows, args.window, item.first_row, row);
+  if (BALANCED && any_named(TILE_BARRIER, CONSUMERS, span.sequence >= 0)) load_queries();
   if (row < ROWS_PER_LANE * 32) shared.spans[row] = span;
   if (args.ranges && item.begin == 0 && row < rows)
     write_range(args, item.first_row + row, item.group, span.low, span.high);
@@ -185,7 +193,7 @@ DEVICE void fill_unranked(const Args& args) {
     float* out = args.out + at / GROUPS * args.row_stride + at % GROUPS * args.group_stride;
     if (is_whole(args.rows, range)) {
       for (u32 four = u32(range.start) / 4 + lane_id(); 4 * four < range.end; four += 32)
-        reinterpret_cast<float4*>(out)[four] = {};
+        reinterpret_cast<uint4*>(out)[four] = {UNSCORED_BITS, UNSCORED_BITS, UNSCORED_BITS, UNSCORED_BITS};
       continue;
     }
 #pragma unroll 1
@@ -198,7 +206,7 @@ DEVICE void fill_unranked(const Args& args) {
 constexpr u32 EARLY_BOXES = 4;
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_constant__ Args args) {
-  Shared& shared = shared_memory<Shared>();
+  Shared& shared = TEAMS == 4 ? afresh(shared_memory<Shared>()) : shared_memory<Shared>();  // it slows longer loops
   const int warpgroup = __shfl_sync(ALL_LANES, int(threadIdx.x) / WARPGROUP, 0);
   const Producer producer{shared.ring, args.rows, args.window, args.keys, args.map};
   if (!ROUND_ROBIN && warpgroup == SETS * TEAMS)
@@ -209,21 +217,23 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_con
     producer.prefetch(args.schedule.item(shared.share, 0), threadIdx.x - 32);
   let_next_kernel_start();
   if (MAY_SKIP && count_stages(args.rows, shared) < args.least_stages) return skip(args);
-  if (warpgroup < SETS * TEAMS) {
-    if (lane_id() == 0 && warp_id() < STAGES) shared.ring.init(warp_id());
+  // The first warps have rows to read.
+  if (const u32 slot = CONSUMERS / 32 - 1 - warp_id(); slot < 4) {
+    if (lane_id() == 0)
+      for (u32 own = slot; own < STAGES; own += 4) shared.ring.init(own);
     fence_async_proxy();
-    if (!BALANCED) arrive_named(RING_BARRIER, THREADS);
   }
+  if (!BALANCED && warpgroup < SETS * TEAMS) arrive_named(RING_BARRIER, THREADS);
   if constexpr (BALANCED) {
     const auto stages = [&](u32 tile) { return stages_of_tile(args.rows, args.window, tile); };
     const Schedule& schedule = args.schedule;
     schedule.balance.find(shared.share, shared.stages_by_warp[1], blockIdx.x / GROUPS, schedule.tiles, stages);
   }
   if (warpgroup < SETS * TEAMS) {
-    if constexpr (WGMMA && SETS == 3) grow_registers<152>();
+    if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
     consume(args, shared, warpgroup);
   } else {
-    if constexpr (WGMMA && SETS == 3) shrink_registers<56>();
+    if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<56>();
     producer.run(args.schedule, shared.share);
     if (COLUMNS == TOKENS && !LIST_CAPACITY && args.window.unranked) fill_unranked(args);
   }

@@ -9,6 +9,9 @@ enum NamedBarrier { RING_BARRIER = 1, TILE_BARRIER };
 constexpr int CONSUMERS = SETS * TEAMS * WARPGROUP;
 constexpr int PRODUCER_WARPS = STAGES < 4 ? STAGES : 4;
 constexpr int THREADS = CONSUMERS + 32 * PRODUCER_WARPS;
+// Two teams are too few to hide each other's sums over heads, but each has registers for both halves of a stage.
+constexpr bool DOUBLES = WGMMA && TEAMS == 2;
+constexpr int STAGE_TEAMS = TEAMS == 4 ? 2 : 1;  // that share a stage
 constexpr int PANELS = KEY_BYTES / TILE_ROW_BYTES;
 constexpr int ENTRY_SIZE = COLUMNS == TOUCHED_BLOCKS || COLUMNS == WHOLE_BLOCKS ? BLOCK_SIZE : 1;
 constexpr bool PAGED_TOKENS = PAGE_SIZE > 0 && COLUMNS == TOKENS;
@@ -29,7 +32,7 @@ struct Ring {
 
   DEVICE void init(int slot) {
     ready[slot].init(32 + 1 + (BOX > 0));  // each lane's small copies, the warp's notes, and the boxes
-    empty[slot].init(4 * SETS * (WGMMA && TEAMS > 1 ? 2 : 1));
+    empty[slot].init(4 * SETS * STAGE_TEAMS);
   }
 };
 

@@ -118,7 +118,7 @@ def _key_map(keys: Tokens, box: int) -> TensorMap | Struct:
 
 def _folds(program: Program, query: Query, tiles: TunedPlan) -> bool:
     """Whether to leave the ReLU's linear half to the tensor cores. That pays on long rows, but rounds differently."""
-    shaped = tiles.sets == 3 and tiles.heads == 64 and query.q.dtype == FP8 and query.q.shape[2] == 128
+    shaped = (tiles.sets, tiles.rows, tiles.heads) == (3, 2, 64) and query.q.dtype == FP8 and query.q.shape[2] == 128
     return shaped and query.relu and not query.batch_invariant and program.length.exceeds(_LEAST_FOLDED_LENGTH - 1)
 
 

@@ -2,9 +2,10 @@
 #pragma once
 #include "device/cache_hints.cuh"
 #include "device/lanes.cuh"
+#include "ranking/marks.cuh"
 #include "scoring/queries.cuh"
 
-DEVICE float absent_score() { return __uint_as_float(0xffffffff); }
+DEVICE float absent_score() { return __uint_as_float(ABSENT_BITS); }
 
 // A score at the edge of a range, among forced columns or of a key that is not there.
 DEVICE float edge_score(float score, const Span& span, int column, int entry, bool marks_absent) {
