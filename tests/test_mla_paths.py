@@ -66,8 +66,8 @@ def force(tuned_device, monkeypatch):
     """Gives the MLA kernels a plan, and asserts that they ran."""
     poison_allocations(monkeypatch)
 
-    def use(*forced):
-        monkeypatch.setattr(mla, "plan_mla", lambda *shape: Plan(*forced))
+    def use(*forced, stages=1):
+        monkeypatch.setattr(mla, "plan_mla", lambda *shape: Plan(*forced, stages=stages))
         CALLS.clear()
 
     with running("mla", "sparse_attention", "paged_attention"):
@@ -88,7 +88,7 @@ def assert_right(scene, inputs, indices=None, out_dtype=None, **options):
 @pytest.mark.parametrize("parts", [1, 3, 4])
 @every_path
 def test_ragged_rows_with_invalid_indices(tuned_device, force, path, parts):
-    force(path.block, parts, 2 if (path.block, parts) == (64, 4) else 1)
+    force(path.block, parts, 2 if (path.block, parts) == (64, 4) else 1, stages=1 + parts % 2)
     spans = [(0, 0, 700), (1, 3, 90), (0, 0, 0), (1000, 0, 9), (0, 650, 651)]
     scene = Scene(tuned_device, spans, path.case.page_size, absent=0.15, wild=True)
     indices, named_tokens = choose(scene, 1, 461)
@@ -100,7 +100,7 @@ def test_ragged_rows_with_invalid_indices(tuned_device, force, path, parts):
 @pytest.mark.parametrize(("parts", "width", "other_width"), [(1, 150, None), (4, 200, 100), (3, None, None)])
 @pytest.mark.parametrize("path", [V4, V4_NARROW, NO_ROPE, NARROW], ids=["v4", "8-v4", "no-rope", "8"])
 def test_parts_share_the_tiles_of_two_caches(tuned_device, force, path, parts, width, other_width):
-    force(path.block, parts, 2 if (path.block, parts) == (64, 4) else 1)
+    force(path.block, parts, 2 if (path.block, parts) == (64, 4) else 1, stages=1 + parts % 2)
     scenes = extra_cache.ragged_scenes(tuned_device, path.case.page_size, PACKED if parts == 3 else 6)
     inputs = extra_cache.two_caches(path.case, *scenes, width, other_width)
     extra_cache.assert_right(*inputs, sink=torch.randn(path.case.heads, device=tuned_device))
@@ -336,6 +336,15 @@ def test_rows_past_the_last_full_wave_are_split(tuned_device, heads, kernel, res
     assert calls[0].kernels[2:] == ["merge"]
 
 
+@pytest.mark.gpu
+def test_rows_past_half_a_wave_let_the_others_be_split(hopper_gpu):
+    scene = Scene(hopper_gpu, [(0, 0, 2100)] * (backend.gpu(hopper_gpu).multiprocessors // 2 + 1), 64)
+    indices, named_tokens = choose(scene, 1, 2048)
+    with keysift.explain() as calls:
+        assert_right(scene, WIDE_FP8.case._replace(page_size=64).inputs(scene, named_tokens), indices)
+    assert calls[0].kernels == ["mla_wide", "mla_narrow", "merge"]
+
+
 def test_a_prefill_converts_only_its_own_pages_of_a_large_store(tuned_device, monkeypatch):
     poison_allocations(monkeypatch)
     monkeypatch.setattr(staging, "_LEAST_READS", 1)
@@ -472,6 +481,16 @@ def test_tiles_that_are_weighed_alone(tuned_device, force, path):
         q[0, head] = size * keys[0, position, 0].nan_to_num()
     actual = keysift.paged_attention(q, kv, scene.rows, return_lse=True, batch_invariant=True)
     assert_attention_close(actual, oracles.attention(scene, q, keys, values, None), q.dtype)
+
+
+@pytest.mark.parametrize("path", [NARROW, NARROW_FP8], ids=["8", "16-fp8"])
+def test_a_second_stage_changes_no_bits(tuned_device, force, path):
+    scene, results = Scene(tuned_device, decode(300, 0, 70), path.case.page_size, absent=0.1), []
+    q, kv, _, _ = path.case.inputs(scene)
+    for stages in (1, 2):
+        force(path.block, 1, stages=stages)
+        results.append(keysift.paged_attention(q, kv, scene.rows, batch_invariant=True))
+    assert_same_bits(*results)
 
 
 @pytest.mark.usefixtures("force")

@@ -10,7 +10,7 @@ import torch
 import keysift
 from absent_gpu import GPUS, absent_gpu
 from keysift.attention.gqa.plan import plan_balanced, plan_decode
-from keysift.attention.mla.plan import plan_mla, rows_in_last_wave
+from keysift.attention.mla.plan import plan_mla, rows_in_last_wave, rows_past_half_wave
 from keysift.attention.plan import PARTIAL_BYTES, invariant_splits, plan_splits
 from keysift.attention.prefill import tuned as prefill
 from keysift.rows import BoundRows
@@ -129,13 +129,16 @@ def test_mla_splits_only_to_fill_the_gpu(gpu):
         assert plan.parts == 1 or rows * plan.parts <= 4 * gpu.multiprocessors
         assert plan.balance or plan.run_rows == 1
         invariant = plan_mla(gpu, rows, heads, Length(width), quantised, True, drafts)
-        assert invariant == plan_mla(gpu, 1, heads, Length(64), quantised, True, drafts)
+        alone = plan_mla(gpu, 1, heads, Length(64), quantised, True, drafts)
+        assert invariant._replace(stages=alone.stages) == alone
+        for each in (plan, invariant):
+            assert each.stages == 1 or rows * -(-heads // each.heads) * each.parts <= gpu.multiprocessors
     assert plan_mla(gpu, 1, 64, Length(2048), True, False, None).parts > 8
 
 
 @every_gpu
 def test_scoring_tiles_cover_the_rows_and_fit(gpu):
-    shapes = itertools.product(ROWS, (1, 8), (1, 6, 64, 128), (1, 1024), (128, 256), (1, 2, 5, 4096))
+    shapes = itertools.product(ROWS, (1, 8), (1, 6, 64, 128), (1, 1024), (128, 256), (1, 2, 3, 5, 4096))
     for count, groups, heads, length, key_bytes, query_length in shapes:
         plan = tuned_plan(gpu, count, groups, heads, length, key_bytes, query_length, ragged=False)
         assert plan.shared_bytes <= gpu.shared_bytes
@@ -190,6 +193,11 @@ def test_a_plan_holds_for_every_length_in_its_range(rows):
         expected = plan(length := Length(value))
         assert value in length.range
         assert plan(Length(length.range[0])) == plan(Length(length.range[-1])) == expected
+
+
+def test_only_a_few_rows_past_half_a_wave_get_their_own_launch():
+    assert [rows_past_half_wave(H100, rows, 128, 2048) for rows in (33, 34, 44, 45, 67)] == [0, 1, 11, 0, 0]
+    assert [rows_past_half_wave(H100, 70, *shape) for shape in ((32, 2048), (16, 2048), (64, 1152))] == [4, 0, 0]
 
 
 def test_mla_takes_no_more_parts_than_its_longest_needs():

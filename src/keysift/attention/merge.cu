@@ -13,7 +13,8 @@ struct Args {
   Result result;
 };
 
-extern "C" __global__ __launch_bounds__(THREADS) void merge(const Args args) {
+// With no least number of blocks, ptxas saves registers by waiting for some loads before it starts the others.
+extern "C" __global__ __launch_bounds__(THREADS, 4) void merge(const Args args) {
   auto& chunks = shared_memory<Sum[VECTORS][CHUNKS]>();
   const u32 chunk = threadIdx.x / VECTORS, local = threadIdx.x % VECTORS, parts = args.parts;
   const u32 softmaxes = args.softmaxes, number = blockIdx.x * VECTORS + local, vector = number % VECTORS_PER_HEAD;

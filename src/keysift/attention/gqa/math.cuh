@@ -137,7 +137,7 @@ DEVICE void make_logits(Logits& logits, const Logits (&dots)[SCALES], const Buff
 }
 
 // The peak moves only when a logit exceeds it by this many powers of two, which saves most rescaling of the sums.
-constexpr int PEAK_SLACK = 5;
+constexpr int SLACK_BITS = 5;
 
 struct Softmax {
   float sums[SETS][DIM / 8][4] = {};
@@ -160,7 +160,7 @@ struct Softmax {
       scales[group] = present ? bits.value(group) : 0;
       largest = fmaxf(largest, fabsf(scales[group]));
     }
-    constexpr u32 HEADROOM = 14 - PEAK_SLACK;
+    constexpr u32 HEADROOM = 14 - SLACK_BITS;
     const u32 exponent = __reduce_max_sync(ALL_LANES, is_value ? __float_as_uint(largest) >> 23 : 0);
     const float before = unit;
     unit = fmaxf(unit, __uint_as_float((max(exponent, HEADROOM) - HEADROOM) << 23));
@@ -180,7 +180,7 @@ struct Softmax {
     for (int row = 0; row < OWN_ROWS; row++) {
       const float *low = logits[row / 2][0] + row % 2 * 2, *high = logits[row / 2][1] + row % 2 * 2;
       tops[row] = fmaxf(fmaxf(low[0], low[1]), fmaxf(high[0], high[1]));
-      moves |= tops[row] - peaks[row] > PEAK_SLACK;
+      moves |= tops[row] - peaks[row] > SLACK_BITS;
     }
     if (__any_sync(ALL_LANES, moves)) {
 #pragma unroll
@@ -189,7 +189,7 @@ struct Softmax {
         peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, 1));
         peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, 2));
         // In a run, a token that only another row sees must not change this one's bits.
-        if (RUN_ROWS > 1 && !(peak - peaks[row] > PEAK_SLACK)) peak = peaks[row];
+        if (RUN_ROWS > 1 && !(peak - peaks[row] > SLACK_BITS)) peak = peaks[row];
         const float decay = fast_exp2(peaks[row] - peak), change = decay * unit_change;
         peaks[row] = peak, totals[row] *= decay;
 #pragma unroll

@@ -1,19 +1,29 @@
 // MLA for HEADS heads of one row, with HEADS 8, 16 or 32. Tokens, and then dimensions, are wgmma's 64 rows and heads
-// are its columns, so nothing is padded. One warpgroup fills a single stage and another attends to it, and RESIDENT
-// blocks alternate on a multiprocessor. See docs/kernels/mla.md.
+// are its columns, so nothing is padded. One warpgroup attends, and each of the STAGES has another that fills it.
+// RESIDENT blocks alternate on a multiprocessor. See docs/kernels/mla.md.
 #include "attention/mla/gather.cuh"
 #include "attention/mla/invariant.cuh"
 #include "device/fragments.cuh"
 
-constexpr int THREADS = 2 * WARPGROUP, WARPS = WARPGROUP / 32;  // of one role
+constexpr int THREADS = (1 + STAGES) * WARPGROUP, WARPS = WARPGROUP / 32;  // of one role
 constexpr int HEAD_SLAB_BYTES = HEADS * TILE_ROW_BYTES;
 static_assert(!BALANCED);
 constexpr int OWN = HEADS / 4;  // the heads of which a thread has a share
 constexpr int LATENT_STEPS = LATENT_DIM / 16, ROPE_STEPS = ROPE_DIM / 16, STEPS = LATENT_STEPS + ROPE_STEPS;
 
-// The loaders then give registers to the attenders.
-constexpr bool SHORT_OF_REGISTERS = HEADS == 32 || RESIDENT > 2;
-constexpr int REGISTERS = 256 / RESIDENT / 8 * 8, LOADER_REGISTERS = RESIDENT > 2 ? 40 : 56;
+// Loaders need many registers for codes and few otherwise, and attenders need them for many heads.
+constexpr int REGISTERS = 512 / (1 + STAGES) / RESIDENT / 8 * 8;
+constexpr int LOADER_REGISTERS = RESIDENT > 2               ? 40
+                                 : HEADS == 32              ? (STAGES == 1 ? 56 : 144)
+                                 : QUANTISED && STAGES == 1 ? 136
+                                                            : REGISTERS;
+constexpr int ATTENDER_REGISTERS = REGISTERS + STAGES * (REGISTERS - LOADER_REGISTERS);
+
+template <int COUNT>
+DEVICE void keep_registers() {
+  if constexpr (COUNT < REGISTERS) shrink_registers<COUNT>();
+  if constexpr (COUNT > REGISTERS) grow_registers<COUNT>();
+}
 
 // With INVARIANT, steps go in the order of wide.cuh: the rope's, the latent's last, and then its others.
 DEVICE constexpr int step_at(int i) {
@@ -29,17 +39,17 @@ struct Args {
 
 struct Shared {
   union {
-    Stage stage;                        // a tile's weights replace its rope slab
+    Stage stages[STAGES];               // a tile's weights replace its rope slab
     float sums[HEADS][LATENT_DIM + 4];  // padded against bank conflicts
   };
   u8 queries[SLABS][HEAD_SLAB_BYTES];
   float by_warp[HEADS][WARPS], factors[HEADS];
-  u32 present[WARPS];
+  u32 present[STAGES][WARPS];
   int scratch[THREADS / 32];
   float4 tile_totals[INVARIANT ? HEADS : 1][4];  // by warp
 };
 
-enum Named { ATTENDERS = 1, LOADED, RELEASED };
+enum Named { ATTENDERS = 1, LOADED, RELEASED = LOADED + STAGES };  // the last two by stage
 
 // Which of the thread's heads an accumulator belongs to, and that head's number in the block.
 DEVICE constexpr int own_of(int i) { return i / 4 * 2 + i % 2; }
@@ -69,12 +79,12 @@ DEVICE void find_tops(float (&tops)[OWN], Shared& shared) {
 }
 
 // Transposed, with heads as rows. Eight heads have two matrices, which are stored twice.
-DEVICE void put_weights(Shared& shared, const u32 (&words)[OWN]) {
+DEVICE void put_weights(Stage& stage, const u32 (&words)[OWN]) {
 #pragma unroll
   for (int first = 0; first < OWN; first += 4) {
     const u32 four[] = {words[first], words[first + 1], words[(first + 2) % OWN], words[(first + 3) % OWN]};
     const int matrix = (first + threadIdx.x % 32 / 8) % OWN, head = matrix / 2 * 8 + threadIdx.x % 8;
-    store_matrices<true>(shared.stage[ROPE_SLAB] + swizzled(head, threadIdx.x / 32 * 2 + matrix % 2), four);
+    store_matrices<true>(stage[ROPE_SLAB] + swizzled(head, threadIdx.x / 32 * 2 + matrix % 2), four);
   }
 }
 
@@ -82,9 +92,9 @@ struct Sums {
   float values[ROPE_SLAB][HEADS / 2] = {};
   float peak[OWN], total[OWN] = {};
 
-  DEVICE void add(Shared& shared, const Scaling& scaling, bool is_first) {
-    const u32 present = shared.present[threadIdx.x / 32];  // a bit for each of this warp's tokens
-    const Descriptor keys = describe(shared.stage), queries = describe(shared.queries);
+  DEVICE void add(Shared& shared, int stage, const Scaling& scaling, bool is_first) {
+    const u32 present = shared.present[stage][threadIdx.x / 32];  // a bit for each of this warp's tokens
+    const Descriptor keys = describe(shared.stages[stage]), queries = describe(shared.queries);
     float dots[HEADS / 2];
     wgmma_fence();
 #pragma unroll
@@ -109,14 +119,14 @@ struct Sums {
     u32 words[OWN];  // word i has accumulators 2i and 2i + 1
     if constexpr (INVARIANT) weigh_alone(words, shared, dots, tops, scaling.outer, joinings);
     else weigh(words, shared, dots, tops, is_first);
-    put_weights(shared, words);
+    put_weights(shared.stages[stage], words);
     fence_async_proxy();
     sync_named(ATTENDERS, WARPGROUP);
 #pragma unroll
     for (int own = 0; INVARIANT && own < OWN; own++)
       total[own] = joinings[own].total(total[own], add_four(shared.tile_totals[head_of(own)][threadIdx.x % 32 / 8]));
 
-    const Descriptor weights = describe(shared.stage[ROPE_SLAB]);
+    const Descriptor weights = describe(shared.stages[stage][ROPE_SLAB]);
 #pragma unroll
     for (auto& slab : values) pin(slab);
     wgmma_fence();
@@ -181,7 +191,9 @@ struct Sums {
   }
 
   // The sums go through shared memory, which puts a head's dimensions side by side.
-  DEVICE void write(Shared& shared, const Result& result, i64 row, int first_head) {
+  DEVICE void write(Shared& shared, Result result, i64 row, int first_head) {
+    result.out.format = OUT_FORMAT;  // so that the stores need no branch
+    if (!GATE) result.gate = {};
     if constexpr (!INVARIANT) reduce_by_head(total, shared, [](float a, float b) { return a + b; });
 #pragma unroll
     for (int i = 0; INVARIANT && i < 2 * OWN; i++) total[i / 2] += __shfl_xor_sync(ALL_LANES, total[i / 2], 8 << i % 2);
@@ -201,40 +213,46 @@ struct Sums {
         shared.sums[head_of(own_of(i))][8 * true_piece(8 * slab + first_row() / 8 + row_of(i)) + first_row() % 8] =
             values[slab][i];
     sync_named(ATTENDERS, WARPGROUP);
-    constexpr int VECTORS = LATENT_DIM / 4;
-    const int heads = min(HEADS, int(result.heads) - first_head);
-#pragma unroll 4
-    for (int head = threadIdx.x % WARPGROUP / VECTORS; head < heads; head += WARPGROUP / VECTORS) {
-      const float4 sum = reinterpret_cast<float4*>(shared.sums[head])[threadIdx.x % VECTORS];
-      result.store(row, first_head + head, threadIdx.x % VECTORS * 4, sum, shared.factors[head]);
+    constexpr u32 VECTORS = LATENT_DIM / 4, STEP = WARPGROUP / VECTORS, BATCH = 8 / STEP;
+    const u32 heads = min(HEADS, int(result.heads) - first_head), vector = threadIdx.x % VECTORS;
+#pragma unroll 1
+    for (u32 first = threadIdx.x % WARPGROUP / VECTORS; first < heads; first += BATCH * STEP) {
+      float4 sums[BATCH];
+      float factors[BATCH];
+#pragma unroll
+      for (u32 i = 0, head = first; i < BATCH; i++, head += STEP)
+        sums[i] = reinterpret_cast<float4*>(shared.sums[head])[vector], factors[i] = shared.factors[head];
+#pragma unroll
+      for (u32 i = 0, head = first; i < BATCH; i++, head += STEP)
+        if (head < heads) result.store(row, first_head + head, 4 * vector, sums[i], factors[i]);
     }
   }
 };
 
 // Codes are loaded a tile ahead, into registers. Values of 16 bits would not fit there. The attenders fence, because
 // that waits for all of a thread's loads.
-DEVICE void load(const Latents& latents, Shared& shared, u32 row, const Columns& columns, int tiles) {
+DEVICE void load(const Latents& latents, Shared& shared, u32 row, const Columns& columns, int tiles, int stage) {
   Gather<WARPS> gather;
   Gather<WARPS>::Held held[gather.PASSES];
 #pragma unroll 1
-  for (int tile = -2; tile < 0; tile++) gather.look_up(latents, row, columns, tile);
-  for (int tile = 0; tile < tiles; tile++) {
-    const Place place = gather.look_up(latents, row, columns, tile);
+  for (int ahead = 2; ahead; ahead--) gather.look_up<STAGES>(latents, row, columns, stage - ahead * STAGES);
+  for (int tile = stage; tile < tiles; tile += STAGES) {
+    const Place place = gather.look_up<STAGES>(latents, row, columns, tile);
     const auto copies = gather.aim(latents, columns, tile, place);
 #pragma unroll
     for (int pass = 0; QUANTISED && pass < gather.PASSES; pass++) held[pass].load(copies.tokens[pass]);
     const u32 present = gather.present(place);
-    if (tile) sync_named(RELEASED, THREADS);
-    if (threadIdx.x % 32 == 0) shared.present[threadIdx.x / 32 % WARPS] = present;
+    if (tile >= STAGES) sync_named(RELEASED + stage, 2 * WARPGROUP);
+    if (threadIdx.x % 32 == 0) shared.present[stage][threadIdx.x / 32 % WARPS] = present;
     if constexpr (QUANTISED) {
 #pragma unroll
-      for (int pass = 0; pass < gather.PASSES; pass++) held[pass].store(shared.stage, pass);
+      for (int pass = 0; pass < gather.PASSES; pass++) held[pass].store(shared.stages[stage], pass);
     } else {
-      copies.start(shared.stage);
+      copies.start(shared.stages[stage]);
       commit_copies();
       wait_copies<0>();
     }
-    arrive_named(LOADED, THREADS);
+    arrive_named(LOADED + stage, 2 * WARPGROUP);
   }
 }
 
@@ -243,7 +261,8 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void mla_narrow(const
   const u32 heads = args.segments.whole.heads, head_blocks = ceil_div(heads, u32(HEADS)), parts = args.latents.parts;
   const u32 row = blockIdx.x / head_blocks / parts, part = blockIdx.x / head_blocks % parts;
   const int first_head = blockIdx.x % head_blocks * HEADS;
-  const bool loads = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
+  const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
+  const bool loads = role > 0;
   const Segment segment = args.latents.part_of(row, part, part);
   wait_for_earlier_kernel();
   let_next_kernel_start();
@@ -254,22 +273,21 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void mla_narrow(const
   });
   const int tiles = __shfl_sync(ALL_LANES, columns.tiles(), 0);
   if (loads) {
-    if constexpr (SHORT_OF_REGISTERS) shrink_registers<LOADER_REGISTERS>();
-    if constexpr (QUANTISED) grow_registers<136>();
-    return load(args.latents, shared, row, columns, tiles);
+    keep_registers<LOADER_REGISTERS>();
+    return load(args.latents, shared, row, columns, tiles, (role - 1) % STAGES);
   }
 
-  if constexpr (SHORT_OF_REGISTERS) grow_registers<2 * REGISTERS - LOADER_REGISTERS>();
-  if constexpr (QUANTISED) shrink_registers<120>();
+  keep_registers<ATTENDER_REGISTERS>();
   Sums sums;
 #pragma unroll
   for (float& peak : sums.peak) peak = NO_PEAK;
   wait_copies<0>();
   for (int tile = 0; tile < tiles; tile++) {
-    sync_named(LOADED, THREADS);
+    const int stage = u32(tile) % STAGES;
+    sync_named(LOADED + stage, 2 * WARPGROUP);
     fence_async_proxy();
-    sums.add(shared, args.scaling, tile == 0);
-    if (tile + 1 < tiles) arrive_named(RELEASED, THREADS);
+    sums.add(shared, stage, args.scaling, tile == 0);
+    if (tile + STAGES < tiles) arrive_named(RELEASED + stage, 2 * WARPGROUP);
   }
   sync_named(ATTENDERS, WARPGROUP);  // all have read the last tile
   sums.write(shared, args.segments.whole, segment.target, first_head);

@@ -16,7 +16,7 @@ WEIGHTS_BYTES = 80 * 128  # of a tile, in passes.cuh
 _MOST_RUN_QUERIES = 256
 _START_COST = 6  # of a segment, in tiles
 _LEAST_TILES = 2  # in a segment
-_MOST_NARROW_TILES = 4  # up to which one narrow block on each multiprocessor is fastest
+_MOST_NARROW_TILES = 4  # in a part, up to which blocks of 16 heads are faster than fewer and wider ones
 _LEAST_WIDE_TILES = 4  # in a part, to repay merging it
 _FEW_TILES = 20  # in a row, up to which parts are few enough to merge even if they have two tiles each
 _LEAST_SPLIT_WIDTH = 1024
@@ -31,6 +31,7 @@ class Plan(NamedTuple):
     cluster: int = 1  # 2 if pairs of parts merge inside mla_wide.cu
     balance: Balance | None = None  # in the place of parts
     run_rows: int = 1
+    stages: int = 1  # of mla_narrow.cu, which has two if a multiprocessor gets only one block
 
 
 class Passes(NamedTuple):
@@ -79,29 +80,37 @@ def _parts(width: Length, most: int, least_tiles: int = 1) -> int:
     return _tiles_over(width, each, parts) if each < parts else parts
 
 
+def _narrow_in_parts(gpu: Gpu, block: int, blocks: int, width: Length) -> Plan:
+    """A block with two stages beats two with one, unless those would split a row in three where it splits none."""
+    alone, in_pairs = (gpu.multiprocessors * each // blocks for each in (1, _resident(block)))
+    stages = 2 if alone > 1 or in_pairs == 2 else 1
+    return Plan(block, _parts(width, alone if stages == 2 else max(in_pairs, 1)), stages=stages)
+
+
 def _in_parts(gpu: Gpu, block: int, rows: int, heads: int, width: Length) -> Plan:
     narrow_parts = gpu.multiprocessors // (rows * ceil_div(heads, 16))
-    is_short = narrow_parts and _tiles_over(width, narrow_parts, _MOST_NARROW_TILES + 1) <= _MOST_NARROW_TILES
-    if block > 16 and is_short:
+    if block > 16 and narrow_parts and _tiles_over(width, narrow_parts, _MOST_NARROW_TILES + 1) <= _MOST_NARROW_TILES:
         block = 16
-    most = gpu.multiprocessors * (1 if is_short else _resident(block)) // (rows * ceil_div(heads, block))
-    if block == WIDE and most > 3:
+    if block < WIDE:
+        return _narrow_in_parts(gpu, block, rows * ceil_div(heads, block), width)
+    most = gpu.multiprocessors // (rows * ceil_div(heads, WIDE))
+    if most > 3:
         most -= most % 2  # pairs merge faster than one more part helps
-    if block == WIDE and most > 4 and not width.exceeds(_FEW_TILES * TILE):
+    if most > 4 and not width.exceeds(_FEW_TILES * TILE):
         parts = _parts(width, most, 2)
         parts += parts % 2 * (parts > 1)
     else:
-        parts = _parts(width, max(most, 1), _LEAST_WIDE_TILES if block == WIDE else 1)
-    return Plan(block, parts, min(2, gpu.largest_cluster) if block == WIDE and parts % 2 == 0 else 1)
+        parts = _parts(width, max(most, 1), _LEAST_WIDE_TILES)
+    return Plan(WIDE, parts, min(2, gpu.largest_cluster) if parts % 2 == 0 else 1)
 
 
 def _vector_bytes(latent_dim: int) -> int:
     return 2 * (latent_dim + 64)
 
 
-def narrow_bytes(block: int, latent_dim: int) -> int:
+def narrow_bytes(block: int, latent_dim: int, stages: int) -> int:
     """The shared memory of mla_narrow.cu."""
-    return (TILE + block) * _vector_bytes(latent_dim) + 64 * block + 1024
+    return (stages * TILE + block) * _vector_bytes(latent_dim) + 64 * block + 1024
 
 
 def ampere_bytes(block: int) -> int:
@@ -135,7 +144,7 @@ def plan_mla(
         return _without_wgmma(gpu, rows, heads, width, batch_invariant, drafts)
     block = _block(heads, quantised)
     if batch_invariant:
-        return Plan(block, 1)
+        return Plan(block, 1, stages=2 if block < WIDE and rows <= gpu.multiprocessors else 1)
     return (drafts and _balanced(gpu, WIDE, rows, heads, width, drafts)) or _in_parts(gpu, block, rows, heads, width)
 
 
@@ -173,3 +182,10 @@ def rows_in_last_wave(gpu: Gpu, rows: int, heads: int, width: int, quantised: bo
     wave = max(gpu.multiprocessors * _resident(block) // ceil_div(heads, block), 1)
     waves, rest = divmod(rows, wave)
     return rest if width >= _LEAST_SPLIT_WIDTH and 1 <= waves <= _MOST_WAVES and 2 * rest <= wave else 0
+
+
+def rows_past_half_wave(gpu: Gpu, rows: int, heads: int, width: int) -> int:
+    """Those few of a sparse batch of codes that keep all the others from being split in two."""
+    wave = gpu.multiprocessors // ceil_div(heads, WIDE)
+    is_long = gpu.has_wgmma and _block(heads, quantised=True) == WIDE and width >= 2 * _LEAST_SPLIT_WIDTH
+    return rows - wave // 2 if is_long and 0 < rows - wave // 2 <= wave // 6 else 0

@@ -21,13 +21,14 @@ from keysift.attention.mla.plan import (
     plan_small,
     rows_at_once,
     rows_in_last_wave,
+    rows_past_half_wave,
 )
 from keysift.attention.mla.sources import LatentsConfig, latents_macros, latents_struct
 from keysift.attention.mla.staging import staged
 from keysift.attention.plan import EXTRA_LENGTH
 from keysift.attention.segments import MOST_DRAFT_ROWS, SegmentsConfig, draft_rows, segments
 from keysift.attention.softmax import SoftmaxConfig, scaling_struct
-from keysift.attention.splits import floats_struct, require_operands, result_struct
+from keysift.attention.splits import FORMATS, floats_struct, require_operands, result_struct
 from keysift.buffer import Buffer
 from keysift.runtime.driver import TensorMap
 from keysift.runtime.nvrtc import FromAmpere
@@ -54,7 +55,9 @@ class PersistentConfig(LatentsConfig):
 class NarrowConfig(LatentsConfig):
     source = "attention/mla/mla_narrow.cu"
     heads: int
+    stages: int
     resident: int
+    out_format: int
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,7 @@ def _tensor_maps(job: Attention) -> tuple[TensorMap, ...]:
 
 def _attend_by(program: Program, job: Attention, plan: Plan, next_rows: Buffer | None = None) -> None:
     """With `next_rows`, only to the rows that staging has left over."""
-    (count, heads, _), (block, parts, cluster, balance, run_rows) = job.q.shape, plan
+    (count, heads, _), (block, parts, cluster, balance, run_rows, stages) = job.q.shape, plan
     form = FormConfig.of(job.source, job.q.dtype)
     shared = latents_macros(job, SegmentsConfig(balance is not None, run_rows), form)
     # Parts in a scaled float16 move half the bytes, and are still eight times as exact as a result in bfloat16.
@@ -136,8 +139,10 @@ def _attend_by(program: Program, job: Attention, plan: Plan, next_rows: Buffer |
         if not program.gpu.has_wgmma:
             program.launch(AmpereConfig(*shared, heads=block), grid, 256, ampere_bytes(block), **fields)  # type: ignore[misc]
         elif block < WIDE:
-            narrow = NarrowConfig(*shared, block, narrow_resident(form.latent_dim))  # type: ignore[call-arg]
-            program.launch(narrow, grid, 256, narrow_bytes(block, form.latent_dim), **fields)
+            resident = narrow_resident(form.latent_dim) // stages
+            out_format = FORMATS[job.result.out.dtype if parts == 1 else torch.float32]
+            narrow = NarrowConfig(*shared, block, stages, resident, out_format)  # type: ignore[call-arg]
+            program.launch(narrow, grid, 128 * (1 + stages), narrow_bytes(block, form.latent_dim, stages), **fields)
         else:
             # Boxes gain where several blocks share the latents, and so are bound by their products.
             maps, wave = _tensor_maps(job) if query_blocks > 1 else (), program.gpu.multiprocessors
@@ -174,8 +179,10 @@ def _attend_in_16_bits(program: Program, job: Attention) -> None:
 
 
 def _attend_in_waves(program: Program, job: Attention) -> None:
-    count, heads, _ = job.q.shape
-    last = rows_in_last_wave(program.gpu, count, heads, _listed_width(job), job.k.scale is not None)
+    (count, heads, _), width, quantised = job.q.shape, _listed_width(job), job.k.scale is not None
+    last = rows_in_last_wave(program.gpu, count, heads, width, quantised)
+    if quantised and not job.batch_invariant:
+        last = last or rows_past_half_wave(program.gpu, count, heads, width)
     for part in pieces(count, count - last):
         _attend_in_16_bits(program, job.cut(part))
 
