@@ -77,6 +77,14 @@ def test_rows_that_share_their_blocks_are_not_left_to_the_decode_kernel(tuned_de
     CALLS.clear()
 
 
+def test_a_last_stretch_of_one_row_is_not_left_either(tuned_device, monkeypatch):
+    monkeypatch.setattr(sharing.gqa, "attend", lambda *arguments: None)
+    case, count = Attender(32, 2, 128, BF16, "bf16", 16), rows_for(tuned_device) // 8 * 8 + 1
+    scene = Scene(tuned_device, causal((count, count + 200)), case.page_size)
+    assert_right(scene, case, 50, torch.arange(4, device=tuned_device).repeat(count, 1, 1), scene.seen())
+    CALLS.clear()
+
+
 @every_case
 def test_values_that_are_not_finite_reach_only_the_rows_that_chose_them(tuned_device, case, size, by_head):
     count = rows_for(tuned_device)

@@ -71,7 +71,8 @@ DEVICE int unite_lists(const Args& args, Shared& shared, const Run& run, u32 lis
   const Counts counts = counter(own);
   const u32 count = counts.in_block;
   u32 before = counts.before(own);
-  if (count > args.unions.capacity || count > float(args.worth) * listed) return -1;
+  // A short last stretch counts as a full one, since the whole call would wait for the decode kernel to take it alone.
+  if (count > args.unions.capacity || count > float(args.worth) * listed * u32(args.runs.stretch) / run.rows) return -1;
   for (u32 at = first; at < stop; at++) bitmap[at].before = before, before += __popc(bitmap[at].bits);
   for (u32 at = threadIdx.x; at < count; at += THREADS) members[at] = 0;
   __syncthreads();
