@@ -164,6 +164,7 @@ def measure(model, ids, setting, **options):
 def compile_stock(model, shape):
     """A static cache's size is compiled in, so this takes the whole answer."""
     torch.compiler.reset()  # or a second length would be compiled for dynamic shapes
+    vars(model).pop("_previous_max_cache_length", None)  # or `generate` would keep a longer prompt's size
     generate(keysift.hf.unpatch(model), prompt(model, shape), COMPILED)
 
 
@@ -242,7 +243,6 @@ def table(config, lengths, settings, gate=None, batch=1, decode_only=False):
             wait_for(gate)
         print(row(model, shape, name, setting, prefilled), flush=True)
         del prefilled
-        vars(model).pop("_cache", None)  # where `generate` keeps a static cache
         if decode_only:
             torch.compiler.reset()  # its graphs hold gigabytes, which the next setting's prefill needs
             gc.collect()
