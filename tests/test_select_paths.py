@@ -69,7 +69,7 @@ def test_decode_and_draft_rows(tuned_device, retried, monkeypatch, name, rows, s
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("balance", [Balance(2, 3), Balance(11, 1)], ids=["few", "many"])
+@pytest.mark.parametrize("balance", [Balance(2, 3), Balance(11, 0), Balance(11, 1)], ids=["few", "free starts", "many"])
 @pytest.mark.parametrize(("name", "rows"), [("v32", 1), ("v32", 3), ("v32", 20), ("llama", 1)])
 def test_shares_of_ragged_rows(tuned_device, monkeypatch, name, rows, balance):
     poison_allocations(monkeypatch)
@@ -78,10 +78,11 @@ def test_shares_of_ragged_rows(tuned_device, monkeypatch, name, rows, balance):
     scene = Scene(tuned_device, spans, INDEXERS[name].page_size, absent=0.1, wild=True, max_query_length=rows)
     with running("scores", "select"):
         assert_exact(scene, inputs := INDEXERS[name].inputs(scene), 50, keep_last=2)
-        # With no scores to return, most of these rows need none.
-        q, store, keys, options = inputs
-        expected = oracles.select(scene, q, keys, 300, **options)[0]
-        assert_equal(keysift.select(q, store, scene.rows, 300, **options), expected)
+        # With no scores to return, most of these rows need none. Only their start cost then puts them in a share.
+        if balance.start_cost:
+            q, store, keys, options = inputs
+            expected = oracles.select(scene, q, keys, 300, **options)[0]
+            assert_equal(keysift.select(q, store, scene.rows, 300, **options), expected)
 
 
 @pytest.mark.ragged

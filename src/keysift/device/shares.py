@@ -11,7 +11,7 @@ MOST_STEPS = 1 << 30
 
 class Balance(NamedTuple):
     shares: int
-    start_cost: int  # of starting on a unit, in steps
+    start_cost: int  # of starting on a unit, in steps. At 0, a unit of no steps may fall in no share.
     least_steps: int = 1  # in a piece of a unit
 
 
