@@ -127,7 +127,8 @@ def rank(program: Program, job: Ranking, wanted: Buffer | None = None) -> None:
     post_words = _POST_HEAD + plan.capacity
     plan = plan._replace(helpers=min(plan.helpers, job.scratch_bytes // (8 * post_words)))
     grid = (plan.cluster, rows) if plan.cluster > 1 else (plan.helpers + rows,)
-    geometry, share = (grid, plan.threads, plan.shared_bytes, plan.cluster), ceil_div(1 << 32, plan.cluster)
+    geometry = (grid, plan.threads, plan.shared_bytes, plan.cluster)
+    share = ceil_div(1 << 32, plan.cluster)
     if plan.long:
         program.launch(
             LongConfig(*shape, form, clustered=plan.cluster > 1, helped=plan.helpers > 0, capacity=plan.capacity),
