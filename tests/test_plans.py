@@ -18,7 +18,7 @@ from keysift.runtime.backend import Gpu
 from keysift.runtime.driver import Binary
 from keysift.runtime.nvrtc import CudaBuild
 from keysift.runtime.prepared import place_scratch
-from keysift.runtime.program import Length, Program
+from keysift.runtime.program import Launch, Length, Program
 from keysift.scan.plan import plan_scan
 from keysift.scoring.job import COLUMN_ALIGNMENT
 from keysift.scoring.plan import tuned_plan
@@ -193,6 +193,19 @@ def test_a_plan_holds_for_every_length_in_its_range(rows):
         expected = plan(length := Length(value))
         assert value in length.range
         assert plan(Length(length.range[0])) == plan(Length(length.range[-1])) == expected
+
+
+@pytest.mark.parametrize(
+    ("blocks", "cluster", "room"),
+    [(1, 1, 1), (132, 1, 1), (133, 1, 2), (256, 2, 2), (112, 16, 1), (128, 4, 2), (1056, 1, 8)],
+)
+def test_a_multiprocessor_has_room_for_only_its_share_of_a_launch(blocks, cluster, room):
+    asked = Launch(None, (blocks,), 128, 0, cluster, ()).spreading_bytes(H100)
+    assert (228 << 10) // (asked + 1024) == room  # the driver keeps 1 KiB of each block's
+
+
+def test_a_launch_that_fills_the_gpu_is_not_spread():
+    assert Launch(None, (100, 100), 128, 0, 1, ()).spreading_bytes(H100) == 0
 
 
 def test_only_a_few_rows_past_half_a_wave_get_their_own_launch():

@@ -18,6 +18,7 @@ ACT_AS = "KEYSIFT_ACT_AS"
 _ACTED_SHARED_BYTES = {"sm_80": 163 << 10, "sm_86": 99 << 10, "sm_89": 99 << 10}
 _SERVED_AMD = ("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")  # those with matrix instructions that Triton uses
 _SETTINGS = ("auto", "tuned", "portable", "torch", "interpreter")
+_UNGROUPED = 12  # multiprocessors of a Hopper GPU that clusters of 4, 8 or 16 cannot count on
 L2_BYTES = 32 << 20  # how much data a kernel can expect a Hopper GPU's L2 to keep
 
 # Every call reads the switch, and `os.environ.get` takes a microsecond to say that it is not set.
@@ -48,6 +49,10 @@ class Gpu(NamedTuple):
     @property
     def has_wgmma(self) -> bool:
         return self.capability == 90
+
+    def clusters(self, size: int) -> int:
+        """How many run at once, at a block to a multiprocessor. One lies within a group of those, which are uneven."""
+        return max((self.multiprocessors - _UNGROUPED * (size > 2)) // size, 1)
 
     @property
     def target(self) -> Target:

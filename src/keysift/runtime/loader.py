@@ -61,6 +61,12 @@ class Loader:
                     self._fail(build, "loaded", refusal)
             return all(launch.build not in self.failures and self._holds(launch) for launch in distinct.values())
 
+    def shared_bytes(self, launch: Launch) -> int:
+        """What a loaded launch asks the driver for."""
+        needed = launch.shared_bytes + self.functions[launch.build].shared_bytes
+        is_spread = self.device.type == "cuda" and has_clusters(launch.build)
+        return max(needed, launch.spreading_bytes(self.gpu)) if is_spread else needed
+
     def blame(self, launch: Launch, error: driver.KernelError) -> None:
         """For a launch that failed. The current stream may have fewer multiprocessors than the one at loading."""
         self._clusters.clear()
@@ -70,7 +76,7 @@ class Loader:
     def _holds(self, launch: Launch) -> bool:
         """Whether the device can run the launch's clusters. If not, plans get smaller ones from now on."""
         if launch.cluster > 1 and (launch.build, launch.cluster) not in self._clusters:
-            shape = (launch.threads, launch.shared_bytes, launch.cluster, driver.current_stream(self.device)())
+            shape = (launch.threads, self.shared_bytes(launch), launch.cluster, driver.current_stream(self.device)())
             if not driver.holds_cluster(self.functions[launch.build].handle, *shape):
                 largest = min(self.gpu.largest_cluster, floor_pow2(launch.cluster - 1))
                 self.gpu = self.gpu._replace(largest_cluster=largest)

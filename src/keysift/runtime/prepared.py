@@ -162,7 +162,7 @@ class Prepared:
     def _launch(self, launch: Launch) -> Callable[..., None]:
         function: Function = loader(self._device).functions[launch.build]
         attributes = driver.attributes(launch.cluster, function.is_dependent)
-        shape = (*(*launch.grid, 1, 1)[:3], launch.threads, 1, 1, launch.shared_bytes + function.shared_bytes)
+        shape = (*(*launch.grid, 1, 1)[:3], launch.threads, 1, 1, loader(self._device).shared_bytes(launch))
         parts = [("32s", self._slot(struct.pack("7I", *shape))), ("N", self._stream)]  # as in `driver.CONFIG`
         words = (ctypes.addressof(attributes), len(attributes), *launch.words)
         for varies, run in itertools.groupby(words, lambda word: isinstance(word, Buffer | Late | TensorMap)):

@@ -1,6 +1,7 @@
 """What preparing a job gives: its steps and its scratch, on buffers, and why any faster kernel declined it."""
 
 import bisect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -13,6 +14,7 @@ from keysift.runtime.backend import BACKENDS, EXPERIMENTAL, Backend, Gpu, runs_e
 from keysift.runtime.driver import TensorMap
 from keysift.runtime.nvrtc import Config, CudaBuild
 from keysift.runtime.triton_build import TritonBuild, specialize
+from keysift.sizes import ceil_div
 
 Job = TypeVar("Job")
 MaybeBuffer = TypeVar("MaybeBuffer", bound=Buffer | None)
@@ -39,6 +41,9 @@ class Length:
         return bool(self.ask(lambda n: n > length))
 
 
+_MOST_SPREAD = 8  # blocks on a multiprocessor. More fill it anyway.
+
+
 class Launch(NamedTuple):
     build: Build
     grid: tuple[int, ...]
@@ -46,6 +51,14 @@ class Launch(NamedTuple):
     shared_bytes: int
     cluster: int
     words: Sequence[Word]
+
+    def spreading_bytes(self, gpu: Gpu) -> int:
+        """Shared memory that leaves a multiprocessor room for only its even share of the blocks.
+
+        A dependent launch starts on the first multiprocessors that come free, and would crowd onto those.
+        """
+        share = ceil_div(math.prod(self.grid), gpu.clusters(self.cluster) * self.cluster)
+        return gpu.shared_bytes // (share + 1) if share <= _MOST_SPREAD else 0
 
 
 def has_clusters(build: Build) -> bool:
