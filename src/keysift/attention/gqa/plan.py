@@ -37,17 +37,17 @@ _BALANCED_WARPS = 4  # in a block
 _LEAST_DOUBLED_KEYS = 1 << 16  # in a batch, to repay the 2 to 4 us that a second set of queries takes to start and end
 
 
-def _share_out(gpu: Gpu, programs: int, length: Length) -> tuple[int, int, int]:
+def _share_out(gpu: Gpu, programs: int, resident: int, length: Length) -> tuple[int, int, int]:
     """The warps of a block, the splits of a program, and those of a cluster, so that all blocks run at once."""
     if programs > gpu.multiprocessors // 2:
-        return min(floor_pow2(_DECODE_WARPS * gpu.multiprocessors // programs), 8), 1, 1
-    # Large clusters do not fill the GPU, as each must lie within one group of multiprocessors.
+        return min(floor_pow2(resident * gpu.multiprocessors // programs), 8), 1, 1
     splits = length.ask(lambda n: max(min(2 * gpu.multiprocessors // programs, ceil_div(n, 4 * _DECODE_TILE)), 1))
+    sizes = (size for size in (16, 8, 4) if size <= min(splits // 2, gpu.largest_cluster))
+    cluster = next((size for size in sizes if 2 < programs <= gpu.clusters(size)), 0)
+    if cluster and not length.exceeds(_LONGEST_IN_ONE_CLUSTER):
+        return 8, cluster, cluster
     if splits >= 16 and splits * programs <= 96 and gpu.largest_cluster >= 8:
         return 4, splits // 8 * 8, 8
-    cluster = 8 if 4 < programs <= 8 else 4 if 16 < programs <= 24 else 0
-    if 0 < cluster <= min(splits // 2, gpu.largest_cluster) and not length.exceeds(_LONGEST_IN_ONE_CLUSTER):
-        return 8, cluster, cluster
     has_pairs = gpu.largest_cluster >= 2 and gpu.shared_bytes >= 227 << 10
     return (8, 2, 2) if 4 <= splits < 8 and has_pairs else (4, splits, 1)
 
@@ -89,17 +89,16 @@ def plan_decode(
 ) -> DecodePlan:
     programs, row_bytes = rows * kv_heads * ceil_div(group, SET_QUERIES), kv_heads * group * (dim + 1) * 4
     head_major = programs > 4 * gpu.multiprocessors
+    # With many rows, more warps hide their arithmetic. Those of wider heads need too many registers.
+    is_crowded = dim <= 128 and (head_major or (programs * itemsize > 2 * gpu.multiprocessors and not fixed_splits))
+    resident = _DECODE_WARPS * (2 if is_crowded else 1)
     if fixed_splits or head_major:
         warps, splits, cluster = 4, fixed_splits or 1, 1
     else:
-        warps, splits, cluster = _share_out(gpu, programs, length)
+        warps, splits, cluster = _share_out(gpu, programs, resident, length)
     most_rows = min(rows if splits == cluster else fitting_rows(rows, splits, row_bytes), MOST_ROWS)
     while warps > 1 and _stages_and_bytes(warps, dim, itemsize)[1] > gpu.shared_bytes:
         warps //= 2
     stages, shared_bytes = _stages_and_bytes(warps, dim, itemsize)
     shared_bytes += 64 * dim + 256 * cluster if cluster > 1 else 0
-    if cluster == 2:
-        shared_bytes = max(shared_bytes, 120 << 10)  # so that no two blocks share a multiprocessor
-    # Many rows come from L2, and more warps hide their arithmetic. Those of wider heads need too many registers.
-    blocks = _DECODE_WARPS * (2 if head_major and dim <= 128 else 1) // warps
-    return DecodePlan(warps, stages, blocks, shared_bytes, splits, cluster, most_rows, head_major)
+    return DecodePlan(warps, stages, resident // warps, shared_bytes, splits, cluster, most_rows, head_major)
