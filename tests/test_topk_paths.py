@@ -24,10 +24,11 @@ from tuned import running
 
 pytest_plugins = ["tuned"]
 
+EACH = -1  # as many clusters as rows
 SHORT = Plan(long=False, threads=512, items=32, resident=2)
 ALONE = Plan(long=True, threads=512, items=32, resident=2)
-CLUSTER = Plan(long=True, threads=1024, items=8, resident=1, cluster=2)
-SLICED = Plan(long=False, threads=1024, items=8, resident=1, cluster=5)
+CLUSTER = Plan(long=True, threads=1024, items=8, resident=1, cluster=2, clusters=EACH)
+SLICED = CLUSTER._replace(cluster=5)
 HELPED = Plan(long=True, threads=1024, items=16, resident=1, helpers=40)
 GUESSES = {"planned": sample_depth, "too high": lambda *sizes: 1, "too low": lambda *sizes: 31}
 
@@ -47,12 +48,13 @@ def _check(
 RANK = Operation("rank", _check, rank, results=0)
 
 
-def rank_by(plan, scores, indices, values, lengths, starts=None, discardable=False):
+def rank_by(plan, scores, indices, values, lengths, starts=None, discardable=False, skip_absent=False):
+    plan = plan._replace(clusters=len(scores)) if plan.clusters == EACH else plan
     with (
         mock.patch.object(tuned, "plan_ranking", return_value=plan),
-        running("topk_long" if plan.long else "topk_cluster" if plan.cluster > 1 else "topk_short", "rank"),
+        running("topk_cluster" if plan.clusters else "topk_long" if plan.long else "topk_short", "rank"),
     ):
-        RANK(scores, indices, values, lengths, starts, False, discardable)
+        RANK(scores, indices, values, lengths, starts, skip_absent, discardable)
 
 
 def assert_plan_is_exact(plan, scores, k, lengths=None, starts=None):
@@ -77,7 +79,7 @@ def test_a_long_row_is_exact_whatever_the_guess(tuned_device, monkeypatch, plan,
     [
         (SLICED, torch.float32, 2048),
         (SLICED._replace(cluster=16), torch.float16, 1),
-        (SLICED._replace(cluster=2, items=32), torch.bfloat16, 8192),
+        (SLICED._replace(cluster=3, items=16, capacity=2 * CAPACITY), torch.bfloat16, 8192),
     ],
     ids=str,
 )
@@ -93,8 +95,7 @@ def test_slices_with_few_candidates_among_absent_columns(tuned_device, counts):
     present = torch.rand_like(scores).argsort(1) < torch.tensor(counts, device=tuned_device)[:, None]
     scores.view(torch.int32).masked_fill_(~present, ABSENT_BITS)
     indices = torch.empty(3, k, dtype=torch.int32, device=tuned_device)
-    with mock.patch.object(tuned, "plan_ranking", return_value=SLICED), running("topk_cluster", "rank"):
-        RANK(scores, indices, None, None, None, True, False)
+    rank_by(SLICED, scores, indices, None, None, skip_absent=True)
     assert_equal(indices, oracles.best(scores, k, present)[0])
 
 
@@ -119,7 +120,18 @@ def test_scores_are_discarded_only_once_they_are_read(tuned_device, monkeypatch,
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("plan", [HELPED, HELPED._replace(helpers=3), ALONE._replace(helpers=24)], ids=str)
+@pytest.mark.parametrize(
+    "plan",
+    [
+        HELPED,
+        HELPED._replace(helpers=3),
+        ALONE._replace(helpers=24),
+        CLUSTER._replace(cluster=16, clusters=3, items=16),
+        CLUSTER._replace(cluster=10, clusters=1),
+        CLUSTER._replace(cluster=2, clusters=7),
+    ],
+    ids=str,
+)
 def test_helpers_serve_the_long_rows_of_a_ragged_batch(tuned_device, monkeypatch, plan):
     monkeypatch.setattr(tuned, "_may_discard", lambda job: job.discardable)
     lengths = torch.tensor([5, 140_000, 0, 20_480, 20_481, 4096, 4097, 50_000], device=tuned_device)
@@ -192,15 +204,15 @@ def test_a_row_that_several_programs_share_with_a_large_k(device):
     assert_equal(keysift.topk(scores, 9000), expected_topk(scores, 9000)[0])
 
 
-@pytest.mark.parametrize(("budget", "helpers"), [(32 << 20, 15), (512 << 20, 82)])
+@pytest.mark.parametrize(("budget", "helpers"), [(48 << 20, 23), (512 << 20, 52)])
 def test_helpers_keep_to_a_selections_scratch(budget, helpers):
-    grids, q, keys = [], torch.empty(50, 4, 64, dtype=torch.float16), torch.empty(70_000, 1, 64, dtype=torch.float16)
+    grids, q, keys = [], torch.empty(80, 4, 64, dtype=torch.float16), torch.empty(70_000, 1, 64, dtype=torch.float16)
     with (
         mock.patch.object(CudaBuild, "compile", return_value=Binary(b"")),
         absent_gpu(GPUS[90], ["triton"], lambda kernel, config, parameters: grids.append((kernel, config[0]))),
     ):
-        keysift.select(q, keys, keysift.Rows(torch.full((50,), 70_000)), 100, max_scratch_bytes=budget)
-    assert grids[-1] == ("topk_long", 50 + helpers)
+        keysift.select(q, keys, keysift.Rows(torch.full((80,), 70_000)), 100, max_scratch_bytes=budget)
+    assert grids[-1] == ("topk_long", 80 + helpers)
 
 
 def test_every_plan_fits_its_rows_and_the_gpu():
@@ -212,10 +224,10 @@ def test_every_plan_fits_its_rows_and_the_gpu():
         assert (plan is None) == (k > 8192 and width > 32_768)
         if plan is None:
             continue
-        assert k <= plan.capacity // 2 if plan.long else plan.threads * plan.items * plan.cluster >= width
-        assert plan.items in (4, 8, 16, 32)
+        assert k <= plan.capacity // 2 if plan.long else plan.threads * plan.items >= width
+        assert plan.items in (4, 8, 16, 24, 32)
         assert plan.threads * plan.resident <= 2048
         assert (plan.shared_bytes + 1024) * plan.resident <= 228 << 10
         assert plan.cluster <= 16
         assert not plan.helpers or (plan.cluster == 1 and rows <= plan.threads)
-        assert plan.cluster == 1 or plan.cluster * rows <= 132 * plan.resident
+        assert plan.cluster == 1 or rows <= plan.cluster * plan.clusters <= 132

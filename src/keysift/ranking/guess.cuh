@@ -21,11 +21,17 @@ struct Sampler {
 
   Sample bests[SAMPLERS], picks[GROUPS], median;
 
+  static DEVICE bool draws() { return threadIdx.x < SAMPLERS; }
+
   // Some of a thread's samples. In a round, the block reads a run of candidates out of each of RUNS strides.
   struct Batch {
     static constexpr int ROUNDS = 10, RUNS = SAMPLERS / RUN, ROUND_SLOTS = RUNS * STRIDE;
 
     float scores[ROUNDS];  // NaN past the end
+
+    DEVICE explicit Batch(const Row& row) {
+      if (draws()) load(row, 0);
+    }
 
     static DEVICE int number(u32 round) {
       const u32 run = threadIdx.x / RUN, jitter = run * GOLDEN >> 24 & ~(RUN - 1u);
@@ -103,6 +109,6 @@ struct Sampler {
     const u32 spread = __reduce_max_sync(ALL_LANES, picks[lane_id() % GROUPS].key) - median.key;
     const int shift = max(34 - __clz(spread) - DIGIT_BITS, ZERO_BITS);
     const u64 end = median.key + (u64(1) << (shift + DIGIT_BITS));
-    return median.key == NO_KEY || end >> 32 ? Window{} : Window{u32(end) - 1, shift};
+    return end >> 32 ? Window{} : Window{u32(end) - 1, shift};
   }
 };

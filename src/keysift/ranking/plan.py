@@ -13,23 +13,23 @@ from keysift.sizes import ceil_div, ceil_pow2, round_length
 CAPACITY = 8192
 MOST_K = CAPACITY  # with a list twice as long
 _LONGEST_SHORT_ROW = 32768
-_MAILBOX_BYTES = 17 << 10  # as in cluster.cuh
 _LEAST_SLICE = 4096  # of a row, for a block of a cluster
+_MOST_HELD = 16384  # scores in the registers of one
+_MOST_OWNERS = 10  # in a cluster of 16
 _LEAST_SPARE = 4  # multiprocessors beyond one for each row, below which each takes two smaller blocks
-_LEAST_CLUSTER = 3  # that is kept in the place of helpers
 _LEAST_HELPERS = 8  # fewer seldom repay what they cost rows of equal lengths
-_MOST_K_FOR_HELPERS = 2048  # where a small cluster could serve instead
 _MOST_HELPED_ROWS = 2048  # among more, one long row no longer outlasts the rest
 _HELPERS_IN_WAVES = 32  # where the rows alone are more than can run at once
-_MOST_HELPERS = 15  # of one row, as in team.cuh
+_MOST_HELPERS = 15  # of one row, as in helpers.cuh
 
 
 class Plan(NamedTuple):
-    long: bool  # rows are sifted. Otherwise each fits in the registers of its block or cluster.
+    long: bool  # rows may be sifted. Otherwise each fits in the registers of its block.
     threads: int
     items: int  # scores that a thread holds
     resident: int  # blocks that must fit on one multiprocessor
     cluster: int = 1
+    clusters: int = 0  # among which the rows are dealt
     capacity: int = CAPACITY
     helpers: int = 0  # blocks beyond one for each row, which the kernel deals to the long ones
 
@@ -40,8 +40,7 @@ class Plan(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         selector = (4 << self.digit_bits) + 288
-        mailbox = _MAILBOX_BYTES if self.cluster > 1 else 0
-        return selector + (9 * self.capacity + 112 if self.long else mailbox + 2 * self.threads * self.items)
+        return selector + (9 * self.capacity + 384 if self.long else 2 * self.threads * self.items)
 
 
 def sample_depth(k: int, capacity: int) -> int:
@@ -62,11 +61,20 @@ def _plan_short(gpu: Gpu, rows: int, width: int) -> Plan:
     return Plan(False, threads, slots // threads, 1 if together == 1 else 1024 // threads)
 
 
-def _cluster_size(gpu: Gpu, rows: int, width: int) -> int:
-    """As many blocks to a row as can all run at once, while their slices are long enough to repay the exchange."""
-    # A cluster lies within one group of multiprocessors, so large ones leave some of each group unused.
-    sizes = range(min(width // _LEAST_SLICE, gpu.largest_cluster), 0, -1)
-    return next((size for size in sizes if rows * size <= gpu.multiprocessors - (6 * size if size > 2 else 0)), 1)
+def _plan_clusters(gpu: Gpu, rows: int, width: int, capacity: int) -> Plan | None:
+    """All run at once, and are as large as their rows' slices stay long enough to repay the exchange.
+
+    Rows share the largest clusters, unless each can have a smaller one whose registers hold it.
+    """
+    sizes = (size for size in (16, 8, 4, 2) if size <= gpu.largest_cluster and width <= size * _MOST_HELD)
+    largest = next((size for size in sizes if rows <= gpu.clusters(size)), gpu.largest_cluster)
+    clusters = min(rows, gpu.clusters(largest))
+    owners = ceil_div(rows, clusters)
+    size = min(owners * (width // _LEAST_SLICE), largest)
+    if 16 * owners > _MOST_OWNERS * size:
+        return None
+    items = min(max(ceil_pow2(ceil_div(width, size // owners)) // 1024, 8), _MOST_HELD // 1024)
+    return Plan(True, 1024, items, 1, size, clusters, capacity)
 
 
 def _helpers(rows: int, width: int, spare: int) -> int:
@@ -83,9 +91,9 @@ def planned_width(program: Program, job: Ranking, extra: int = 0) -> int:
 def plan_ranking(gpu: Gpu, rows: int, width: int, k: int) -> Plan | None:
     """`width` counts from the aligned address before a row's start. None leaves the call to the portable kernel."""
     capacity = CAPACITY if k <= CAPACITY // 2 else 2 * CAPACITY
-    cluster, spare = _cluster_size(gpu, rows, width), gpu.multiprocessors - rows
-    if cluster > 1 and k <= MOST_K and _LONGEST_SHORT_ROW // 2 < width <= cluster * _LONGEST_SHORT_ROW:
-        return Plan(False, 1024, max(ceil_pow2(ceil_div(width, cluster)), CAPACITY) // 1024, 1, cluster)
+    spare = gpu.multiprocessors - rows
+    if k <= MOST_K and width > _LONGEST_SHORT_ROW // 2 and (plan := _plan_clusters(gpu, rows, width, capacity)):
+        return plan
     # A sample of so short a row often misses the room between a large k and the capacity.
     if width <= (_LONGEST_SHORT_ROW if k > CAPACITY // 4 and spare >= 0 else 2 * capacity):
         return _plan_short(gpu, rows, width)
@@ -94,9 +102,6 @@ def plan_ranking(gpu: Gpu, rows: int, width: int, k: int) -> Plan | None:
     if spare < _LEAST_SPARE and capacity == CAPACITY and gpu.shared_bytes >= 163 << 10:
         spare += gpu.multiprocessors
         helpers = _helpers(rows, width, spare if spare >= 0 else _HELPERS_IN_WAVES)
-        return Plan(True, 512, 32, 2, helpers=helpers)
-    # Helpers go where the long rows are, but their lists take 2 us longer to arrive than a cluster's, and
-    # longer still with a large k.
-    if cluster < (_LEAST_CLUSTER if k <= _MOST_K_FOR_HELPERS else 2) and (helpers := _helpers(rows, width, spare)):
-        return Plan(True, 1024, 16, 1, 1, capacity, helpers)
-    return Plan(True, 1024, min(max(ceil_pow2(ceil_div(width, cluster)) // 1024, 8), 32), 1, cluster, capacity)
+        return Plan(True, 512, 24 if helpers else 32, 2, helpers=helpers)
+    helpers = _helpers(rows, width, spare)
+    return Plan(True, 1024, 16 if helpers else 32, 1, capacity=capacity, helpers=helpers)

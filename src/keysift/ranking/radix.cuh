@@ -16,7 +16,7 @@ DEVICE bool either_is_nan(float a, float b) { return !(a < b || a >= b); }
 
 // Every row's last warp has items to hide while the others wait, so that step is kept apart from the rare NaNs.
 template <int COUNT>
-DEVICE void turn_into_keys(Tile<COUNT>& tile, u32 candidates, u32 absent) {
+DEVICE void turn_into_keys(Tile<COUNT>& tile, u32 candidates) {
   bool has_nan = false;
 #pragma unroll
   for (int i = 0; i < COUNT; i += 2)
@@ -31,17 +31,17 @@ DEVICE void turn_into_keys(Tile<COUNT>& tile, u32 candidates, u32 absent) {
 #pragma unroll
     for (u32& key : tile.items)
       if (key - MINUS_INFINITY_KEY > INFINITY_KEY - MINUS_INFINITY_KEY)
-        key = key == NO_KEY || key == key_of_number(absent) ? NO_KEY : NAN_KEY;
+        key = key == NO_KEY || (SKIPS_ABSENT && key == key_of_number(ABSENT_BITS)) ? NO_KEY : NAN_KEY;
   }
 }
 
 // The keys of a list of `size` float32 scores in shared memory.
 template <int COUNT>
-DEVICE void load_keys(Tile<COUNT>& keys, const u32* scores, int size, u32 absent) {
+DEVICE void load_keys(Tile<COUNT>& keys, const u32* scores, int size) {
   if (keys.warp_slot() >= size) return;
 #pragma unroll
   for (int i = 0; i < keys.VECTORS; ++i) keys.set_vector(i, *reinterpret_cast<const uint4*>(scores + keys.slot(4 * i)));
-  turn_into_keys(keys, keys.before(size), absent);
+  turn_into_keys(keys, keys.before(size));
 }
 
 struct Winners {
@@ -119,37 +119,43 @@ struct Selector {
   // Lists in `order` the slots of the best `k` keys, ascending. Slots from `slots` on hold NO_KEY, which never wins.
   // A `hint` saves a round if the `k`th key is in it. It must not lie above that key.
   // Blocks that share a row have more than `k` slots between them, and each lists and tells its own winners.
-  template <int COUNT, class Blocks = OneBlock>
+  // A PEELED first round is a little faster, for more code.
+  template <bool PEELED = false, int COUNT, class Blocks = OneBlock>
   DEVICE Winners select(const Tile<COUNT>& keys, int slots, int k, u16* order, Counter& count, Window hint = {},
                         Blocks&& blocks = {}) {
     const bool busy = keys.warp_slot() < slots;
-    const auto tally = [&](int wanted, auto bin_of) {
-      if (busy) {
+    const auto tally = [&](auto bin_of) {
+      if (!busy) return;
 #pragma unroll
-        for (u32 key : keys.items) atomicAdd(reinterpret_cast<int*>(bins) + bin_of(key), 1);
-      }
-      return blocks.find(*this, wanted, count);
+      for (u32 key : keys.items) atomicAdd(reinterpret_cast<int*>(bins) + bin_of(key), 1);
     };
 
     // Keys above `high` win, and so do the first `last.wanted` of those from `high - span` to `high`.
     u32 high = ~0u, span = ~0u;
     Crossing last = {0, k, k};
     if (blocks.SHARES_ROW || slots > k) {
-      int shift = hint.shift;
-      if (hint.high != ~0u) {
-        last = tally(k, [&](u32 key) { return min((hint.high - min(key, hint.high)) >> shift, BINS); });
-        if (last.bin) high = hint.high;  // the first bin also holds whatever is above the hint
-      }
-      if (high == ~0u) {
-        shift = Window{}.shift;
-        last = tally(k, [](u32 key) { return ~key >> Window{}.shift; });
-      }
-      while (true) {
-        high -= u32(last.bin) << shift;
-        span = (1u << shift) - 1;
-        if (last.wanted == last.size || shift == ZERO_BITS) break;
-        shift = max(shift - DIGIT_BITS, ZERO_BITS);
-        last = tally(last.wanted, [&](u32 key) { return min(high - key, span + 1) >> shift; });
+      int shift = hint.shift, used = BINS;
+      bool is_hinted = hint.high != ~0u;
+      high = hint.high;
+      tally([&](u32 key) { return min(high - min(key, high) >> shift, BINS); });
+      // It gives whether another round is needed, and has then counted the keys for that.
+      const auto narrow = [&] {
+        last = blocks.find(*this, last.wanted, count);
+        if (is_hinted && last.bin == 0) {  // which also holds whatever is above the hint
+          high = ~0u, shift = Window{}.shift, last.wanted = k;
+        } else {
+          high -= u32(last.bin) << shift, span = (1u << shift) - 1;
+          if (last.wanted == last.size || shift == ZERO_BITS) return false;
+          const int bits = min(shift - ZERO_BITS, DIGIT_BITS);
+          shift -= bits, used = 1 << bits;
+        }
+        is_hinted = false;
+        tally([&](u32 key) { return min(high - key >> shift, used); });
+        return true;
+      };
+      if (!PEELED || narrow()) {
+#pragma unroll 1
+        while (narrow()) {}
       }
     }
 
@@ -203,9 +209,10 @@ struct ShortRow {
     const bool busy = tile.warp_slot() < row.end;
     if (busy && !is_loaded) row.load(tile, 0, row.end);
     __syncthreads();
-    if (busy) turn_into_keys(tile, row.candidates<COUNT>(0, row.end), row.job.absent);
+    if (busy) turn_into_keys(tile, row.candidates<COUNT>(0, row.end));
     Counter count{selector.totals};
-    row.write(selector.select(tile, row.end, row.job.k, order, count).count, [&](int at) { return order[at]; });
-    row.release();
+    const int found = selector.select<true>(tile, row.end, row.job.k, order, count).count;
+    row.write(found, [&](int at) { return order[at]; });
+    row.release(0, row.end);
   }
 };

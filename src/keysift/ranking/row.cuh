@@ -43,7 +43,7 @@ struct Job {
   i64 table_stride, table_rows, table_columns, page_size;
   Integers<OUT_ROWS_BYTES> out_rows;
   i64 index_rows;
-  i64 absent;  // the NaN that marks a column as no candidate, or 0
+  Integers<WANTED_BYTES> wanted;  // a row that has 0 here is left as it is
 
   DEVICE const Score* row(u32 number) const { return scores + number * score_stride; }
 };
@@ -70,6 +70,8 @@ struct Extent {
   }
 };
 
+DEVICE int wanted_end(const Job& job, u32 row) { return job.wanted.load(row, 1) ? Extent(job, row).end : 0; }
+
 // What a whole warp reads of a row ahead of its extent.
 struct Header {
   decltype(Job::sequences)::Type sequence;
@@ -78,7 +80,7 @@ struct Header {
 
   DEVICE Header(const Job& job, u32 row)
       : sequence(job.sequences.load(row, row)), added(job.offsets.load(row)),
-        first_score(ALIGNED && job.absent && job.width ? __ldcg(job.row(row)) : 0) {
+        first_score(ALIGNED && SKIPS_ABSENT && job.width ? __ldcg(job.row(row)) : 0) {
     __syncwarp();  // or ptxas starts these loads, and earlier ones, only once the extent has come
   }
 };
@@ -126,27 +128,22 @@ struct Row : Header, Extent {
   // Whether all candidates win, so that no other score need be read.
   DEVICE bool keeps_all() const {
     if (end - begin > int(job.k)) return false;
-    return !job.absent || !end || (ALIGNED ? first_score : base[begin]) == UNSCORED_BITS;
+    return !SKIPS_ABSENT || !end || (ALIGNED ? first_score : base[begin]) == UNSCORED_BITS;
   }
 
   DEVICE void write_all() const {
     write(end - begin, [&](int at) { return begin + at; });
     if (DISCARD && !VALUES) __syncthreads();  // every warp has read the first score
-    release();
+    release(0, end);
   }
 
-  // Keeps L2 from writing back the lines that hold candidates. This is one of several `blocks` that share them.
-  DEVICE void discard(int block, int blocks) const {
-    const u64 first = (u64(base) & ~127ull) + (block * THREADS + threadIdx.x) * 128;
-    for (u64 line = first; line < u64(base + end); line += blocks * THREADS * 128)
-      discard_line(reinterpret_cast<const void*>(line));
-  }
-
-  // The last thing that a block does with a row that no other block still reads.
-  DEVICE void release() const {
+  // Once no other block reads the row, keeps L2 from writing back the lines that start in the slots `first` to `stop`.
+  DEVICE void release(int first, int stop) const {
     if constexpr (DISCARD) {
       if (VALUES) __syncthreads();  // writing them reads the row
-      discard(0, 1);
+      const u64 from = u64(base + first) + (first ? 127 : 0) & ~127ull;
+      for (u64 line = from + threadIdx.x * 128; line < u64(base + stop); line += THREADS * 128)
+        discard_line(reinterpret_cast<const void*>(line));
     }
   }
 

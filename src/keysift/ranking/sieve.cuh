@@ -1,12 +1,11 @@
-// A list, in the order of the row, of the scores that clear a threshold.
+// One pass over a long row lists, in order, the scores that clear a guessed threshold. The list is then ranked.
+//
+// A full list is cut down to its best k, which raises the threshold. One that ends short of k is made again with none.
 #pragma once
-#include "device/remote.cuh"
 #include "ranking/guess.cuh"
+#include "ranking/team.cuh"
 
-// The blocks that share a row. The one of rank 0 owns it.
-struct Team {
-  int row, rank, size, first_helper;
-};
+constexpr int SHORT_ITEMS = 8;  // of a thread, up to which a row is ranked as a short one
 
 struct Shared {
   alignas(16) u32 list[2 * CAPACITY];  // the scores' float32 bits, and then their slots
@@ -15,10 +14,11 @@ struct Shared {
     u16 order[CAPACITY / 2];
     Sampler sampler;  // it is last read before the first selection's first barrier
   };
-  int sizes[16];  // of the team's lists
+  int sizes[MOST_BLOCKS];  // of the helpers' lists
   Team team;
-  Barrier sizes_landed, scores_landed, slots_landed;
 };
+
+__device__ __noinline__ void recover(const Job& job, u32 row, int at, int size, Threshold threshold);
 
 struct Sieve {
   using Listed = Tile<CAPACITY / THREADS>;
@@ -66,62 +66,55 @@ struct Sieve {
     return false;
   }
 
+  // Goes as far as there is room. `depth` is the threshold's in the sample, during whose choice the first tile comes.
+  DEVICE void sift_slice(const Sampler::Batch& samples, int depth) {
+    Tile<ITEMS> tile;
+    row.load(tile, at, stop);
+    threshold = shared.sampler.choose(Sampler::draws() ? Sampler::draw(samples, row) : Sampler::Sample{}, depth);
+    while (sift(tile) && at < stop) row.load(tile, at, stop);
+    at = min(at, stop);
+  }
+
+  // For a row that fits the list.
+  DEVICE void list_all() {
+    const Score* own = row.base + row.begin + threadIdx.x;
+    size = row.end - row.begin, at = row.end;
+    float scores[CAPACITY / THREADS];
+#pragma unroll
+    for (int i = 0; i < CAPACITY / THREADS; ++i)
+      scores[i] = i * THREADS < size - int(threadIdx.x) ? widen(__ldcs(own + i * THREADS)) : 0;
+#pragma unroll
+    for (int i = 0; i < CAPACITY / THREADS; ++i) {
+      u32* entry = shared.list + i * THREADS + threadIdx.x;
+      entry[0] = __float_as_uint(scores[i]), entry[CAPACITY] = row.begin + i * THREADS + threadIdx.x;
+    }
+  }
+
   // To the team. An unfinished list is too long to be joined.
   DEVICE int reported_size() const { return at < stop ? CAPACITY + 1 : size; }
-
-  // Tells the cluster that this block has started, and can take messages.
-  DEVICE void announce() {
-    if (threadIdx.x == 0) {
-      shared.sizes_landed.init(1), shared.scores_landed.init(1), shared.slots_landed.init(1);
-      shared.sizes_landed.arrive_expecting(4 * cluster_size());
-      publish_barriers();
-    }
-    cluster_arrive_relaxed();
-  }
-
-  // Appends the cluster's lists to its first block's, unless one is unfinished or they do not fit. Their slots may
-  // still be on the way.
-  DEVICE bool join() {
-    const int rank = cluster_rank(), blocks = cluster_size();
-    __syncthreads();
-    cluster_wait();
-    if (threadIdx.x < blocks) send(threadIdx.x, &shared.sizes[rank], reported_size(), shared.sizes_landed);
-    shared.sizes_landed.wait(0);
-    const int other = lane_id() < blocks ? shared.sizes[lane_id()] : 0;
-    const int total = __reduce_add_sync(ALL_LANES, other);
-    if (total > CAPACITY) return false;
-    if (rank) {
-      u32* to = shared.list + __reduce_add_sync(ALL_LANES, lane_id() < rank ? other : 0);
-#pragma unroll 1
-      for (int i = threadIdx.x; i < size; i += THREADS) send(0, to + i, shared.list[i], shared.scores_landed);
-#pragma unroll 1
-      for (int i = CAPACITY + threadIdx.x; i < CAPACITY + size; i += THREADS)
-        send(0, to + i, shared.list[i], shared.slots_landed);
-    } else {
-      if (threadIdx.x == 0) {
-        shared.scores_landed.arrive_expecting(4 * (total - size));
-        shared.slots_landed.arrive_expecting(4 * (total - size));
-      }
-      shared.scores_landed.wait(0);
-    }
-    size = total;
-    return true;
-  }
 
   DEVICE Winners rank(Window hint = {}) {
     __syncthreads();
     Listed keys;
-    load_keys(keys, shared.list, size, row.job.absent);
+    load_keys(keys, shared.list, size);
     return shared.selector.select(keys, size, row.job.k, shared.order, count, hint);
   }
 
   // Whether the threshold may have kept out a winner.
   DEVICE bool is_short() const { return threshold.key != NO_KEY && size < row.job.k; }
 
-  DEVICE void write_best(Window hint, bool joined = false) {
-    const int found = rank(hint).count;
-    if (joined) shared.slots_landed.wait(0);
+  DEVICE void write(int found) const {
     row.write(found, [&](int at) { return shared.list[CAPACITY + shared.order[at]]; });
+  }
+
+  // The owner writes the result, and releases the slots up to `kept_end`. The list's slots are read only after `wait`.
+  template <class Wait>
+  DEVICE void finish(int kept_end, Wait wait) {
+    if (at < row.end || is_short()) return wait(), recover(row.job, row.row, at, size, threshold);
+    const int found = rank(threshold.key == NO_KEY ? Window{} : shared.sampler.window()).count;
+    wait();
+    write(found);
+    row.release(0, kept_end);
   }
 
   // Cuts a full list down to its best k, and raises the threshold to them.
@@ -149,3 +142,17 @@ struct Sieve {
     }
   }
 };
+
+// For when the list overflowed or came short. It is kept out of line, and so out of the way of the usual path.
+__device__ __noinline__ void recover(const Job& job, u32 number, int at, int size, Threshold threshold) {
+  Shared& shared = shared_memory<Shared>();
+  const Row row(job, number);
+  Sieve sieve{shared, row, {shared.selector.totals}, at, row.end, threshold, size};
+  __syncthreads();
+  do {
+    if (sieve.at >= row.end) sieve.threshold = {}, sieve.size = sieve.at = 0;
+    sieve.finish_alone();
+  } while (sieve.is_short());
+  sieve.write(sieve.rank().count);
+  row.release(0, row.end);
+}

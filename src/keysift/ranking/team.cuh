@@ -1,87 +1,12 @@
-// Blocks beyond one for each row are helpers. They are dealt to the long rows by length, sift a slice each, and post
-// their lists to the row's owner through global memory. Helpers come first in the grid and wait for nothing.
+// The blocks that share a row: its owner, which has rank 0, and helpers whose numbers are adjacent.
 #pragma once
-#include "ranking/sieve.cuh"
+#include "device/lanes.cuh"
 
-constexpr int MOST_HELPERS = 15;         // of one row
-constexpr int LONGEST_ALONE = 20 << 10;  // a post takes as long as sifting about this many scores
-constexpr int LEAST_SLICE = 8192;
+constexpr int MOST_BLOCKS = 16;
 
-// A helper's room in the scratch, which nothing clears beforehand. So its size comes in two words, each under a stamp
-// that the owner wipes. Their 96 bits are NaNs, which no arithmetic yields in any float format.
-struct alignas(128) Post {
-  static constexpr u64 STAMP = 0xffa5ffa7ffa9;
+struct Team {
+  int row, rank, size, first_helper;
 
-  u64 stamped_sizes[16];  // two of them, on a line of their own
-  uint2 entries[CAPACITY];
+  // The slots that each block takes of a row, in whole warps' vectors. The margin is above the division's error.
+  DEVICE int share(int end) const { return int(__fdividef(end - 1, size) * (1 + 0x1p-20f)) + 128 & ~127; }
 };
-
-DEVICE bool wants_help(int end) { return end > max(LONGEST_ALONE, CAPACITY); }
-
-// A whole block finds its team. Each thread stands for the longest of every THREADS-th row, which alone may get help,
-// and brings the `end` of its first.
-template <class EndOf>
-DEVICE Team find_team(Shared& shared, Counter& count, u32 helpers, int end, EndOf end_of) {
-  const auto weight_of = [](int end) { return wants_help(end) ? u32(end) >> 10 : 0; };
-  if (threadIdx.x == 0) shared.team = {};
-  u32 row = threadIdx.x, own = weight_of(end);
-#pragma unroll 4
-  for (u32 later = row + THREADS; later < gridDim.x - helpers; later += THREADS) {
-    const int other = end_of(later);
-    own += weight_of(other);
-    if (other > end) end = other, row = later;
-  }
-  const u32 share = weight_of(end) * helpers / max(u32(count(own).in_block), 1u);
-  const int given = min(min(share, u32(end - 1) / LEAST_SLICE), u32(MOST_HELPERS));
-  const int first = count(given).before(given), helper = blockIdx.x - first;
-  if (blockIdx.x == helpers + row) shared.team = {int(row), 0, given + 1, first};
-  if (helper >= 0 && helper < given) shared.team = {int(row), helper + 1, given + 1, first};
-  __syncthreads();
-  return shared.team;
-}
-
-DEVICE void post_list(const Sieve& sieve, Post& post) {
-  const u32* list = sieve.shared.list;
-  __syncthreads();
-#pragma unroll 1
-  for (int i = threadIdx.x; i < sieve.size; i += THREADS) post.entries[i] = {list[i], list[CAPACITY + i]};
-  __syncthreads();
-  if (threadIdx.x < 2) store_release(post.stamped_sizes + threadIdx.x, Post::STAMP << 16 | sieve.reported_size());
-}
-
-// Appends the helpers' lists to the owner's, unless one is unfinished or they do not fit.
-DEVICE bool collect_lists(Sieve& sieve, Post* posts, int helpers) {
-  Shared& shared = sieve.shared;
-  if (threadIdx.x < 2 * helpers) {
-    u64* word = posts[threadIdx.x / 2].stamped_sizes + threadIdx.x % 2;
-    u64 stamped;
-    while ((stamped = load_acquire(word)) >> 16 != Post::STAMP) {}
-    store_relaxed(word, 0);
-    if (threadIdx.x % 2) shared.sizes[threadIdx.x / 2] = u16(stamped);
-  }
-  __syncthreads();
-  const int size = lane_id() < helpers ? shared.sizes[lane_id()] : 0;
-  const int before = sum_through_lane(size) - size, posted = __shfl_sync(ALL_LANES, before, 31);
-  if (sieve.reported_size() + posted > CAPACITY) return false;
-
-  constexpr int BATCH = 4096 / THREADS;  // its loads wait for memory together
-  u32* to = shared.list + sieve.size;
-#pragma unroll 1
-  for (int first = 0; first < posted; first += BATCH * THREADS) {
-    uint2 entries[BATCH];
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
-      const int at = min(first + i * THREADS + int(threadIdx.x), posted - 1);
-      int helper = 0;
-#pragma unroll
-      for (int step = 8; step; step /= 2) helper += __shfl_sync(ALL_LANES, before, helper + step) <= at ? step : 0;
-      entries[i] = __ldcg(posts[helper].entries + (at - __shfl_sync(ALL_LANES, before, helper)));
-    }
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i)
-      if (const int at = first + i * THREADS + threadIdx.x; at < posted)
-        to[at] = entries[i].x, to[CAPACITY + at] = entries[i].y;
-  }
-  sieve.size += posted;
-  return true;
-}

@@ -80,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) topk_list(const __grid_
     if (i * THREADS < left) shared.scores[numbers[i]] = keys.items[i];
   __syncthreads();
 
-  load_keys(keys, shared.scores, size, 0);
+  load_keys(keys, shared.scores, size);
   const int found = shared.selector.select(keys, size, k, shared.order, count).count;
   for (int at = threadIdx.x; at < k; at += THREADS) {
     args.indices[row * k + at] = at < found ? int(shared.columns[shared.order[at]]) : -1;

@@ -6,16 +6,15 @@ import torch
 
 from keysift.buffer import Buffer
 from keysift.device.struct_args import element_bytes, matrix_struct
-from keysift.ranking.job import ABSENT_BITS, Ranking
+from keysift.ranking.job import Ranking
 from keysift.ranking.plan import CAPACITY, MOST_K, Plan, plan_ranking, planned_width, sample_depth
 from keysift.runtime.nvrtc import Config, FromAmpere
 from keysift.runtime.program import Declined, Program, Struct
-from keysift.sizes import ceil_div
 
 _FORMATS = {torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"}
 _LINE_BYTES = 128
 _EARLY_SLOTS = 4096
-_POST_HEAD = 16  # words, as in team.cuh
+_POST_HEAD = 16  # words, as in helpers.cuh
 
 
 @dataclass(frozen=True)
@@ -28,13 +27,15 @@ class JobConfig(Config):
     sequences_bytes: int = 0
     table_bytes: int = 0
     out_rows_bytes: int = 0
+    wanted_bytes: int = 0
     values: bool = False
+    skips_absent: bool = False
     aligned: bool = False
     discard: bool = False
     early_slots: int = 0
 
     @classmethod
-    def of(cls, job: Ranking, has_few_rows: bool) -> "JobConfig":
+    def of(cls, job: Ranking, wanted: Buffer | None, has_few_rows: bool) -> "JobConfig":
         aligned = job.starts is None and _has_whole_vectors(job)
         return cls(
             lengths_bytes=element_bytes(job.lengths),
@@ -43,7 +44,9 @@ class JobConfig(Config):
             sequences_bytes=element_bytes(job.sequences),
             table_bytes=element_bytes(job.page_table),
             out_rows_bytes=element_bytes(job.out_rows),
+            wanted_bytes=element_bytes(wanted),
             values=job.values is not None,
+            skips_absent=job.skip_absent,
             aligned=aligned,
             discard=_may_discard(job),
             early_slots=_EARLY_SLOTS * (has_few_rows and aligned and job.lengths is not None),
@@ -65,13 +68,15 @@ class ShortConfig(FromAmpere):
 @dataclass(frozen=True)
 class LongConfig(ShortConfig):
     source = "ranking/topk_long.cu"
-    clustered: bool
-    helped: bool
     capacity: int
+    helped: bool
 
 
+@dataclass(frozen=True)
 class ClusterConfig(ShortConfig):
     source = "ranking/topk_cluster.cu"
+    capacity: int
+    dealt: bool  # a cluster may have several rows
 
 
 class ListConfig(ShortConfig):
@@ -82,7 +87,7 @@ def _shape(dtype: torch.dtype, plan: Plan) -> tuple[str, int, int, int, int, int
     return _FORMATS[dtype], dtype.itemsize, plan.threads, plan.items, plan.resident, plan.digit_bits
 
 
-def _job_struct(job: Ranking) -> Struct:
+def _job_struct(job: Ranking, wanted: Buffer | None) -> Struct:
     """The `Job` of row.cuh."""
     table = job.page_table
     return (
@@ -95,7 +100,7 @@ def _job_struct(job: Ranking) -> Struct:
         *((0, 0, 0, 0) if table is None else (table.stride(0), *table.shape, job.page_size)),
         job.out_rows,
         job.indices.shape[0],
-        ABSENT_BITS if job.skip_absent else 0,
+        wanted,
     )
 
 
@@ -123,27 +128,26 @@ def rank(program: Program, job: Ranking, wanted: Buffer | None = None) -> None:
     plan, rows, k = _plan(program, job), job.scores.shape[0], job.indices.shape[1]
     if plan is None:
         raise Declined(f"k is {k}, and the tuned top-k takes more than {MOST_K} only from up to 32768 scores")
-    shape, form = _shape(job.scores.dtype, plan), JobConfig.of(job, rows <= program.gpu.multiprocessors)
+    shape = _shape(job.scores.dtype, plan)
+    form = JobConfig.of(job, wanted, has_few_rows=rows <= program.gpu.multiprocessors * plan.resident)
     post_words = _POST_HEAD + plan.capacity
     plan = plan._replace(helpers=min(plan.helpers, job.scratch_bytes // (8 * post_words)))
-    grid = (plan.cluster, rows) if plan.cluster > 1 else (plan.helpers + rows,)
-    geometry = (grid, plan.threads, plan.shared_bytes, plan.cluster)
-    share = ceil_div(1 << 32, plan.cluster)
-    if plan.long:
+    block, depth = (plan.threads, plan.shared_bytes), sample_depth(k, plan.capacity)
+    if plan.clusters:
+        config, grid = ClusterConfig(*shape, form, plan.capacity, rows > plan.clusters), (plan.cluster, plan.clusters)
+        program.launch(config, grid, *block, plan.cluster, job=_job_struct(job, wanted), rows=rows, depth=depth)
+    elif plan.long:
         program.launch(
-            LongConfig(*shape, form, clustered=plan.cluster > 1, helped=plan.helpers > 0, capacity=plan.capacity),
-            *geometry,
-            job=_job_struct(job),
-            depth=sample_depth(k, plan.capacity),
-            share=share,
+            LongConfig(*shape, form, plan.capacity, helped=plan.helpers > 0),
+            (plan.helpers + rows,),
+            *block,
+            job=_job_struct(job, wanted),
+            depth=depth,
             helpers=plan.helpers,
             posts=program.scratch((plan.helpers, post_words), torch.int64) if plan.helpers else None,
-            wanted=wanted,
         )
-    elif plan.cluster > 1:
-        program.launch(ClusterConfig(*shape, form), *geometry, job=_job_struct(job), share=share, wanted=wanted)
     else:
-        program.launch(ShortConfig(*shape, form), *geometry, job=_job_struct(job))
+        program.launch(ShortConfig(*shape, form), (rows,), *block, job=_job_struct(job, wanted))
 
 
 def rank_lists(program: Program, job: Ranking, lists: Buffer, sizes: Buffer, retry_ends: Buffer) -> None:

@@ -2,6 +2,7 @@
 #include "device/cache_hints.cuh"
 #include "device/rows.cuh"
 #include "device/shares.cuh"
+#include "ranking/marks.cuh"
 #include "selection/mass/logits.cuh"
 
 struct Args {
@@ -18,7 +19,6 @@ struct Args {
 
 constexpr int WARPS = 16, THREADS = 32 * WARPS, STEP = 1024;
 constexpr int BATCH = GROUP <= 4 ? 2 : 1;  // chunks whose loads a warp has in flight together
-constexpr u32 ABSENT_BITS = ~0u;  // as in ranking/job.py
 
 struct Shared {
   Share share;
