@@ -345,9 +345,14 @@ def test_rows_past_half_a_wave_let_the_others_be_split(hopper_gpu):
     assert calls[0].kernels == ["mla_wide", "mla_narrow", "merge"]
 
 
+def copy_eagerly(monkeypatch):
+    monkeypatch.setattr(staging._Stager, "least_reads", lambda self: 1)
+    monkeypatch.setattr(staging, "_LEAST_DENSE_ROWS", 4)
+
+
 def test_a_prefill_converts_only_its_own_pages_of_a_large_store(tuned_device, monkeypatch):
     poison_allocations(monkeypatch)
-    monkeypatch.setattr(staging, "_LEAST_READS", 1)
+    copy_eagerly(monkeypatch)
     scene = prefill_scene(tuned_device, 64)
     indices, named_tokens = choose(scene, 1, 150)
     q, kv, *values = path(64, 20, "fp8/128", 64, "nhd").case.inputs(scene, named_tokens)
@@ -407,7 +412,7 @@ def prefill_scene(device, page_size):
 @pytest.mark.parametrize("path", [WIDE_FP8, path(32, 20, "fp8/128", PACKED, "nhd", F16)], ids=["paged", "packed"])
 def test_a_prefill_widens_each_latent_once(tuned_device, monkeypatch, path):
     poison_allocations(monkeypatch)
-    monkeypatch.setattr(staging, "_LEAST_READS", 1)
+    copy_eagerly(monkeypatch)
     scene = prefill_scene(tuned_device, path.case.page_size)
     indices, named_tokens = choose(scene, 1, 150)
     with running("stage_latents", "sparse_attention", "paged_attention"):
@@ -419,7 +424,7 @@ def test_a_prefill_widens_each_latent_once(tuned_device, monkeypatch, path):
 @pytest.mark.parametrize("case", [V4.case, NO_ROPE_FP8.case], ids=["v4", "no-rope"])
 def test_a_prefill_widens_both_of_its_caches(tuned_device, monkeypatch, case):
     poison_allocations(monkeypatch)
-    monkeypatch.setattr(staging, "_LEAST_READS", 1)
+    copy_eagerly(monkeypatch)
     scenes = prefill_scene(tuned_device, 64), prefill_scene(tuned_device, 6)
     inputs = extra_cache.two_caches(case._replace(heads=20), *scenes, 150, None)
     with keysift.explain() as calls:
@@ -431,7 +436,7 @@ def test_a_prefill_widens_both_of_its_caches(tuned_device, monkeypatch, case):
 @pytest.mark.parametrize("path", [WIDE, path(64, 40, "fp8/128", PACKED, "nhd", F16)], ids=["bf16", "fp8"])
 def test_products_in_fp8(tuned_device, monkeypatch, path):
     poison_allocations(monkeypatch)
-    monkeypatch.setattr(staging, "_LEAST_READS", 1)
+    copy_eagerly(monkeypatch)
     scene = prefill_scene(tuned_device, path.case.page_size)
     indices, named_tokens = choose(scene, 1, 461)
     q, kv, keys, values = path.case.inputs(scene, named_tokens)
@@ -456,7 +461,7 @@ def test_products_in_fp8(tuned_device, monkeypatch, path):
 
 @pytest.mark.parametrize("position", [0, 300])
 def test_products_in_fp8_keep_small_weights_beside_a_token_that_dominates(tuned_device, monkeypatch, position):
-    monkeypatch.setattr(staging, "_LEAST_READS", 1)
+    copy_eagerly(monkeypatch)
     count = backend.gpu(tuned_device).multiprocessors
     latents, q = (torch.zeros(*shape, 576, dtype=BF16, device=tuned_device) for shape in ((400, 1), (count, 64)))
     latents[:, 0, 1], latents[position, 0, :2], q[..., 0] = 1, torch.tensor([1.0, 0.0]), 1

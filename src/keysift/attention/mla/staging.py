@@ -20,7 +20,9 @@ from keysift.sizes import ceil_div
 from keysift.store import Tokens
 
 _MOST_BYTES = 512 << 20
-_LEAST_READS = 8  # of a token by a block of heads, on average, for widening it to pay
+# Reads of a token by a block of heads, on average, for its copy to pay: by whether the cache and the copy hold codes.
+_LEAST_READS = {(True, False): 5, (True, True): 3, (False, True): 8}
+_LEAST_DENSE_ROWS = 32  # of a sequence
 _FEW_TOKENS = 8  # for each row: copying them takes less time than choosing among them
 _MOST_TABLE_ENTRIES = 1 << 22
 _MOST_ALLOTTED_ROWS = 65536  # each block that takes the leftovers looks at all of them
@@ -63,11 +65,8 @@ class _Stager(NamedTuple):
     to_codes: bool
 
     def least_reads(self) -> int:
-        """Codes gain twice as much as widened latents from a read of an fp8 cache, and half as much from any other."""
-        reads = _LEAST_READS
-        if self.to_codes:
-            reads = 2 * reads if self.job.k.scale is None else reads // 2
-        return max(reads // ceil_div(self.job.q.shape[1], WIDE), 1)
+        reads = _LEAST_READS[self.job.k.scale is not None, self.to_codes]
+        return ceil_div(reads, ceil_div(self.job.q.shape[1], WIDE))
 
     def most_pages(self, source: Source) -> int:
         """That fit in the scratch, and may be read often enough to repay their conversion."""
@@ -79,7 +78,7 @@ class _Stager(NamedTuple):
     def extent(self, source: Source, length: Length | None) -> _Extent | None:
         """Of a copy of all that the rows may see, if that pays."""
         rows, pages, most = source.rows, source.k.data.shape[0], self.most_pages(source)
-        if source.indices is None and rows.size < 4 * _LEAST_READS * rows.sequence_count:
+        if source.indices is None and rows.size < _LEAST_DENSE_ROWS * rows.sequence_count:
             return None
         if length is not None and source.k.paged:
             fitting = min(most, pages - 1) // rows.sequence_count
