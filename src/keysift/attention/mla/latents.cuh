@@ -29,12 +29,12 @@ DEVICE constexpr u32 true_piece(u32 held) {
 // Whether this lane, as one of eight, has a piece of a vector's last 16-bit values.
 DEVICE bool has_rope_piece() { return MIXED || threadIdx.x % 8 < ROPE_DIM / 8; }
 
-// A run's queries are the heads of its first row, and then those of the next.
+// A run's queries are the heads of its first row, and then those of the next. They are few enough to divide as floats.
 struct Query {
   u32 row_in_run, head;
 
   DEVICE Query(u32 number, u32 heads)
-      : row_in_run(RUN_ROWS > 1 ? number / heads : 0), head(number - row_in_run * heads) {}
+      : row_in_run(RUN_ROWS > 1 ? __fdividef(number + .5f, heads) : 0), head(number - row_in_run * heads) {}
 };
 
 // A warpgroup asks L2 for the first COUNT slabs of the vectors of 64 heads.

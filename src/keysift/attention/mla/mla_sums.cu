@@ -25,31 +25,40 @@ using Lanes = Gather<WARPGROUP / 32>;
 
 // A lane's share of one tile's slice, on its way from memory.
 struct Slice {
-  uint4 pieces[Lanes::PASSES][QUANTISED ? 1 : SLICE_SLABS] = {};
-  float scales[Lanes::PASSES] = {};
+  uint4 pieces[Lanes::PASSES][QUANTISED ? 1 : SLICE_SLABS];
+  float own_scale = 0;
+
+  // From the lane that follows the token of which this one has a piece in that pass.
+  template <class T>
+  DEVICE static T of_token(int pass, T own) {
+    return __shfl_sync(ALL_LANES, own, 4 * pass + lane_id() / 8);
+  }
 
   DEVICE Slice(const Latents& latents, Place own) {
     constexpr int BYTES = QUANTISED ? 8 * SLICE_SLABS : 16;
-    const u32 first = blockIdx.x * SLICE * (QUANTISED ? 1 : 2) + threadIdx.x % 8 * BYTES;
+    const u64 address = u64(latents.at(latents.k, own) + blockIdx.x * SLICE * (QUANTISED ? 1 : 2));
+    const u32 present = Lanes::present(own) >> lane_id() / 8;
+    if (QUANTISED && own.present())
+      own_scale = __ldg(reinterpret_cast<const float*>(latents.at(latents.scale, own)) + blockIdx.x * SLICE / 128);
 #pragma unroll
     for (int pass = 0; pass < Lanes::PASSES; pass++) {
-      const Place place = Lanes::place_in(pass, own);
-      const float* scale = reinterpret_cast<const float*>(latents.at(latents.scale, place));
+      const u8* from = reinterpret_cast<const u8*>(of_token(pass, address)) + threadIdx.x % 8 * BYTES;
 #pragma unroll
       for (int i = 0; i < (QUANTISED ? 1 : SLICE_SLABS); i++)
-        if (place.present())
-          pieces[pass][i] = Lanes::Held::read<BYTES>(latents.at(latents.k, place) + first + 128 * i);
-      if (QUANTISED && place.present()) scales[pass] = __ldg(scale + blockIdx.x * SLICE / 128);
+        pieces[pass][i] = Lanes::Held::read<BYTES>(from + 128 * i, present >> 4 * pass & 1);
     }
   }
 
   DEVICE void store(u8 (&slabs)[SLICE_SLABS][SLAB_BYTES]) const {
 #pragma unroll
-    for (int i = 0; i < Lanes::PASSES * SLICE_SLABS; i++) {
-      const int pass = i / SLICE_SLABS, slab = i % SLICE_SLABS;
-      const uint4 x = pieces[pass][QUANTISED ? 0 : slab];
-      *reinterpret_cast<uint4*>(slabs[slab] + Lanes::own_piece(pass)) =
-          QUANTISED ? Lanes::widen(slab ? x.z : x.x, slab ? x.w : x.y, scales[pass]) : x;
+    for (int pass = 0; pass < Lanes::PASSES; pass++) {
+      const float scale = QUANTISED ? of_token(pass, own_scale) : 0;
+#pragma unroll
+      for (int slab = 0; slab < SLICE_SLABS; slab++) {
+        const uint4 x = pieces[pass][QUANTISED ? 0 : slab];
+        *reinterpret_cast<uint4*>(slabs[slab] + Lanes::own_piece(pass)) =
+            QUANTISED ? Lanes::widen(slab ? x.z : x.x, slab ? x.w : x.y, scale) : x;
+      }
     }
   }
 };

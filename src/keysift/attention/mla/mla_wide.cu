@@ -24,6 +24,7 @@ struct Shared : Ring {
   Barrier received;
   Share share;
   Columns columns;  // the summing warps have no registers to keep this in
+  u32 run_queries;
   int scratch[THREADS / 32];
 
   // What the scorer hands over once the last tile is scored, if the block is PAIRED and if not.
@@ -62,6 +63,10 @@ struct Work {
   DEVICE u32 queries(const Args& args) const {
     return (RUN_ROWS > 1 ? Run::at(args.latents.rows, row).rows : 1) * u32(args.segments.whole.heads);
   }
+  // The same, once the block has begun on it.
+  DEVICE u32 queries(const Args& args, const Shared& shared) const {
+    return RUN_ROWS > 1 ? shared.run_queries : queries(args);
+  }
   DEVICE Segment segment(const Args& args, const Shared& shared) const {
     const u32 part = blockIdx.x % u32(args.latents.parts);
     return BALANCED ? Segments::of(shared.share, row) : args.latents.part_of(row, part, part >> PAIRED);
@@ -70,7 +75,7 @@ struct Work {
   DEVICE Destination destination(const Args& args, const Shared& shared, int r) const {
     const Segment own = segment(args, shared);
     const auto [row_in_run, head] = Query(query() + 8 * r, args.segments.whole.heads);
-    return {args.segments.result(own), own.target + row_in_run, head, query() + 8 * r < queries(args)};
+    return {args.segments.result(own), own.target + row_in_run, head, query() + 8 * r < queries(args, shared)};
   }
 };
 
@@ -114,7 +119,7 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
   if (threadIdx.x % 16 == 0) shared.released[QUERY_STAGE].arrive();
 
   const auto range_of = [&](int i) {
-    const Query query(min(work.query() + 8 * i, work.queries(args) - 1), args.segments.whole.heads);
+    const Query query(min(work.query() + 8 * i, work.queries(args, shared) - 1), args.segments.whole.heads);
     return args.latents.rows.range(work.row + query.row_in_run);
   };
   int2 plain_tiles;  // which all queries of the warp see whole
@@ -293,13 +298,14 @@ DEVICE bool begin(const Args& args, Shared& shared, Work& work, bool scores) {
     if (LEFTOVERS) work.row = args.next_rows[work.row];
     if (!shared.share.reaches(work.row)) return false;
   }
+  const u32 queries = work.queries(args);
   const Columns columns = args.latents.columns(work.segment(args, shared), shared.scratch, [&] {
     if (!scores) return;
-    copy_queries<HEADS, false>(args.q, work.row, work.first_query, work.queries(args), args.segments.whole.heads,
+    copy_queries<HEADS, false>(args.q, work.row, work.first_query, queries, args.segments.whole.heads,
                                shared.stages[QUERY_STAGE][0], shared.query_rope);
     commit_copies();
   });
-  if (threadIdx.x == 0) shared.columns = columns;
+  if (threadIdx.x == 0) shared.columns = columns, shared.run_queries = queries;
   work.tiles = __shfl_sync(ALL_LANES, columns.tiles(), 0);
   __syncthreads();
   return true;
