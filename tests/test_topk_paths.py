@@ -231,3 +231,18 @@ def test_every_plan_fits_its_rows_and_the_gpu():
         assert plan.cluster <= 16
         assert not plan.helpers or (plan.cluster == 1 and rows <= plan.threads)
         assert plan.cluster == 1 or rows <= plan.cluster * plan.clusters <= 132
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "cluster", "clusters"),
+    [
+        pytest.param(1, 160 << 10, 16, 1, id="one row"),
+        pytest.param(8, 32 << 10, 8, 8, id="each fits its own"),
+        pytest.param(8, 160 << 10, 16, 7, id="too wide for its own"),
+        pytest.param(70, 160 << 10, 16, 7, id="the most that are dealt"),
+        pytest.param(71, 160 << 10, 1, 0, id="helpers"),
+    ],
+)
+def test_rows_share_clusters_unless_each_fits_in_its_own(rows, width, cluster, clusters):
+    plan = plan_ranking(GPUS[90], rows, width, 2048)
+    assert (plan.cluster, plan.clusters, plan.helpers > 0) == (cluster, clusters, not clusters)
