@@ -20,7 +20,7 @@ _LEAST_SPARE = 4  # multiprocessors beyond one for each row, below which each ta
 _LEAST_HELPERS = 8  # fewer seldom repay what they cost rows of equal lengths
 _MOST_HELPED_ROWS = 2048  # among more, one long row no longer outlasts the rest
 _HELPERS_IN_WAVES = 32  # where the rows alone are more than can run at once
-_MOST_HELPERS = 15  # of one row, as in helpers.cuh
+_MOST_HELPERS = 15  # of one row: a team of team.cuh, less its owner
 
 
 class Plan(NamedTuple):

@@ -81,11 +81,14 @@ struct Gather {
     return stage[ROPE_SLAB] + own_piece(pass) / TILE_ROW_BYTES * TILE_ROW_BYTES;
   }
 
-  // The place of the token that this lane has a piece of in that pass.
+  // From the lane that follows the token of which this one has a piece in that pass.
+  template <class T>
+  DEVICE static T of_token(int pass, T own) {
+    return __shfl_sync(ALL_LANES, own, 4 * pass + threadIdx.x % 32 / 8);
+  }
+
   DEVICE static Place place_in(int pass, Place own) {
-    const int lane = 4 * pass + threadIdx.x % 32 / 8;
-    return {__shfl_sync(ALL_LANES, own.page, lane),
-            PAGE_SIZE > 1 || EXTRA_PAGE_SIZE > 1 ? __shfl_sync(ALL_LANES, own.slot, lane) : 0};
+    return {of_token(pass, own.page), PAGE_SIZE > 1 || EXTRA_PAGE_SIZE > 1 ? of_token(pass, own.slot) : 0};
   }
 
   // Where a lane's pieces of a tile come from. Finding that takes longer than starting the copies, and needs no stage.

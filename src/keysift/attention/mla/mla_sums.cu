@@ -28,12 +28,6 @@ struct Slice {
   uint4 pieces[Lanes::PASSES][QUANTISED ? 1 : SLICE_SLABS];
   float own_scale = 0;
 
-  // From the lane that follows the token of which this one has a piece in that pass.
-  template <class T>
-  DEVICE static T of_token(int pass, T own) {
-    return __shfl_sync(ALL_LANES, own, 4 * pass + lane_id() / 8);
-  }
-
   DEVICE Slice(const Latents& latents, Place own) {
     constexpr int BYTES = QUANTISED ? 8 * SLICE_SLABS : 16;
     const u64 address = u64(latents.at(latents.k, own) + blockIdx.x * SLICE * (QUANTISED ? 1 : 2));
@@ -42,7 +36,7 @@ struct Slice {
       own_scale = __ldg(reinterpret_cast<const float*>(latents.at(latents.scale, own)) + blockIdx.x * SLICE / 128);
 #pragma unroll
     for (int pass = 0; pass < Lanes::PASSES; pass++) {
-      const u8* from = reinterpret_cast<const u8*>(of_token(pass, address)) + threadIdx.x % 8 * BYTES;
+      const u8* from = reinterpret_cast<const u8*>(Lanes::of_token(pass, address)) + threadIdx.x % 8 * BYTES;
 #pragma unroll
       for (int i = 0; i < (QUANTISED ? 1 : SLICE_SLABS); i++)
         pieces[pass][i] = Lanes::Held::read<BYTES>(from + 128 * i, present >> 4 * pass & 1);
@@ -52,7 +46,7 @@ struct Slice {
   DEVICE void store(u8 (&slabs)[SLICE_SLABS][SLAB_BYTES]) const {
 #pragma unroll
     for (int pass = 0; pass < Lanes::PASSES; pass++) {
-      const float scale = QUANTISED ? of_token(pass, own_scale) : 0;
+      const float scale = QUANTISED ? Lanes::of_token(pass, own_scale) : 0;
 #pragma unroll
       for (int slab = 0; slab < SLICE_SLABS; slab++) {
         const uint4 x = pieces[pass][QUANTISED ? 0 : slab];
