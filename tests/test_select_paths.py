@@ -69,6 +69,19 @@ def test_decode_and_draft_rows(tuned_device, retried, monkeypatch, name, rows, s
 
 
 @pytest.mark.ragged
+@pytest.mark.parametrize("sifted", [False, True])
+@pytest.mark.parametrize("name", ["v32", "glm"])
+def test_decode_rows_among_chunks(tuned_device, retried, monkeypatch, name, sifted):
+    """Each set of a tile has a pass that is its alone, and the chunks end inside tiles."""
+    monkeypatch.setattr(plan, "_balance", lambda *shape: Balance(3, 1))
+    monkeypatch.setattr(sifting, "_LEAST_MIXED_SCORES", 0 if sifted else 1 << 40)
+    spans = causal(*[(1, 100 + 90 * row) for row in range(13)], (19, 700), (2, 1300), (5, 400))
+    scene = Scene(tuned_device, spans, INDEXERS[name].page_size, absent=0.1, **LONG)
+    assert_exact(scene, INDEXERS[name].inputs(scene), 50, keep_last=2)
+    assert len(retried) == len(spans) * sifted
+
+
+@pytest.mark.ragged
 @pytest.mark.parametrize("balance", [Balance(2, 3), Balance(11, 0), Balance(11, 1)], ids=["few", "free starts", "many"])
 @pytest.mark.parametrize(("name", "rows"), [("v32", 1), ("v32", 3), ("v32", 20), ("llama", 1)])
 def test_shares_of_ragged_rows(tuned_device, monkeypatch, name, rows, balance):

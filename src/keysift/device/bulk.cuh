@@ -2,7 +2,15 @@
 #pragma once
 #include "device/cache_hints.cuh"
 
-// From global to shared memory, for data that is read once.
+// From global to shared memory.
+DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& landed) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(to)),
+               "l"(from), "r"(bytes), "r"(shared_address(&landed))
+               : "memory");
+}
+
+// The same for data that is read once.
 DEVICE void copy_bulk_once(void* to, const void* from, int bytes, Barrier& landed) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::

@@ -55,9 +55,12 @@ def sample_depth(k: int, capacity: int) -> int:
 
 
 def _plan_short(gpu: Gpu, rows: int, width: int) -> Plan:
-    """A row has as many threads as let all rows run at once, with 8 to 32 scores for each."""
+    """A row has as many threads as let all rows run at once, with 8 to 32 scores for each.
+
+    A few hundred rows take two waves, so that the longest of a ragged batch end sooner.
+    """
     slots, together = max(ceil_pow2(width), 256), ceil_pow2(ceil_div(rows, gpu.multiprocessors))
-    threads = max(min(slots // 8, 512, 1024 // together), slots // 32, 32)
+    threads = max(min(slots // 8, 512, (2048 if together <= 8 else 1024) // together), slots // 32, 32)
     return Plan(False, threads, slots // threads, 1 if together == 1 else 1024 // threads)
 
 
@@ -99,9 +102,8 @@ def plan_ranking(gpu: Gpu, rows: int, width: int, k: int) -> Plan | None:
         return _plan_short(gpu, rows, width)
     if k > MOST_K:
         return None
-    if spare < _LEAST_SPARE and capacity == CAPACITY and gpu.shared_bytes >= 163 << 10:
-        spare += gpu.multiprocessors
-        helpers = _helpers(rows, width, spare if spare >= 0 else _HELPERS_IN_WAVES)
+    if spare < rows and capacity == CAPACITY and gpu.shared_bytes >= 163 << 10:
+        helpers = _helpers(rows, width, max(spare + gpu.multiprocessors, 128))
         return Plan(True, 512, 24 if helpers else 32, 2, helpers=helpers)
-    helpers = _helpers(rows, width, spare)
+    helpers = _helpers(rows, width, max(spare, 64))
     return Plan(True, 1024, 16 if helpers else 32, 1, capacity=capacity, helpers=helpers)

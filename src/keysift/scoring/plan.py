@@ -65,6 +65,7 @@ class TunedPlan(NamedTuple):
     blocks: int
     latency_bound: bool  # one item to a block, and bound by latency
     balance: Balance | None  # with it, the GPU shares the stages out, and `whole` and `splits` go unused
+    mixed: bool  # with a balance, a tile's sets may have different sequences
 
 
 @functools.lru_cache(4096)
@@ -76,12 +77,12 @@ def _even_splits(multiprocessors: int, tiles: int, stages: int) -> int:
     )
 
 
-def _balance(gpu: Gpu, tiles: int, groups: int, length: int) -> Balance | None:
+def _balance(gpu: Gpu, tiles: int, groups: int, length: int, stage_steps: int) -> Balance | None:
     """With few stages for each block, no division of them is slow, and a fixed one starts sooner."""
     shares, spared = gpu.multiprocessors // groups, (tiles - 1) * groups * length / gpu.multiprocessors
     if spared <= _FEW_STAGES or shares * groups < 0.9 * gpu.multiprocessors:
         return None
-    return Balance(shares, _ITEM_STAGES)
+    return Balance(shares, _ITEM_STAGES * stage_steps)
 
 
 def _shared_bytes(sets: int, queries: int, query_bytes: int, stages: int, key_bytes: int) -> int:
@@ -112,7 +113,7 @@ def tuned_plan(
     # A third set hides more of the sums over heads, but there is no room for it beside keys of 256 bytes.
     sets = min(ceil_div(query_length, tile_rows), 3 if key_bytes == 128 and gpu.has_wgmma else 2 - doubles)
     # More loads in flight only slow a long stream from memory down.
-    streams = sets == 1 and length > 128 and length * count * groups > 8 * gpu.multiprocessors
+    streams = sets == 1 and length > 32 and length * count * groups > 8 * gpu.multiprocessors
     stages = 4 if streams or key_bytes > 128 else 8
     while (shared_bytes := _shared_bytes(sets, rows * heads, query_bytes, stages, key_bytes)) > gpu.shared_bytes:
         if stages > 2:
@@ -132,9 +133,11 @@ def tuned_plan(
     whole, splits = tiles * groups - rest, _even_splits(gpu.multiprocessors, rest, length) if rest else 1
     blocks = min(whole + rest * splits, gpu.multiprocessors)
     latency_bound = sets == 1 and not streams and blocks == rest * splits
-    balance = _balance(gpu, tiles, groups, length) if ragged and count * length < MOST_STEPS else None
+    mixed = sets > 1 and query_length > min(tile_rows, _MOST_DRAFT_ROWS)
+    stage_steps = sets + 2 if mixed else 1  # as in work.cuh
+    may_balance = ragged and count * length * min(stage_steps, 3) < MOST_STEPS
+    balance = _balance(gpu, tiles, groups, length, stage_steps) if may_balance else None
     if balance:
         blocks, latency_bound = balance.shares * groups, False
-    return TunedPlan(
-        sets, teams, rows, tile_rows, heads, stages, shared_bytes, tiles, whole, splits, blocks, latency_bound, balance
-    )
+    shape = (sets, teams, rows, tile_rows, heads, stages, shared_bytes)
+    return TunedPlan(*shape, tiles, whole, splits, blocks, latency_bound, balance, mixed and balance is not None)

@@ -55,14 +55,14 @@ struct Products {
   }
 };
 
-// With several sets the tensor cores are the limit. A half's scores are then finished and written while the next
-// half's products run, so that only the sums over heads lie between one product and the next.
-constexpr bool OVERLAPS = SETS > 1;
 constexpr int STAGE_STEP = TEAMS / STAGE_TEAMS, HALVES = 2 / STAGE_TEAMS;
 
-// Stages count on from pass to pass, and this one's first is `first_stage`.
-template <class Writer>
+// Stages count on from pass to pass, and this one's first is `first_stage`. IN_TURNS, the sets act as teams.
+template <bool IN_TURNS, class Writer>
 DEVICE void score_pass(Ring& ring, Products& products, Writer writer, Pass pass, u32 first_stage, int team) {
+  // With several sets the tensor cores are the limit. A half's scores are then finished and written while the next
+  // half's products run, so that only the sums over heads lie between one product and the next.
+  constexpr bool OVERLAPS = SETS > 1 && !IN_TURNS;
   const u32 begin = first_stage + (team / STAGE_TEAMS - first_stage) % STAGE_STEP, stop = first_stage + pass.stages();
   const auto first_key = [=](int half) { return 64 * (half + team % STAGE_TEAMS); };
   Sums sums;
@@ -92,7 +92,8 @@ DEVICE void score_pass(Ring& ring, Products& products, Writer writer, Pass pass,
   };
   if (OVERLAPS && begin < stop) wait(begin);
   for (u32 stage = begin; stage < stop; stage += STAGE_STEP) {
-    score_stage(stage, 0);
+    if (IN_TURNS && stage % SETS != team) ring.skip(stage);
+    else score_stage(stage, 0);
     // A list's writer needs two halves in hand to hide its atomics. A team gets them from two stages.
     if constexpr (LIST_CAPACITY && HALVES == 1) {
       if ((stage += STAGE_STEP) >= stop) break;

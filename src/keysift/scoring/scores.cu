@@ -75,16 +75,13 @@ DEVICE Pass next_pass(const Shared& shared, int below, const Item& item) {
   return next_pass(spans, below, item);
 }
 
-// For a set that has no row in the pass, as when decode rows share a tile. The pass is then bound by memory.
-DEVICE void sit_out(Ring& ring, u32 first_stage, u32 stages) {
-  for (u32 stage = first_stage; stage < first_stage + stages; stage++) {
-    ring.ready[stage % STAGES].wait(stage / STAGES % 2);
-    ring.empty[stage % STAGES].arrive_as_warp();
-  }
-}
-
-DEVICE bool has_row_in(const Shared& shared, int set, const Pass& pass) {
-  return __any_sync(ALL_LANES, shared.spans[set * ROWS + lane_id() % ROWS].sequence == pass.sequence);
+// A bit for each set that has a row in the pass.
+DEVICE u32 sets_in(const Shared& shared, const Pass& pass) {
+  u32 sets = 0;
+#pragma unroll
+  for (int i = 0; i < ROWS_PER_LANE; i++)
+    sets |= u32(shared.spans[row_of_lane(i)].sequence == pass.sequence) << row_of_lane(i) / ROWS;
+  return __reduce_or_sync(ALL_LANES, sets);
 }
 
 // `row` is the thread's first in the tile.
@@ -108,7 +105,7 @@ DEVICE auto writer_for(const Args& args, const Shared& shared, const Item& item,
 
 DEVICE void consume(const Args& args, Shared& shared, int warpgroup) {
   const int lane = threadIdx.x % 32;
-  const int set = SETS > 1 ? warpgroup : 0, team = SETS > 1 ? 0 : warpgroup, row = set * ROWS + own_row(lane, 0);
+  const int set = SETS > 1 ? warpgroup : 0, team = SETS > 1 ? 0 : warpgroup;
   Products products(shared.ring, shared.tiles[set]);
   u32 stage = 0;
 
@@ -119,10 +116,18 @@ DEVICE void consume(const Args& args, Shared& shared, int warpgroup) {
       QueryTile::prefetch(args.queries, next, int(args.rows.count) - next, item.group);
     }
     begin_item(args, shared, item, set);
-    products.take_weights(shared.tiles[set]);
+    if (!MIXED) products.take_weights(shared.tiles[set]);
     for (Pass pass{FAR}; (pass = next_pass(shared, pass.sequence, item)).sequence >= 0; stage += pass.stages()) {
-      if (BALANCED && SETS > 1 && !has_row_in(shared, set, pass)) sit_out(shared.ring, stage, pass.stages());
-      else score_pass(shared.ring, products, writer_for(args, shared, item, row, pass.sequence), pass, stage, team);
+      // If only one set has rows in the pass, as for a decode row among chunks, all sets work on its queries.
+      constexpr bool MAY_LACK_ROWS = BALANCED && SETS > 1;
+      const u32 sets = MAY_LACK_ROWS ? sets_in(shared, pass) : 0;
+      const bool in_turns = MIXED && WGMMA && __popc(sets) == 1;
+      const int served = in_turns ? sets / 2 : set;
+      if (MIXED) products.take_weights(shared.tiles[served]);
+      const auto writer = writer_for(args, shared, item, served * ROWS + own_row(lane, 0), pass.sequence);
+      if (in_turns) score_pass<true>(shared.ring, products, writer, pass, stage, set);
+      else if (!MAY_LACK_ROWS || sets >> set & 1) score_pass<false>(shared.ring, products, writer, pass, stage, team);
+      else for (u32 at = 0; at < pass.stages(); at++) shared.ring.skip(stage + at);
       __syncwarp();  // shows the compiler that the loops are uniform
     }
   }
@@ -225,9 +230,9 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_con
   }
   if (!BALANCED && warpgroup < SETS * TEAMS) arrive_named(RING_BARRIER, THREADS);
   if constexpr (BALANCED) {
-    const auto stages = [&](u32 tile) { return stages_of_tile(args.rows, args.window, tile); };
+    const auto steps = [&](u32 tile) { return steps_of_tile(args.rows, args.window, tile); };
     const Schedule& schedule = args.schedule;
-    schedule.balance.find(shared.share, shared.stages_by_warp[1], blockIdx.x / GROUPS, schedule.tiles, stages);
+    schedule.balance.find(shared.share, shared.stages_by_warp[1], blockIdx.x / GROUPS, schedule.tiles, steps);
   }
   if (warpgroup < SETS * TEAMS) {
     if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();

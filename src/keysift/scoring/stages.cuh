@@ -1,6 +1,6 @@
 // The ring of key tiles in shared memory, and the producer warps that fill it.
 #pragma once
-#include "device/cache_hints.cuh"
+#include "device/bulk.cuh"
 #include "device/tiles.cuh"
 #include "scoring/work.cuh"
 
@@ -16,6 +16,7 @@ constexpr int PANELS = KEY_BYTES / TILE_ROW_BYTES;
 constexpr int ENTRY_SIZE = COLUMNS == TOUCHED_BLOCKS || COLUMNS == WHOLE_BLOCKS ? BLOCK_SIZE : 1;
 constexpr bool PAGED_TOKENS = PAGE_SIZE > 0 && COLUMNS == TOKENS;
 constexpr int KEYS_PER_LANE = STAGE_KEYS / 32;
+constexpr bool GATHERS_SCALES = SCALED && !BOXED_SCALES, GATHERS = BOX == 0 || GATHERS_SCALES;
 static_assert(STAGES % PRODUCER_WARPS == 0, "a slot has one producer, or its barrier's parity would be ambiguous");
 
 struct Keys {
@@ -31,8 +32,14 @@ struct Ring {
   Barrier ready[STAGES], empty[STAGES];
 
   DEVICE void init(int slot) {
-    ready[slot].init(32 + 1 + (BOX > 0));  // each lane's small copies, the warp's notes, and the boxes
+    ready[slot].init(32 * GATHERS + 1 + (BOX > 0));  // each lane's small copies, the warp's notes, and the boxes
     empty[slot].init(4 * SETS * STAGE_TEAMS);
+  }
+
+  // For a consumer that has no use for a stage.
+  DEVICE void skip(u32 stage) {
+    ready[stage % STAGES].wait(stage / STAGES % 2);
+    empty[stage % STAGES].arrive_as_warp();
   }
 };
 
@@ -112,7 +119,7 @@ struct Producer {
   // Each lane has at most one box.
   DEVICE void copy_boxes(int slot, int group, Place box) const {
     const int lane = threadIdx.x % 32, boxes = __popc(__ballot_sync(ALL_LANES, box.present()));
-    if (lane == 0) ring.ready[slot].arrive_expecting(boxes * BOX * KEY_BYTES);
+    if (lane == 0) ring.ready[slot].arrive_expecting(boxes * BOX * (KEY_BYTES + 4 * BOXED_SCALES));
     __syncwarp();
     if (!box.present()) return;
 #pragma unroll
@@ -122,12 +129,17 @@ struct Producer {
       if constexpr (READ_ONCE) copy_box_once(to, map, x, box.slot, box.page, ring.ready[slot]);
       else copy_box(to, map, x, box.slot, box.page, ring.ready[slot]);
     }
+    if constexpr (BOXED_SCALES) {
+      float* to = &ring.scales[slot][lane * BOX];
+      if constexpr (READ_ONCE) copy_bulk_once(to, keys.scales.at(box, group), 4 * BOX, ring.ready[slot]);
+      else copy_bulk(to, keys.scales.at(box, group), 4 * BOX, ring.ready[slot]);
+    }
   }
 
   // Most stages need no lookup but their boxes', and no list of entries.
   DEVICE void finish_plain(int slot, int group, Place box) const {
 #pragma unroll
-    for (int i = 0; SCALED && i < KEYS_PER_LANE; i++) {
+    for (int i = 0; GATHERS_SCALES && i < KEYS_PER_LANE; i++) {
       const int key = 32 * i + threadIdx.x % 32, lane = key / max(BOX, 1);
       const Place first{__shfl_sync(ALL_LANES, box.page, lane), __shfl_sync(ALL_LANES, box.slot, lane)};
       copy_scale(slot, key, group, {first.page, first.slot + key - lane * BOX});
@@ -141,7 +153,7 @@ struct Producer {
   }
 
   DEVICE void finish(int slot, bool plain) const {
-    ring.ready[slot].arrive_after_copies();
+    if (GATHERS) ring.ready[slot].arrive_after_copies();
     if (threadIdx.x % 32 == 0) ring.plain[slot] = plain;
     ring.ready[slot].arrive_as_warp();
   }
@@ -177,7 +189,7 @@ struct Producer {
       const bool present = places[i].present();
       plain = plain && present && entries[i] >= reach.plain_start && entries[i] < reach.plain_end;
       ring.entries[slot][32 * i + lane] = present ? entries[i] : -1;
-      if (SCALED && present) copy_scale(slot, 32 * i + lane, group, places[i]);
+      if (GATHERS_SCALES && present) copy_scale(slot, 32 * i + lane, group, places[i]);
       if constexpr (BOX == 0) gather(slot, 32 * i, keys.data.at(places[i], group));
     }
     finish(slot, __all_sync(ALL_LANES, plain));

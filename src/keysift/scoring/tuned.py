@@ -49,6 +49,7 @@ class ScoresConfig(FromAmpere):
     columns: int
     block_size: int
     box: int  # keys in one tensor copy, or 0 to gather them one by one
+    boxed_scales: bool  # a box's scales come in one copy too
     rows: int
     tile_rows: int
     heads: int
@@ -58,6 +59,7 @@ class ScoresConfig(FromAmpere):
     teams: int
     round_robin: bool
     balanced: bool
+    mixed: bool
     folds: bool
     groups: int
     read_once: bool
@@ -106,6 +108,14 @@ def _box_keys(job: Scoring) -> int:
     box = math.gcd(STAGE_KEYS, job.keys.page_size, 0 if job.blocks is None else job.block_size)
     heads_inside_tokens = data.stride(-3) >= (job.keys.heads - 1) * data.stride(-2) + job.keys.dim
     return box if box >= _LEAST_BOX and heads_inside_tokens and data.stride(0) else 0
+
+
+def _has_adjacent_scales(keys: Tokens) -> bool:
+    """Whether those of a page and head are one aligned run."""
+    if keys.scale is None or not keys.paged or keys.scale.stride(1) != 1:
+        return False
+    (pages, slots, heads, _), strides = keys.scale.shape, keys.scale.strides
+    return keys.scale.as_strided((pages, heads, slots), (strides[0], strides[2], 1)).is_aligned()
 
 
 def _key_map(keys: Tokens, box: int) -> TensorMap | Struct:
@@ -158,6 +168,7 @@ def score(program: Program, job: Scoring, sifting: Sifting | None = None, *, lea
         columns=job.columns,
         block_size=job.block_size,
         box=box,
+        boxed_scales=box > 0 and _has_adjacent_scales(keys),
         rows=tiles.rows,
         tile_rows=tiles.tile_rows,
         heads=tiles.heads,
@@ -167,6 +178,7 @@ def score(program: Program, job: Scoring, sifting: Sifting | None = None, *, lea
         teams=tiles.teams,
         round_robin=_is_round_robin(job, tiles, box),
         balanced=tiles.balance is not None,
+        mixed=tiles.mixed,
         folds=_folds(program, query, tiles),
         groups=groups,
         read_once=read_once,

@@ -90,7 +90,7 @@ struct Products {
 };
 
 // Stages count on from pass to pass, and this one's first is `first_stage`. The teams take turns.
-template <class Writer>
+template <bool, class Writer>
 DEVICE void score_pass(Ring& ring, Products& products, Writer writer, Pass pass, u32 first_stage, int team) {
   for (u32 stage = first_stage + (team - first_stage) % TEAMS; stage < first_stage + pass.stages(); stage += TEAMS) {
     const u32 slot = stage % STAGES;

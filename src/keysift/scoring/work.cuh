@@ -50,16 +50,22 @@ struct Item {
   u32 split, splits;
 };
 
-// The stages of all passes over a tile of rows, if the rows of a sequence are adjacent.
-DEVICE int stages_of_tile(const Rows& rows, const Window& window, u32 tile) {
-  int stages = 0, most = 0, sequence = -1;
+// What a stage costs if `sets` have rows in its pass. plan.py has the cost for all. To guess too low is worse than too
+// high, as one block then holds up the rest.
+DEVICE int steps_of_stage(int sets) { return !MIXED ? 1 : sets == 1 && WGMMA ? 2 : sets + 2; }
+
+// Of all passes over a tile of rows, if the rows of a sequence are adjacent.
+DEVICE int steps_of_tile(const Rows& rows, const Window& window, u32 tile) {
+  int steps = 0, most = 0, sequence = -1, first_set = 0, each = 1;
 #pragma unroll 8
   for (int row = 0; row < TILE_ROWS; row++) {
     const Span span = span_of(rows, window, tile * TILE_ROWS, row);
-    if (span.sequence >= 0 && span.sequence != sequence) stages += most, most = 0, sequence = span.sequence;
+    if (span.sequence >= 0 && span.sequence != sequence)
+      steps += most * each, most = 0, sequence = span.sequence, first_set = row / ROWS;
+    if (MIXED && span.sequence >= 0) each = steps_of_stage(row / ROWS - first_set + 1);
     most = max(most, span.sequence < 0 ? 0 : ceil_div(span.high, STAGE_KEYS) - span.low / STAGE_KEYS);
   }
-  return stages + most;
+  return steps + most * each;
 }
 
 constexpr u64 ALL_COLUMNS = u64(1) << 32;

@@ -23,10 +23,12 @@ struct BulkWrites {
 
 }  // namespace emu
 
-DEVICE void copy_bulk_once(void* to, const void* from, int bytes, Barrier& landed) {
+DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& landed) {
   emu::start_copy(to, from, bytes, 16);
   landed.await({.barrier = &landed, .to = static_cast<u8*>(to), .from = from, .bytes = bytes});
 }
+
+DEVICE void copy_bulk_once(void* to, const void* from, int bytes, Barrier& landed) { copy_bulk(to, from, bytes, landed); }
 
 DEVICE void store_bulk(void* to, const void* from, int bytes) {
   emu::thread_state<emu::BulkWrites>().start(to, from, bytes, false);
