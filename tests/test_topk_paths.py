@@ -87,6 +87,30 @@ def test_a_cluster_ranks_a_row_in_slices(tuned_device, plan, dtype, k):
     assert_plan_is_exact(plan, hostile_rows(35_001, dtype, tuned_device), k)
 
 
+def rows_with_close_calls(width, k, device):
+    """The `k`th score's bin has a few scores, about as many as can be compared, or too many. Then odd samples."""
+    noise, rows = torch.randn(width, device=device), []
+    order = noise.argsort(descending=True)
+    for count, step in itertools.product([2, 33, 100, 128, 129], [0, 1]):
+        near = order[k - count // 2 :][:count]
+        ulps = torch.randint(3, (count,), dtype=torch.int32, device=device) * step
+        rows.append(noise.index_put((near,), (noise[order[k]].view(torch.int32) + ulps).view(torch.float32)))
+    sampled = torch.arange(width, device=device) % 4 == 0
+    rows += [noise.masked_fill(sampled & (noise > 2), x) for x in (torch.inf, -torch.inf, torch.nan, 3e38)]
+    zeros = (noise - noise[order[k]]).index_put((order[k - 9 : k + 9],), torch.zeros(18, device=device))
+    return torch.stack([*rows, noise * 1e38, noise + 1e5, torch.where(zeros == 0, zeros.copysign(noise.flip(0)), zeros)])
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(
+    ("plan", "width"),
+    [(SHORT._replace(threads=128), 3001), (SHORT, 9001), (ALONE, 17_001), (SLICED, 20_001), (CLUSTER, 17_001)],
+    ids=["small block", "short", "list", "sliced", "joined lists"],
+)
+def test_scores_that_share_the_bin_of_the_kth(tuned_device, plan, width):
+    assert_plan_is_exact(plan, rows_with_close_calls(width, 700, tuned_device), 700)
+
+
 @pytest.mark.ragged
 @pytest.mark.parametrize("counts", [(0, 1, 99), (100, 101, 9000)], ids=str)
 def test_slices_with_few_candidates_among_absent_columns(tuned_device, counts):
@@ -105,7 +129,7 @@ def test_slices_with_few_candidates_among_absent_columns(tuned_device, counts):
 def test_scores_are_discarded_only_once_they_are_read(tuned_device, monkeypatch, plan, with_values):
     monkeypatch.setattr(tuned, "sample_depth", lambda *sizes: 4)  # so that some rows are read twice
     monkeypatch.setattr(tuned, "_may_discard", lambda job: job.discardable)  # an argument is not known to fill lines
-    width, k = 12_288, 1800
+    width, k = 16_384 + 512 * plan.long, 1800
     scores = placed(0, (5, width), torch.float32, tuned_device).normal_()
     scores[0] = 1
     lengths = torch.tensor([width, width, 0, 70, CAPACITY + 1], device=tuned_device)
@@ -173,7 +197,7 @@ def test_a_longer_list_for_the_largest_k(tuned_device, monkeypatch, guess):
 @pytest.mark.parametrize("plan", [SLICED, ALONE, CLUSTER], ids=["sliced", "alone", "cluster"])
 def test_lengths_at_the_edges_of_lists_and_tiles(tuned_device, plan):
     lengths = torch.tensor(
-        [0, 1, 99, 100, 101, CAPACITY - 1, CAPACITY, CAPACITY + 1, 16_384, 16_385], device=tuned_device
+        [0, 1, 99, 100, 101, 4097, CAPACITY - 1, CAPACITY, CAPACITY + 1, 16_384, 16_385], device=tuned_device
     )
     starts = torch.arange(len(lengths), device=tuned_device) % 3 * 2
     assert_plan_is_exact(plan, torch.randn(len(lengths), 16_400, device=tuned_device), 100, lengths, starts)

@@ -24,9 +24,18 @@ struct BlockCounter {
       __syncwarp();
       return {0, in_warp, in_warp};
     }
+    put(in_warp);
+    __syncthreads();
+    return get(in_warp);
+  }
+
+  // The same in steps, with barriers between them.
+  DEVICE void put(int in_warp) {
     parity ^= 1;
     if (lane_id() == 0) totals[parity][warp_id()] = in_warp;
-    __syncthreads();
+  }
+  DEVICE void add(int warp) const { atomicAdd(&totals[parity][warp], 1); }
+  DEVICE Counts get(int in_warp) const {
     const int total = lane_id() < WARPS ? totals[parity][lane_id()] : 0;
     return {__reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? total : 0), in_warp,
             __reduce_add_sync(ALL_LANES, total)};

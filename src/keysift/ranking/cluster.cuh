@@ -5,19 +5,19 @@
 
 // A round's bins make 32 groups, each with a pair of bins for every lane.
 constexpr int GROUPS = 32, GROUP_BINS = 64;
-constexpr int LISTS = 2 * ceil_div(32 - ZERO_BITS, DIGIT_BITS), COUNTS = 2 + (DISCARD && VALUES);
-static_assert(Selector::BINS == GROUPS * GROUP_BINS && WARPS == GROUPS && ITEMS * THREADS < 1 << 16);
+constexpr int LISTS = 2 * (TRIES_VALUES + ceil_div(32 - ZERO_BITS, DIGIT_BITS)), COUNTS = 2 + (DISCARD && VALUES);
+static_assert(Histogram::BINS == GROUPS * GROUP_BINS && WARPS == GROUPS && ITEMS * THREADS < 1 << 16);
 
 // They take the place of the sieve's list, as a team uses only one or the other.
-struct Histograms {
+struct Tallies {
   u32 lists[LISTS][MOST_BLOCKS][32];            // 0 for the blocks that a team lacks
   u32 own_pairs[GROUPS][32], own_sums[GROUPS];  // a pair is two counts of 16 bits
 };
-static_assert(sizeof(Histograms) <= sizeof(Shared::list) && sizeof(Histograms::lists) <= 16 * THREADS);
+static_assert(sizeof(Tallies) <= sizeof(Shared::list) && sizeof(Tallies::lists) <= 16 * THREADS);
 
 // Every message has a place and a barrier of its own, so nothing waits for one to be free again.
 struct Mailbox {
-  static constexpr int SCORES = LISTS + COUNTS, SLOTS = SCORES + 1;
+  static constexpr int SCORES = LISTS + COUNTS, CLOSE_CALLS = SCORES, SLOTS = SCORES + 1;
 
   int counts[COUNTS][MOST_BLOCKS];
   Barrier landed[SLOTS + 1];
@@ -29,56 +29,65 @@ struct Mailbox {
   }
 };
 
-// The `Blocks` of radix.cuh.
+// The `Blocks` of histogram.cuh. The team's `row` is its owner's rank in the cluster.
 struct Cluster {
   static constexpr bool SHARES_ROW = true;
 
   Mailbox& mailbox;
-  Histograms& histograms;
+  Tallies& tallies;
   const Team team;
-  const int owner;
   int lists = 0, counts = 0;
+  u32 drawn;
 
-  DEVICE int block_of(int rank) const { return rank ? team.first_helper + rank - 1 : owner; }
+  DEVICE int rank() const { return team.rank; }
+  DEVICE int block_of(int rank) const { return rank ? team.first_helper + rank - 1 : team.row; }
+
+  // The warps read runs of 32 that are spread over the whole row, from end to end.
+  DEVICE void draw_sample(const Row& row) {
+    const u32 step = u32(row.end - row.begin - 32) / (WARPS - 1);
+    drawn = __float_as_uint(widen(__ldcg(row.base + row.begin + warp_id() * step + lane_id())));
+  }
+
+  DEVICE u32 sample(u32) const { return drawn; }
 
   DEVICE void expect_rounds() const {
-    if (threadIdx.x < sizeof(histograms.lists) / 16 && threadIdx.x / 8 % MOST_BLOCKS >= team.size)
-      reinterpret_cast<uint4*>(histograms.lists)[threadIdx.x] = {};
+    if (threadIdx.x < sizeof(tallies.lists) / 16 && threadIdx.x / 8 % MOST_BLOCKS >= team.size)
+      reinterpret_cast<uint4*>(tallies.lists)[threadIdx.x] = {};
     if (lane_id() == 0 && warp_id() < LISTS + COUNTS)
       mailbox.landed[warp_id()].arrive_expecting(4 * team.size * (warp_id() < LISTS ? 32 : 1));
   }
 
   // Whole histograms would take longer to send than two short lists do: the sums by groups, and then the bins of the
   // group that holds the `wanted`th key. Warp `b` sends to the block of rank `b`.
-  DEVICE Crossing find(Selector& selector, int wanted, Counter&) {
+  DEVICE Crossing find(Histogram& histogram, int wanted, Counter&) {
     __syncthreads();
-    const Selector::Bins own = selector.bins[threadIdx.x];
+    const Histogram::Bins own = histogram.bins[threadIdx.x];
     const int in_group = __reduce_add_sync(ALL_LANES, own.counts[0] + own.counts[1]);
-    selector.reset();
-    histograms.own_pairs[warp_id()][lane_id()] = own.counts[0] | own.counts[1] << 16;
-    if (lane_id() == 0) histograms.own_sums[warp_id()] = in_group;
+    histogram.reset();
+    tallies.own_pairs[warp_id()][lane_id()] = own.counts[0] | own.counts[1] << 16;
+    if (lane_id() == 0) tallies.own_sums[warp_id()] = in_group;
     __syncthreads();
     if (__any_sync(ALL_LANES, warp_id() < team.size)) {  // the vote shows that it is uniform
-      post(lists, histograms.own_sums);
+      post(lists, tallies.own_sums);
       const int sum = add_up(lists, [](u32 word) { return word; });
       const bool is_earlier = sum_through_lane(sum) < wanted;
       const int group = __popc(__ballot_sync(ALL_LANES, is_earlier));
-      post(lists + 1, histograms.own_pairs[group]);
+      post(lists + 1, tallies.own_pairs[group]);
       if (__any_sync(ALL_LANES, warp_id() == 0)) {
         wanted -= __reduce_add_sync(ALL_LANES, is_earlier ? sum : 0);
         u32 both = 0;
         const int second = add_up(lists + 1, [&](u32 pair) { return both += pair, pair >> 16; });
         const int sizes[] = {int(both - (u32(second) << 16)), second};
-        Crossing::find(selector.crossing, wanted, group * GROUP_BINS + 2 * lane_id(), sizes);
+        Crossing::find(histogram.crossing, wanted, group * GROUP_BINS + 2 * lane_id(), sizes, sizes[0] + second);
       }
     }
     lists += 2;
     __syncthreads();
-    return selector.crossing;
+    return histogram.crossing;
   }
 
   DEVICE void post(int list, const u32 (&words)[32]) const {
-    send(block_of(warp_id()), &histograms.lists[list][team.rank][lane_id()], words[lane_id()], mailbox.landed[list]);
+    send(block_of(warp_id()), &tallies.lists[list][team.rank][lane_id()], words[lane_id()], mailbox.landed[list]);
   }
 
   // Over all blocks, for this lane.
@@ -87,9 +96,34 @@ struct Cluster {
     mailbox.landed[list].wait(0);
     int sum = 0;
 #pragma unroll
-    for (const auto& words : histograms.lists[list]) sum += term_of(words[lane_id()]);
+    for (const auto& words : tallies.lists[list]) sum += term_of(words[lane_id()]);
     return sum;
   }
+
+  // After the first round, whose lists say what each earlier block has in the crossing's bin and above it.
+  DEVICE void expect_close_calls(CloseCalls& close, const Crossing& crossing) const {
+    if (threadIdx.x == THREADS - 1) mailbox.landed[Mailbox::CLOSE_CALLS].arrive_expecting(8 * crossing.size);
+    const int block = WARPS - 1 - warp_id();  // the last warps have the fewest scores
+    if (block >= team.rank) return;
+    const u32 pair = tallies.lists[1][block][lane_id()], low = pair & 0xffff, high = pair >> 16;
+    const int ahead = crossing.bin % GROUP_BINS - 2 * lane_id();
+    const u32 in_groups = lane_id() < crossing.bin / GROUP_BINS ? tallies.lists[0][block][lane_id()] : 0;
+    const int above = __reduce_add_sync(ALL_LANES, in_groups + (ahead > 0 ? low : 0) + (ahead > 1 ? high : 0));
+    if (u32(ahead) > 1) return;
+    atomicAdd(&close.earlier_winners, above);
+    atomicAdd(&close.first_in_team, ahead ? high : low);
+  }
+
+  DEVICE void send_close_calls(CloseCalls& close) const {
+    const int block = WARPS - 1 - warp_id();
+    const u32* from = reinterpret_cast<const u32*>(close.own);
+    u32* to = reinterpret_cast<u32*>(close.of_team + close.first_in_team);
+#pragma unroll 1
+    for (int i = lane_id(); block < team.size && i < 2 * close.own_size; i += 32)
+      send(block_of(block), to + i, from[i], mailbox.landed[Mailbox::CLOSE_CALLS]);
+  }
+
+  DEVICE void wait_for_close_calls() const { mailbox.landed[Mailbox::CLOSE_CALLS].wait(0); }
 
   DEVICE void tell(int count) {
     if (threadIdx.x < team.size)
@@ -119,10 +153,10 @@ struct Cluster {
     if (team.rank) {
       u32* to = list + before();
 #pragma unroll 1
-      for (int i = threadIdx.x; i < sieve.size; i += THREADS) send(owner, to + i, list[i], scores_landed);
+      for (int i = threadIdx.x; i < sieve.size; i += THREADS) send(team.row, to + i, list[i], scores_landed);
 #pragma unroll 1
       for (int i = CAPACITY + threadIdx.x; i < CAPACITY + sieve.size; i += THREADS)
-        send(owner, to + i, list[i], slots_landed);
+        send(team.row, to + i, list[i], slots_landed);
     } else {
       const int bytes = 4 * (total - sieve.size);
       if (threadIdx.x == 0) scores_landed.arrive_expecting(bytes), slots_landed.arrive_expecting(bytes);

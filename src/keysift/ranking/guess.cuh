@@ -1,6 +1,6 @@
 // Guesses, from a sample of a row, a threshold that somewhat more than k of its scores clear. Only speed depends on it.
 #pragma once
-#include "ranking/radix.cuh"
+#include "ranking/select.cuh"
 
 // Keys above `key` clear the threshold, and so does `key` itself in slots before `ties_end`.
 struct Threshold {

@@ -15,7 +15,7 @@ struct alignas(128) Post {
   uint2 entries[CAPACITY];
 };
 
-DEVICE bool wants_help(int end) { return end > max(LONGEST_ALONE, CAPACITY); }
+DEVICE bool wants_help(int end) { return end > LONGEST_ALONE; }
 
 // A whole block finds its team. Each thread stands for the longest of every THREADS-th row, which alone may get help.
 DEVICE Team find_team(Shared& shared, Counter& count, const Job& job, u32 helpers) {

@@ -16,10 +16,7 @@ _LONGEST_SHORT_ROW = 32768
 _LEAST_SLICE = 4096  # of a row, for a block of a cluster
 _MOST_HELD = 16384  # scores in the registers of one
 _MOST_OWNERS = 10  # in a cluster of 16
-_LEAST_SPARE = 4  # multiprocessors beyond one for each row, below which each takes two smaller blocks
-_LEAST_HELPERS = 8  # fewer seldom repay what they cost rows of equal lengths
 _MOST_HELPED_ROWS = 2048  # among more, one long row no longer outlasts the rest
-_HELPERS_IN_WAVES = 32  # where the rows alone are more than can run at once
 _MOST_HELPERS = 15  # of one row: a team of team.cuh, less its owner
 
 
@@ -39,8 +36,8 @@ class Plan(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        selector = (4 << self.digit_bits) + 288
-        return selector + (9 * self.capacity + 384 if self.long else 2 * self.threads * self.items)
+        histogram = (4 << self.digit_bits) + 288
+        return histogram + (9 * self.capacity + 384 if self.long else 2 * self.threads * self.items)
 
 
 def sample_depth(k: int, capacity: int) -> int:
@@ -60,7 +57,8 @@ def _plan_short(gpu: Gpu, rows: int, width: int) -> Plan:
     A few hundred rows take two waves, so that the longest of a ragged batch end sooner.
     """
     slots, together = max(ceil_pow2(width), 256), ceil_pow2(ceil_div(rows, gpu.multiprocessors))
-    threads = max(min(slots // 8, 512, (2048 if together <= 8 else 1024) // together), slots // 32, 32)
+    waves = 2 if together <= 8 and slots >= 4096 else 1
+    threads = max(min(slots // 8, 512, waves * 1024 // together), slots // 32, 32)
     return Plan(False, threads, slots // threads, 1 if together == 1 else 1024 // threads)
 
 
@@ -80,9 +78,10 @@ def _plan_clusters(gpu: Gpu, rows: int, width: int, capacity: int) -> Plan | Non
     return Plan(True, 1024, items, 1, size, clusters, capacity)
 
 
-def _helpers(rows: int, width: int, spare: int) -> int:
-    is_worthwhile = width > _LONGEST_SHORT_ROW and rows <= _MOST_HELPED_ROWS and spare >= _LEAST_HELPERS
-    return min(spare, rows * _MOST_HELPERS) if is_worthwhile else 0
+def _helpers(gpu: Gpu, rows: int, width: int, resident: int) -> int:
+    """They take the room that the rows leave, or nearly half of a wave. One that is not needed soon ends."""
+    wave, is_worthwhile = resident * gpu.multiprocessors, width > _LONGEST_SHORT_ROW and rows <= _MOST_HELPED_ROWS
+    return min(max(wave - rows, wave * 31 // 64), rows * _MOST_HELPERS) if is_worthwhile else 0
 
 
 def planned_width(program: Program, job: Ranking, extra: int = 0) -> int:
@@ -91,7 +90,7 @@ def planned_width(program: Program, job: Ranking, extra: int = 0) -> int:
     return program.length.ask(lambda n: round_length(n + extra)) if isinstance(width, Late) else width + extra
 
 
-def plan_ranking(gpu: Gpu, rows: int, width: int, k: int) -> Plan | None:
+def plan_ranking(gpu: Gpu, rows: int, width: int, k: int, score_bytes: int = 4) -> Plan | None:
     """`width` counts from the aligned address before a row's start. None leaves the call to the portable kernel."""
     capacity = CAPACITY if k <= CAPACITY // 2 else 2 * CAPACITY
     spare = gpu.multiprocessors - rows
@@ -102,8 +101,9 @@ def plan_ranking(gpu: Gpu, rows: int, width: int, k: int) -> Plan | None:
         return _plan_short(gpu, rows, width)
     if k > MOST_K:
         return None
-    if spare < rows and capacity == CAPACITY and gpu.shared_bytes >= 163 << 10:
-        helpers = _helpers(rows, width, max(spare + gpu.multiprocessors, 128))
+    # Two blocks on a multiprocessor leave room for helpers. 16-bit rows of equal lengths would pay too much for that.
+    if spare < (rows if score_bytes == 4 else 0) and capacity == CAPACITY and gpu.shared_bytes >= 163 << 10:
+        helpers = _helpers(gpu, rows, width, 2)
         return Plan(True, 512, 24 if helpers else 32, 2, helpers=helpers)
-    helpers = _helpers(rows, width, max(spare, 64))
+    helpers = _helpers(gpu, rows, width, 1)
     return Plan(True, 1024, 16 if helpers else 32, 1, capacity=capacity, helpers=helpers)

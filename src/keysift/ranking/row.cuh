@@ -94,7 +94,7 @@ struct Row : Header, Extent {
   // The float32 bits of the scores from slot `at`, a multiple of 4. Items that are no candidates hold anything.
   template <int COUNT>
   DEVICE void load(Tile<COUNT>& tile, int at, int stop) const {
-    const int first = at + tile.slot(0), left = min(stop, safe_end) - first;
+    const int first = at + tile.slot(0), left = min(min(stop, safe_end) - first, tile.warp_slots());
 #pragma unroll
     for (int i = 0; i < tile.VECTORS; ++i) {
       Vector x = {};
@@ -103,7 +103,7 @@ struct Row : Header, Extent {
       tile.set_vector(i, widen(x));
     }
     if (!ALIGNED && first < safe_begin) tile.set_vector(0, load_part(0));
-    if (safe_end == end || u32(safe_end - first) >= tile.WARP_SLOTS) return;
+    if (safe_end == end || u32(safe_end - first) >= tile.warp_slots()) return;
     const uint4 tail = load_part(safe_end);
 #pragma unroll
     for (int i = 0; i < tile.VECTORS; ++i)
@@ -121,8 +121,8 @@ struct Row : Header, Extent {
 
   // Which items of a tile at slot `at` are candidates below slot `stop`.
   template <int COUNT>
-  DEVICE u32 candidates(int at, int stop) const {
-    return Tile<COUNT>::before(stop - at) & (ALIGNED ? ~0u : ~Tile<COUNT>::before(begin - at));
+  DEVICE u32 candidates(const Tile<COUNT>& tile, int at, int stop) const {
+    return tile.before(stop - at) & (ALIGNED ? ~0u : ~tile.before(begin - at));
   }
 
   // Whether all candidates win, so that no other score need be read.

@@ -5,11 +5,9 @@
 #include "ranking/guess.cuh"
 #include "ranking/team.cuh"
 
-constexpr int SHORT_ITEMS = 8;  // of a thread, up to which a row is ranked as a short one
-
 struct Shared {
   alignas(16) u32 list[2 * CAPACITY];  // the scores' float32 bits, and then their slots
-  Selector selector;
+  Histogram histogram;
   union {
     u16 order[CAPACITY / 2];
     Sampler sampler;  // it is last read before the first selection's first barrier
@@ -21,8 +19,6 @@ struct Shared {
 __device__ __noinline__ void recover(const Job& job, u32 row, int at, int size, Threshold threshold);
 
 struct Sieve {
-  using Listed = Tile<CAPACITY / THREADS>;
-
   Shared& shared;
   const Row& row;
   Counter count;
@@ -44,7 +40,7 @@ struct Sieve {
   DEVICE bool sift(const Tile<COUNT>& tile) {
     u32 kept = 0;
     if (const int first = at + tile.warp_slot(); first < stop) {
-      kept = first >= row.begin && first + tile.WARP_SLOTS <= stop ? tile.ALL : row.candidates<COUNT>(at, stop);
+      kept = first >= row.begin && first + tile.warp_slots() <= stop ? tile.all() : row.candidates(tile, at, stop);
       if (const u32 lowest = threshold.lowest_key_at(first); lowest > NAN_KEY) {
         const float limit = number_of_key(max(lowest, MINUS_INFINITY_KEY));
         kept &= tile.where([=](u32 bits) { return __uint_as_float(bits) >= limit; });
@@ -54,7 +50,7 @@ struct Sieve {
     const bool fits = size + counts.before_warp + counts.in_warp <= CAPACITY;
     if (fits && counts.in_warp) {
       const int first = at + tile.slot(0);
-      number_in_order<COUNT>(kept, shared.list + size + counts.before_warp, [&](int item, u32* entry) {
+      tile.number(kept, shared.list + size + counts.before_warp, [&](int item, u32* entry) {
         entry[0] = tile.items[item], entry[CAPACITY] = first + tile.distance(item);
       });
     }
@@ -75,29 +71,15 @@ struct Sieve {
     at = min(at, stop);
   }
 
-  // For a row that fits the list.
-  DEVICE void list_all() {
-    const Score* own = row.base + row.begin + threadIdx.x;
-    size = row.end - row.begin, at = row.end;
-    float scores[CAPACITY / THREADS];
-#pragma unroll
-    for (int i = 0; i < CAPACITY / THREADS; ++i)
-      scores[i] = i * THREADS < size - int(threadIdx.x) ? widen(__ldcs(own + i * THREADS)) : 0;
-#pragma unroll
-    for (int i = 0; i < CAPACITY / THREADS; ++i) {
-      u32* entry = shared.list + i * THREADS + threadIdx.x;
-      entry[0] = __float_as_uint(scores[i]), entry[CAPACITY] = row.begin + i * THREADS + threadIdx.x;
-    }
-  }
-
   // To the team. An unfinished list is too long to be joined.
   DEVICE int reported_size() const { return at < stop ? CAPACITY + 1 : size; }
 
+  template <bool BY_VALUES = false>
   DEVICE Winners rank(Window hint = {}) {
     __syncthreads();
-    Listed keys;
-    load_keys(keys, shared.list, size);
-    return shared.selector.select(keys, size, row.job.k, shared.order, count, hint);
+    Held<CAPACITY / THREADS> held;
+    held.load(shared.list, size);
+    return select<BY_VALUES>(shared.histogram, held, row.job.k, shared.order, count, hint);
   }
 
   // Whether the threshold may have kept out a winner.
@@ -110,10 +92,12 @@ struct Sieve {
   // The owner writes the result, and releases the slots up to `kept_end`. The list's slots are read only after `wait`.
   template <class Wait>
   DEVICE void finish(int kept_end, Wait wait) {
-    if (at < row.end || is_short()) return wait(), recover(row.job, row.row, at, size, threshold);
-    const int found = rank(threshold.key == NO_KEY ? Window{} : shared.sampler.window()).count;
+    Winners winners = {-1};
+    if (at >= row.end && !is_short())
+      winners = rank<TRIES_VALUES>(TRIES_VALUES || threshold.key == NO_KEY ? Window{} : shared.sampler.window());
     wait();
-    write(found);
+    if (winners.gave_up()) return recover(row.job, row.row, at, size, threshold);
+    write(winners.count);
     row.release(0, kept_end);
   }
 
@@ -135,7 +119,7 @@ struct Sieve {
   // Sifts the rest of the row, however many of its scores clear the threshold.
   DEVICE void finish_alone() {
     for (stop = row.end; at < stop;) {
-      Listed tile;
+      Tile<CAPACITY / THREADS> tile;
       row.load(tile, at, stop);
       prefetch<2 * CAPACITY / THREADS>(at + CAPACITY);
       if (!sift(tile)) make_room();
@@ -143,14 +127,14 @@ struct Sieve {
   }
 };
 
-// For when the list overflowed or came short. It is kept out of line, and so out of the way of the usual path.
+// For when the list overflowed, came short or must be ranked by keys. It is kept out of the way of the usual path.
 __device__ __noinline__ void recover(const Job& job, u32 number, int at, int size, Threshold threshold) {
   Shared& shared = shared_memory<Shared>();
   const Row row(job, number);
-  Sieve sieve{shared, row, {shared.selector.totals}, at, row.end, threshold, size};
+  Sieve sieve{shared, row, {shared.histogram.totals}, at, row.end, threshold, size};
   __syncthreads();
   do {
-    if (sieve.at >= row.end) sieve.threshold = {}, sieve.size = sieve.at = 0;
+    if (sieve.at >= row.end && sieve.is_short()) sieve.threshold = {}, sieve.size = sieve.at = 0;
     sieve.finish_alone();
   } while (sieve.is_short());
   sieve.write(sieve.rank().count);

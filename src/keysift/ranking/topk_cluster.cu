@@ -3,7 +3,7 @@
 #include "device/afresh.cuh"
 #include "ranking/cluster.cuh"
 
-constexpr int LONGEST_ALONE = SHORT_ITEMS * THREADS;
+constexpr int LONGEST_ALONE = 8192;
 
 struct Args {
   Job job;
@@ -12,6 +12,8 @@ struct Args {
 
 struct ClusterShared : Shared {
   Mailbox mailbox;
+
+  DEVICE Tallies& tallies() { return reinterpret_cast<Tallies&>(list); }
 };
 
 DEVICE int row_of(int owner) { return owner * gridDim.y + blockIdx.y; }
@@ -29,26 +31,38 @@ DEVICE Team find_team(const Job& job, int rows) {
   return {owner, block < owners ? 0 : block - first + 1, size, first};
 }
 
-DEVICE void rank_in_registers(Shared& shared, Cluster& cluster, const Row& row, int first, int stop) {
-  Tile<ITEMS> tile;
-  const bool busy = tile.warp_slot() < stop - first;
-  if (busy) row.load(tile, first, stop);
-  cluster_wait();
-  cluster.expect_rounds();
-  if (busy) turn_into_keys(tile, row.candidates<ITEMS>(first, stop));
+__device__ __noinline__ void rank_slice_by_keys(const Job& job, u32 row, Team team, int lists, int first, int stop);
 
-  Counter count{shared.selector.totals};
+template <bool BY_VALUES>
+DEVICE void rank_slice(Shared& shared, Cluster& cluster, const Row& row, int first, int stop) {
+  Held<ITEMS> held;
+  held.tile.fit(held.slots = max(stop - first, 0));
+  if (BY_VALUES) cluster.draw_sample(row);
+  if (held.busy()) row.load(held.tile, first, stop);
+  held.candidates = row.candidates(held.tile, first, stop);
+  if (BY_VALUES == TRIES_VALUES) cluster_wait(), cluster.expect_rounds();
+
+  Counter count{shared.histogram.totals};
   const int k = row.job.k;
-  const int found = shared.selector.select(tile, stop - first, k, shared.order, count, {}, cluster).count;
-  const int before = cluster.before(), last = cluster.team.rank + 1 == cluster.team.size ? k : before + found;
-  row.write(before, before + found, last, [&](int at) { return first + shared.order[at - before]; });
+  const Winners winners = select<BY_VALUES>(shared.histogram, held, k, shared.order, count, {}, cluster);
+  if (BY_VALUES && winners.gave_up())
+    return rank_slice_by_keys(row.job, row.row, cluster.team, cluster.lists, first, stop);
+  const int before = winners.before, after = before + winners.count;
+  const int last = cluster.rank() + 1 == cluster.team.size ? k : after;
+  row.write(before, after, last, [&](int at) { return first + shared.order[at - before]; });
   if constexpr (DISCARD && VALUES) cluster.sync();  // writing them reads the row
   row.release(first, stop);
 }
 
+__device__ __noinline__ void rank_slice_by_keys(const Job& job, u32 row, Team team, int lists, int first, int stop) {
+  ClusterShared& shared = shared_memory<ClusterShared>();
+  Cluster cluster{shared.mailbox, shared.tallies(), team, lists};
+  rank_slice<false>(shared, cluster, Row(job, row), first, stop);
+}
+
 DEVICE void sift_and_rank(Shared& shared, Cluster& cluster, const Row& row, int first, int stop, int depth) {
   const Team& team = cluster.team;
-  Sieve sieve{shared, row, {shared.selector.totals}, first, stop};
+  Sieve sieve{shared, row, {shared.histogram.totals}, first, stop};
   sieve.sift_slice(Sampler::Batch(row), depth);
   cluster_wait();
   const bool joined = cluster.join(sieve);
@@ -63,24 +77,24 @@ DEVICE void sift_and_rank(Shared& shared, Cluster& cluster, const Row& row, int 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_cluster(const __grid_constant__ Args args) {
   ClusterShared& shared = afresh(shared_memory<ClusterShared>());
   let_next_kernel_start();
-  shared.selector.reset();
+  shared.histogram.reset();
   shared.mailbox.open();
   const int rows = args.rows, block = cluster_rank();
   wait_for_earlier_kernel();
 
   Team team = DEALT ? Team{block, 0, 1} : Team{0, block, cluster_size(), 1};
   if (DEALT && row_of(block) >= rows && !(team = find_team(args.job, rows)).size) return;
-  const int owner = team.row, number = row_of(owner);
+  const int number = row_of(team.row);
   if (!args.job.wanted.load(number, 1)) return;
-  ShortRow<SHORT_ITEMS> short_row(args.job, number, !team.rank);
+  ShortRow<LONGEST_ALONE / THREADS> short_row(args.job, number, !team.rank);
   const Row row(args.job, number);
   if (row.end > LONGEST_ALONE) {  // ptxas puts the other branch first, where its code arrives soonest
     if (DEALT && !team.rank) team = find_team(args.job, rows);
-    Cluster cluster{shared.mailbox, reinterpret_cast<Histograms&>(shared.list), team, owner};
+    Cluster cluster{shared.mailbox, shared.tallies(), team};
     const int share = team.share(row.end), first = team.rank * share, stop = min(first + share, row.end);
-    if (share <= ITEMS * THREADS) rank_in_registers(shared, cluster, row, first, stop);
+    if (share <= ITEMS * THREADS) rank_slice<TRIES_VALUES>(shared, cluster, row, first, stop);
     else sift_and_rank(shared, cluster, row, first, stop, args.depth);
   } else if (!team.rank) {
-    short_row.rank(row, shared.selector, shared.order);
+    short_row.rank(row, shared);
   }
 }

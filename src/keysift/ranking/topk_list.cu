@@ -1,5 +1,5 @@
 // Top-k of a list of scores and their columns, in no order, which a scoring kernel has sifted from a row.
-#include "ranking/radix.cuh"
+#include "ranking/select.cuh"
 
 constexpr int CAPACITY = THREADS * ITEMS;
 constexpr u32 NO_COLUMN = ~0u;
@@ -16,7 +16,7 @@ struct Args {
 struct Shared {
   // Until the list is in order, these hold a bitmap of its columns, and how many precede each word of that.
   alignas(16) u32 columns[CAPACITY], scores[CAPACITY];
-  Selector selector;
+  Histogram histogram;
   u16 order[CAPACITY / 4];
 };
 
@@ -53,9 +53,9 @@ DEVICE void number(const u32 (&columns)[ITEMS], u32 (&numbers)[ITEMS], u32 start
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) topk_list(const __grid_constant__ Args args) {
   Shared& shared = shared_memory<Shared>();
-  Counter count{shared.selector.totals};
+  Counter count{shared.histogram.totals};
   let_next_kernel_start();
-  shared.selector.reset();
+  shared.histogram.reset();
   wait_for_earlier_kernel();
 
   const i64 row = blockIdx.x;
@@ -71,17 +71,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) topk_list(const __grid_
 #pragma unroll
   for (int i = 0; i < ITEMS; i++) columns[i] = i * THREADS < left ? own[i * THREADS].y : NO_COLUMN;
   number(columns, numbers, start, start + length, shared, count);
-  Tile<ITEMS> keys;
+  u32 scores[ITEMS];
 #pragma unroll
   for (int i = 0; i < ITEMS; i++)
-    if (i * THREADS < left) shared.columns[numbers[i]] = columns[i], keys.items[i] = own[i * THREADS].x;
+    if (i * THREADS < left) shared.columns[numbers[i]] = columns[i], scores[i] = own[i * THREADS].x;
 #pragma unroll
   for (int i = 0; i < ITEMS; i++)
-    if (i * THREADS < left) shared.scores[numbers[i]] = keys.items[i];
+    if (i * THREADS < left) shared.scores[numbers[i]] = scores[i];
   __syncthreads();
 
-  load_keys(keys, shared.scores, size);
-  const int found = shared.selector.select(keys, size, k, shared.order, count).count;
+  Held<ITEMS> held;
+  held.load(shared.scores, size);
+  int found = select<true>(shared.histogram, held, k, shared.order, count).count;
+  if (found < 0) found = select<false>(shared.histogram, held, k, shared.order, count).count;
   for (int at = threadIdx.x; at < k; at += THREADS) {
     args.indices[row * k + at] = at < found ? int(shared.columns[shared.order[at]]) : -1;
     if (args.values)

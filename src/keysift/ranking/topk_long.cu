@@ -2,6 +2,8 @@
 #include "device/afresh.cuh"
 #include "ranking/helpers.cuh"
 
+constexpr int LONGEST_HELD = 16384;  // in registers, with no sifting
+
 struct Args {
   Job job;
   i64 depth, helpers;
@@ -11,31 +13,27 @@ struct Args {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const __grid_constant__ Args args) {
   Shared& shared = afresh(shared_memory<Shared>());
   let_next_kernel_start();
-  shared.selector.reset();
+  shared.histogram.reset();
   wait_for_earlier_kernel();
 
   const u32 helpers = HELPED ? args.helpers : 0;
-  Counter count{shared.selector.totals};
+  Counter count{shared.histogram.totals};
   Team team = {int(blockIdx.x - helpers), 0, 1};
   if (blockIdx.x < helpers && !(team = find_team(shared, count, args.job, helpers)).size) return;
 
   if (!args.job.wanted.load(team.row, 1)) return;
-  ShortRow<SHORT_ITEMS> short_row(args.job, team.row, !team.rank);
+  ShortRow<LONGEST_HELD / THREADS> short_row(args.job, team.row, !team.rank);
   const Row row(args.job, team.row);
-  if (row.end <= SHORT_ITEMS * THREADS) return short_row.rank(row, shared.selector, shared.order);
+  if (row.end <= LONGEST_HELD) return short_row.rank(row, shared);
 
   Sieve sieve{shared, row, count};
-  if (CAPACITY > SHORT_ITEMS * THREADS && row.end <= CAPACITY) {
-    sieve.list_all();
-  } else {
-    const Sampler::Batch samples(row);
-    if (HELPED && !team.rank && wants_help(row.end))
-      if (const Team found = find_team(shared, sieve.count, args.job, helpers); found.size) team = found;
-    const int share = team.share(row.end);
-    sieve.at = team.rank * share, sieve.stop = min(sieve.at + share, row.end);
-    sieve.sift_slice(samples, args.depth);
-    if (HELPED && team.rank) return post_list(sieve, args.posts[blockIdx.x]);
-    if (HELPED && team.size > 1) collect_lists(sieve, args.posts + team.first_helper, team.size - 1);
-  }
+  const Sampler::Batch samples(row);
+  if (HELPED && !team.rank && wants_help(row.end))
+    if (const Team found = find_team(shared, sieve.count, args.job, helpers); found.size) team = found;
+  const int share = team.share(row.end);
+  sieve.at = team.rank * share, sieve.stop = min(sieve.at + share, row.end);
+  sieve.sift_slice(samples, args.depth);
+  if (HELPED && team.rank) return post_list(sieve, args.posts[blockIdx.x]);
+  if (HELPED && team.size > 1) collect_lists(sieve, args.posts + team.first_helper, team.size - 1);
   sieve.finish(row.end, [] {});
 }

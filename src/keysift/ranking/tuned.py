@@ -115,7 +115,7 @@ def _may_discard(job: Ranking) -> bool:
 
 def _plan(program: Program, job: Ranking) -> Plan | None:
     width = planned_width(program, job, 0 if _has_whole_vectors(job) else 3)
-    return plan_ranking(program.gpu, job.scores.shape[0], width, job.indices.shape[1])
+    return plan_ranking(program.gpu, job.scores.shape[0], width, job.indices.shape[1], job.scores.dtype.itemsize)
 
 
 def discards(program: Program, job: Ranking) -> bool:

@@ -1,0 +1,100 @@
+// Finds the best k of most float32 rows in one round, whose bins divide the range of a sample evenly. The few scores
+// that share the kth's bin are then compared with each other.
+#pragma once
+#include "ranking/histogram.cuh"
+
+// 16-bit scores have too many ties, and small blocks too few lanes to compare them.
+constexpr bool TRIES_VALUES = FORMAT == FLOAT32 && THREADS >= 128;
+
+// A higher score never has a later bin, however this rounds. NaN has the last.
+struct Ruler {
+  static constexpr u32 LAST_BIN = Histogram::BINS - 1;
+  static constexpr float MARGIN = 0.125f;  // of the bins, on either side of the sample
+
+  float factor, offset;
+
+  // From a sample of each thread's, with one barrier.
+  DEVICE Ruler(u32 sample, Counter::Shared& by_warp) {
+    const bool is_finite = fabsf(__uint_as_float(sample)) < number_of_key(INFINITY_KEY);
+    const u32 key = key_of_number(sample);
+    const u32 highest = __reduce_max_sync(ALL_LANES, is_finite ? key : 0);
+    const u32 lowest = __reduce_min_sync(ALL_LANES, is_finite ? key : ~0u);
+    if (lane_id() == 0) by_warp[0][warp_id()] = highest, by_warp[1][warp_id()] = lowest;
+    __syncthreads();
+    const float high = number_of_key(__reduce_max_sync(ALL_LANES, u32(by_warp[0][lane_id() % WARPS])));
+    const float low = number_of_key(__reduce_min_sync(ALL_LANES, u32(by_warp[1][lane_id() % WARPS])));
+    factor = __fdividef(1 - 2 * MARGIN, high - low), offset = fmaf(-low, factor, MARGIN);
+  }
+
+  DEVICE bool is_usable() const { return factor > 0 && factor < number_of_key(INFINITY_KEY); }
+
+  // A subnormal's bits are a whole number, so that takes no conversion.
+  DEVICE u32 bin(u32 score) const {
+    constexpr float LAST = LAST_BIN * 0x1p-149f;
+    const float height = __saturatef(fmaf(__uint_as_float(score), factor, offset));
+    return __float_as_uint(fmaf(height, -LAST, LAST));
+  }
+};
+
+// Gives the winners among the close calls to their threads, and adds them to the counts that `count` has been given.
+template <class Blocks>
+DEVICE void settle(CloseCalls& close, const Crossing& crossing, Counter& count, Blocks& blocks) {
+  const int number = threadIdx.x / close.LANES, lane = threadIdx.x % close.LANES;
+  if constexpr (Blocks::SHARES_ROW) blocks.send_close_calls(close);
+  if (warp_id() * (32 / close.LANES) >= crossing.size) return;
+  if constexpr (Blocks::SHARES_ROW) blocks.wait_for_close_calls();
+  const CloseCalls::Entry* entries = Blocks::SHARES_ROW ? close.of_team : close.own;
+  const CloseCalls::Entry own = entries[number];
+  int better = 0;
+#pragma unroll 1
+  for (int at = lane; at < crossing.size; at += close.LANES) {
+    const CloseCalls::Entry other = entries[at];
+    if (other.score > own.score | (other.score == own.score & other.place < own.place)) ++better;
+  }
+#pragma unroll
+  for (int flip = 1; flip < close.LANES; flip *= 2) better += __shfl_xor_sync(ALL_LANES, better, flip);
+  if (lane || number >= crossing.size || better >= crossing.wanted) return;
+  const int rank = Blocks::SHARES_ROW ? own.place >> 15 : 0, warp = own.place >> 10 & 31;
+  if (rank < blocks.rank()) atomicAdd(&close.earlier_winners, 1);
+  if (rank != blocks.rank()) return;
+  atomicOr(&close.wins[32 * warp + (own.place >> 2 & 31)], 1u << ((own.place >> 5 & 28) + own.place % 4));
+  count.add(warp);
+}
+
+// Items that are no candidates are NaN, and the blocks that share a row have the same samples. If it gives up, the
+// histogram is as it was.
+template <int COUNT, class Blocks>
+DEVICE bool mark_by_values(Marks& marks, Histogram& histogram, const Tile<COUNT>& scores, bool busy, u32 sample, int k,
+                           Counter& count, Blocks& blocks) {
+  const Ruler ruler(sample, histogram.totals);
+  if (!ruler.is_usable()) return false;
+  if (busy) scores.each([&](int i) { histogram.tally(ruler.bin(scores.items[i])); });
+  const Crossing crossing = blocks.find(histogram, k, count);
+  if (crossing.bin == ruler.LAST_BIN || crossing.size > CloseCalls::MOST) return false;
+
+  CloseCalls& close = histogram.close;
+  if constexpr (Blocks::SHARES_ROW) blocks.expect_close_calls(close, crossing);
+  u32 wins = 0, calls = 0;
+  Ruler again = ruler;
+  if (COUNT > 16) asm volatile("" : "+r"(reinterpret_cast<u32&>(again.offset)));  // or the bins are kept, and spill
+  if (busy) {
+    scores.each([&](int i) {
+      const int bin = again.bin(scores.items[i]);
+      if (bin < crossing.bin) wins |= 1u << i;
+      if (bin == crossing.bin) calls |= 1u << i;
+    });
+  }
+  count.put(__reduce_add_sync(ALL_LANES, __popc(wins)));
+#pragma unroll 1
+  for (; calls; calls &= calls - 1) {
+    const u32 at = atomicInc(&close.own_size, close.MOST);  // ptxas would wrap an atomicAdd in votes
+    const u32 item = __ffs(calls) - 1, slot = lane_id() * 4 + item / 4 * 128 + item % 4;
+    close.own[at] = {__uint_as_float(scores.pick(item)), u32(blocks.rank() << 15 | warp_id() << 10) | slot};
+  }
+  __syncthreads();
+  settle(close, crossing, count, blocks);
+  __syncthreads();
+  wins |= close.wins[threadIdx.x];
+  marks = {wins, count.get(__reduce_add_sync(ALL_LANES, __popc(wins)))};
+  return true;
+}

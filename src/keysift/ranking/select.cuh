@@ -1,0 +1,106 @@
+// Exact selection among the scores that a block holds in registers.
+#pragma once
+#include "ranking/linear.cuh"
+#include "ranking/radix.cuh"
+
+// The float32 scores of a tile, up to slot `slots`.
+template <int COUNT>
+struct Held {
+  Tile<COUNT> tile = {};  // an item that may be unset would hold its register from the kernel's start
+  int slots;
+  u32 candidates;
+
+  DEVICE bool busy() const { return tile.warp_slot() < slots; }
+
+  // From a list in shared memory.
+  DEVICE void load(const u32* scores, int size) {
+    tile.fit(slots = size);
+    candidates = tile.before(size);
+#pragma unroll
+    for (int i = 0; i < tile.VECTORS; ++i)
+      tile.set_vector(i, tile.has_vector(i) ? *reinterpret_cast<const uint4*>(scores + tile.slot(4 * i)) : uint4{});
+  }
+};
+
+struct Winners {
+  int count, before;  // this block's, and those of the blocks before it
+  u32 floor;          // by keys, no winner's is lower
+
+  DEVICE bool gave_up() const { return count < 0; }
+};
+
+// Lists in `order` the slots of the best `k`, ascending. Blocks that share a row have more than `k` slots between them,
+// and each lists its own winners.
+//
+// A selection by keys must follow a barrier. One BY_VALUES is a block's last, unless it gives up. Callers then go by
+// keys in a function that is not inlined, which ptxas puts out of the way of the usual path.
+template <bool BY_VALUES, int COUNT, class Blocks = OneBlock>
+DEVICE Winners select(Histogram& histogram, Held<COUNT>& held, int k, u16* order, Counter& count, Window hint = {},
+                      Blocks&& blocks = {}) {
+  Tile<COUNT>& tile = held.tile;
+  const bool busy = held.busy();
+  Marks marks;
+  if constexpr (!BY_VALUES) {
+    if (busy) turn_into_keys(tile, held.candidates);
+    marks = mark_by_keys(histogram, tile, held.slots, k, count, hint, blocks);
+  } else if (blocks.SHARES_ROW || held.slots > k) {
+    if (busy && held.candidates != tile.all())
+      tile.each([&](int i) { tile.items[i] = held.candidates >> i & 1 ? tile.items[i] : ABSENT_BITS; });
+    const u32 sample = blocks.sample(busy ? tile.items[0] : ABSENT_BITS);
+    if (!mark_by_values(marks, histogram, tile, busy, sample, k, count, blocks)) return {-1};
+  } else {
+    marks.wins = busy ? held.candidates & tile.where([](u32 bits) { return !SKIPS_ABSENT || bits != ABSENT_BITS; }) : 0;
+    marks.counts = count(__popc(marks.wins));
+  }
+  if (marks.counts.in_warp) {
+    int first = tile.slot(0);
+    asm volatile("" : "+r"(first));  // or each item's slot is worked out ahead of time, and spills
+    tile.number(marks.wins, order + marks.counts.before_warp, [&](int i, u16* to) { *to = first + tile.distance(i); });
+  }
+  __syncthreads();
+  const int before = blocks.SHARES_ROW && BY_VALUES ? histogram.close.earlier_winners : blocks.before();
+  return {marks.counts.in_block, before, marks.floor};
+}
+
+template <int COUNT, class Shared>
+__device__ __noinline__ void rank_by_keys(const Job& job, u32 row);
+
+// A row of at most COUNT slots a thread.
+template <int COUNT>
+struct ShortRow : Held<COUNT> {
+  using Held<COUNT>::tile;
+  bool is_loaded;
+
+  // The first EARLY_SLOTS are read beside the row's length, and not after it.
+  DEVICE ShortRow(const Job& job, u32 row, bool reads_early = true) {
+    static_assert(ALIGNED || !EARLY_SLOTS);
+    tile.fit(0);
+    is_loaded = EARLY_SLOTS && reads_early && tile.warp_slot() + tile.warp_slots() <= min(EARLY_SLOTS, int(job.width));
+    const Score* first = job.row(row) + tile.slot(0);
+    if (!is_loaded) return;
+#pragma unroll
+    for (int i = 0; i < tile.LEAST_VECTORS; ++i)
+      tile.set_vector(i, widen(__ldcg(reinterpret_cast<const Vector*>(first) + 32 * i)));
+  }
+
+  // Ranks it, and writes its result. The histogram must have been reset.
+  template <bool BY_VALUES = TRIES_VALUES, class Shared>
+  DEVICE void rank(const Row& row, Shared& shared) {
+    if (BY_VALUES == TRIES_VALUES && row.keeps_all()) return row.write_all();
+    tile.fit(this->slots = row.end);
+    if (this->busy() && !(is_loaded && tile.vectors == tile.LEAST_VECTORS)) row.load(tile, 0, row.end);
+    this->candidates = row.candidates(tile, 0, row.end);
+    if (!BY_VALUES) __syncthreads();
+    Counter count{shared.histogram.totals};
+    const Winners winners = select<BY_VALUES>(shared.histogram, *this, row.job.k, shared.order, count);
+    if constexpr (BY_VALUES)
+      if (winners.gave_up()) return rank_by_keys<COUNT, Shared>(row.job, row.row);
+    row.write(winners.count, [&](int at) { return shared.order[at]; });
+    row.release(0, row.end);
+  }
+};
+
+template <int COUNT, class Shared>
+__device__ __noinline__ void rank_by_keys(const Job& job, u32 row) {
+  ShortRow<COUNT>(job, row, false).template rank<false>(Row(job, row), shared_memory<Shared>());
+}
