@@ -235,9 +235,9 @@ DEVICE void load(const Latents& latents, Shared& shared, u32 row, const Columns&
   Gather<WARPS> gather;
   Gather<WARPS>::Held held[gather.PASSES];
 #pragma unroll 1
-  for (int ahead = 2; ahead; ahead--) gather.look_up<STAGES>(latents, row, columns, stage - ahead * STAGES);
+  for (int ahead = 2; ahead; ahead--) gather.look_up(latents, row, columns, stage - ahead * STAGES, STAGES);
   for (int tile = stage; tile < tiles; tile += STAGES) {
-    const Place place = gather.look_up<STAGES>(latents, row, columns, tile);
+    const Place place = gather.look_up(latents, row, columns, tile, STAGES);
     const auto copies = gather.aim(latents, columns, tile, place);
 #pragma unroll
     for (int pass = 0; QUANTISED && pass < gather.PASSES; pass++) held[pass].load(copies.tokens[pass]);

@@ -25,21 +25,27 @@ using Lanes = Gather<WARPGROUP / 32>;
 
 // A lane's share of one tile's slice, on its way from memory.
 struct Slice {
+  static constexpr int BYTES = SLICE * (QUANTISED ? 1 : 2);  // of a token
+
   uint4 pieces[Lanes::PASSES][QUANTISED ? 1 : SLICE_SLABS];
   float own_scale = 0;
 
+  static DEVICE const u8* start(const Latents& latents, Place own) {
+    return latents.at(latents.k, own) + blockIdx.x * BYTES;
+  }
+
   DEVICE Slice(const Latents& latents, Place own) {
-    constexpr int BYTES = QUANTISED ? 8 * SLICE_SLABS : 16;
-    const u64 address = u64(latents.at(latents.k, own) + blockIdx.x * SLICE * (QUANTISED ? 1 : 2));
+    constexpr int PIECE_BYTES = QUANTISED ? 8 * SLICE_SLABS : 16;
+    const u64 address = u64(start(latents, own));
     const u32 present = Lanes::present(own) >> lane_id() / 8;
     if (QUANTISED && own.present())
       own_scale = __ldg(reinterpret_cast<const float*>(latents.at(latents.scale, own)) + blockIdx.x * SLICE / 128);
 #pragma unroll
     for (int pass = 0; pass < Lanes::PASSES; pass++) {
-      const u8* from = reinterpret_cast<const u8*>(Lanes::of_token(pass, address)) + threadIdx.x % 8 * BYTES;
+      const u8* from = reinterpret_cast<const u8*>(Lanes::of_token(pass, address)) + threadIdx.x % 8 * PIECE_BYTES;
 #pragma unroll
       for (int i = 0; i < (QUANTISED ? 1 : SLICE_SLABS); i++)
-        pieces[pass][i] = Lanes::Held::read<BYTES>(from + 128 * i, present >> 4 * pass & 1);
+        pieces[pass][i] = Lanes::Held::read<PIECE_BYTES>(from + 128 * i, present >> 4 * pass & 1);
     }
   }
 
@@ -61,10 +67,13 @@ DEVICE void load(const Latents& latents, Shared& shared, const Columns& columns,
   Lanes gather;
 #pragma unroll 1
   for (int round = -2; round < rounds; round++) {
-    const Place place = gather.look_up<ROUND>(latents, blockIdx.z, columns, ROUND * round + own);
+    const Place place = gather.look_up(latents, blockIdx.z, columns, ROUND * round + own, ROUND);
     if (round < 0) continue;
     const Slice slice(latents, place);
     shared.released[round & 1].wait(round >> 1 & 1 ^ 1);
+    // Only many rows, whose slices are the wider, outgrow L2.
+    if (const Place next = gather.place(latents, columns, ROUND * (round + 1) + own); SLICE > 64 && next.present())
+      prefetch_line(Slice::start(latents, next) + lane_id() / Lanes::TOKENS * (Slice::BYTES - 1));
     slice.store(shared.values[round & 1][own]);
     shared.loaded[round & 1].arrive_as_warp();
   }

@@ -1,4 +1,4 @@
-// The first of the two passes of passes.cuh: the weights of 64 heads, for a part of one row's tokens.
+// The first of the two passes of passes.cuh: the weights of 64 heads, for some of one row's tiles.
 #include "attention/mla/passes.cuh"
 
 constexpr int LOADERS = 2;  // warpgroups
@@ -16,13 +16,17 @@ struct Shared : Ring {
 };
 static_assert(sizeof(Shared) <= 227 << 10);
 
+// The row's tile that is a block's `own`th. Parts take them round-robin from the last, so that L2 still holds the first
+// ones when the second pass starts on those.
+DEVICE int tile_in_row(const Columns& columns, int own) { return columns.tiles() - 1 - blockIdx.x - own * gridDim.x; }
+
 // Two warpgroups take tiles in turn, so that one widens while the other waits for memory.
 DEVICE void load(const Latents& latents, Shared& shared, const Columns& columns, int tiles, int first_tile) {
   using Lanes = Gather<WARPGROUP / 32>;
   Lanes gather;
 #pragma unroll 1
   for (int tile = first_tile - 2 * LOADERS; tile < tiles; tile += LOADERS) {
-    const Place place = gather.look_up<LOADERS>(latents, blockIdx.z, columns, tile);
+    const Place place = gather.look_up(latents, blockIdx.z, columns, tile_in_row(columns, tile), -LOADERS * gridDim.x);
     if (tile < 0) continue;
     const Lanes::Copies copies = Lanes::aim(latents, columns, tile, place);
     Lanes::Held held[Lanes::PASSES];
@@ -43,12 +47,7 @@ DEVICE void load(const Latents& latents, Shared& shared, const Columns& columns,
   }
 }
 
-DEVICE void score(const Args& args, Shared& shared, int first_tile, int tiles) {
-  // This part ends where its padding begins, but a later one may have tokens.
-  const int stop = min(first_tile + int(args.latents.part_columns) / TILE, int(args.handover.tiles));
-#pragma unroll 1
-  for (int tile = first_tile + tiles; SPARSE && tile < stop; tile++) args.handover[tile].put({});
-
+DEVICE void score(const Args& args, Shared& shared, const Columns& columns, int tiles) {
   Scorer scorer(shared);
   wait_copies<0>();
   sync_named(SCORERS, WARPGROUP);
@@ -60,7 +59,7 @@ DEVICE void score(const Args& args, Shared& shared, int first_tile, int tiles) {
     apply_softcap(dots, args.scaling.inner);
     scorer.hide_absent(dots);
     shared.weighed[tile % STAGES].arrive_as_warp();
-    args.handover[first_tile + tile].put(Weights::of(dots, args.scaling.outer));
+    args.handover[tile_in_row(columns, tile)].put(Weights::of(dots, args.scaling.outer));
   }
 }
 
@@ -73,16 +72,16 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_weights(const __gri
     shared.loaded[threadIdx.x].init(WARPGROUP / 32), shared.weighed[threadIdx.x].init(WARPGROUP / 32);
   wait_for_earlier_kernel();
   let_next_kernel_start();
-  const Columns columns = args.latents.columns(args.latents.part_of(row, blockIdx.x, 0), shared.scratch, [&] {
+  const Columns columns = args.latents.columns({row, 0, TO_THE_END}, shared.scratch, [&] {
     if (!scores) return;
     copy_queries<HEADS, false>(args.q, row, blockIdx.y * HEADS, args.heads, args.heads, shared.stages[QUERY_STAGE][0],
                                shared.query_rope);
     commit_copies();
   });
-  const int tiles = __shfl_sync(ALL_LANES, columns.tiles(), 0);
+  const int tiles = __shfl_sync(ALL_LANES, (columns.tiles() + gridDim.x - 1 - blockIdx.x) / gridDim.x, 0);
   if (scores) {
     grow_registers<200>();
-    score(args, shared, (columns.own().first - (SPARSE ? 0 : columns.own().range.start)) / TILE, tiles);
+    score(args, shared, columns, tiles);
   } else {
     shrink_registers<152>();
     load(args.latents, shared, columns, tiles, role);

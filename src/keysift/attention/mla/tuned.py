@@ -156,7 +156,7 @@ def _attend_in_two_passes(program: Program, job: Attention, form: FormConfig, pa
     (count, heads, _), (parts, slices, tiles) = job.q.shape, passes
     shared, blocks = latents_macros(job, _WHOLE_ROWS, form), (ceil_div(heads, WIDE), count)
     handover = program.scratch((*blocks, tiles, WEIGHTS_BYTES), torch.uint8), tiles
-    fields: dict[str, Word | Struct] = {**_operands(job, parts), "handover": handover, "heads": heads}
+    fields: dict[str, Word | Struct] = {**_operands(job, 1), "handover": handover, "heads": heads}
     program.launch(WeightsConfig(*shared), (parts, *blocks), 384, 227 << 10, **fields)
     fields = {"latents": latents_struct(job.source), "handover": handover, "result": result_struct(job.result)}
     program.launch(SumsConfig(*shared, slice=512 // slices), (slices, *blocks), 640, 227 << 10, **fields)  # type: ignore[misc]
