@@ -98,7 +98,9 @@ def rows_with_close_calls(width, k, device):
     sampled = torch.arange(width, device=device) % 4 == 0
     rows += [noise.masked_fill(sampled & (noise > 2), x) for x in (torch.inf, -torch.inf, torch.nan, 3e38)]
     zeros = (noise - noise[order[k]]).index_put((order[k - 9 : k + 9],), torch.zeros(18, device=device))
-    return torch.stack([*rows, noise * 1e38, noise + 1e5, torch.where(zeros == 0, zeros.copysign(noise.flip(0)), zeros)])
+    return torch.stack(
+        [*rows, noise * 1e38, noise + 1e5, torch.where(zeros == 0, zeros.copysign(noise.flip(0)), zeros)]
+    )
 
 
 @pytest.mark.ragged

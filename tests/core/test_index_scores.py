@@ -81,13 +81,13 @@ def test_int64_rows_and_an_unaligned_output(device):
 
 @pytest.mark.ragged
 def test_tokens_outside_a_packed_store_score_minus_infinity(device):
-    scene = Scene(device, decode(100), SINGLE)
+    scene = Scene(device, decode(302), SINGLE)
     q, store, keys, options = INDEXERS["v32-packed"].inputs(scene)
     inside = oracles.index_scores(scene, q, keys, **options)[0, 0]
-    for offset in (-30, 70, 1 << 30):
+    for offset in (-30, -32, 70, 48, 1 << 30):
         rows = keysift.Rows(scene.rows.ends, offsets=torch.tensor([offset], dtype=torch.int32, device=device))
-        token = torch.arange(100, device=device) + offset
-        expected = inside[token.clamp(0, 99)].masked_fill((token < 0) | (token >= 100), -torch.inf)
+        token = torch.arange(302, device=device) + offset
+        expected = inside[token.clamp(0, 301)].masked_fill((token < 0) | (token >= 302), -torch.inf)
         assert_equal(keysift.index_scores(q, store, rows, **options)[0, 0], expected)
 
 

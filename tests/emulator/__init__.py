@@ -87,7 +87,7 @@ def _load(binary, *needs):
     return build, library
 
 
-def _encode_tensor_map(size, shape, strides, box, address):
+def _encode_tensor_map(size, shape, strides, box, request_bytes, address):
     """The `TensorMap` of this folder's async.cuh, if the driver would accept it."""
     aligned = all(x % 16 == 0 for x in (address, *strides))
     if not aligned or min(shape + box) < 1 or max(box) > 256 or box[0] * size != 128:

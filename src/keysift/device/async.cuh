@@ -19,6 +19,9 @@ struct Barrier {
   DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
+  DEVICE void arrive(int count) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(count) : "memory");
+  }
   // One arrival for the whole warp, after what all its lanes have done.
   DEVICE void arrive_as_warp() {
     __syncwarp();

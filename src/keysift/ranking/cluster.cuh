@@ -37,7 +37,8 @@ struct Cluster {
   Tallies& tallies;
   const Team team;
   int lists = 0, counts = 0;
-  u32 drawn;
+  u32 drawn;  // this and the next are the same in all blocks, and so is their ruler
+  int row_slots;
 
   DEVICE int rank() const { return team.rank; }
   DEVICE int block_of(int rank) const { return rank ? team.first_helper + rank - 1 : team.row; }
@@ -46,9 +47,11 @@ struct Cluster {
   DEVICE void draw_sample(const Row& row) {
     const u32 step = u32(row.end - row.begin - 32) / (WARPS - 1);
     drawn = __float_as_uint(widen(__ldcg(row.base + row.begin + warp_id() * step + lane_id())));
+    row_slots = row.end;
   }
 
   DEVICE u32 sample(u32) const { return drawn; }
+  DEVICE int slots(int) const { return row_slots; }
 
   DEVICE void expect_rounds() const {
     if (threadIdx.x < sizeof(tallies.lists) / 16 && threadIdx.x / 8 % MOST_BLOCKS >= team.size)

@@ -21,7 +21,7 @@ struct Sampler {
 
   Sample bests[SAMPLERS], picks[GROUPS], median;
 
-  static DEVICE bool draws() { return threadIdx.x < SAMPLERS; }
+  static DEVICE bool draws() { return THREADS == SAMPLERS || threadIdx.x < SAMPLERS; }
 
   // Some of a thread's samples. In a round, the block reads a run of candidates out of each of RUNS strides.
   struct Batch {
@@ -70,10 +70,11 @@ struct Sampler {
   // Deals the threads' bests into groups, and gives the median over groups of the `depth`th best in each.
   DEVICE Threshold choose(Sample best, int depth) {
     const int group = warp_id(), lane = lane_id();
-    if (group < GROUPS) bests[threadIdx.x] = best;
+    const bool warp_draws = __any_sync(ALL_LANES, draws());
+    if (warp_draws) bests[threadIdx.x] = best;
     __syncthreads();
     Sample pick;
-    if (group < GROUPS) {
+    if (warp_draws) {
       Sample own = bests[GROUPS * lane + (group + lane) % GROUPS];
       // The `depth`th best key, which is then the `place`th of its ties.
       int place = 0;
@@ -93,7 +94,7 @@ struct Sampler {
       if (lane == 0) picks[group] = pick;
     }
     __syncthreads();
-    if (group < GROUPS) {
+    if (warp_draws) {
       const Sample other = picks[lane % GROUPS];
       const bool better = other.key != pick.key     ? other.key > pick.key
                           : other.slot != pick.slot ? other.slot < pick.slot

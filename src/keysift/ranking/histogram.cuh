@@ -97,6 +97,7 @@ struct OneBlock {
 
   DEVICE int rank() const { return 0; }
   DEVICE u32 sample(u32 own) const { return own; }
+  DEVICE int slots(int own) const { return own; }
   DEVICE void tell(int) const {}
   DEVICE int before() const { return 0; }
 };

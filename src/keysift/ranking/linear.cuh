@@ -9,12 +9,12 @@ constexpr bool TRIES_VALUES = FORMAT == FLOAT32 && THREADS >= 128;
 // A higher score never has a later bin, however this rounds. NaN has the last.
 struct Ruler {
   static constexpr u32 LAST_BIN = Histogram::BINS - 1;
-  static constexpr float MARGIN = 0.125f;  // of the bins, on either side of the sample
 
   float factor, offset;
 
-  // From a sample of each thread's, with one barrier.
-  DEVICE Ruler(u32 sample, Counter::Shared& by_warp) {
+  // From a sample of each thread's, with one barrier. The sample takes the middle of the bins or, if the row has so few
+  // `losers` that the kth may lie far below it, only the first.
+  DEVICE Ruler(u32 sample, int losers, Counter::Shared& by_warp) {
     const bool is_finite = fabsf(__uint_as_float(sample)) < number_of_key(INFINITY_KEY);
     const u32 key = key_of_number(sample);
     const u32 highest = __reduce_max_sync(ALL_LANES, is_finite ? key : 0);
@@ -23,7 +23,8 @@ struct Ruler {
     __syncthreads();
     const float high = number_of_key(__reduce_max_sync(ALL_LANES, u32(by_warp[0][lane_id() % WARPS])));
     const float low = number_of_key(__reduce_min_sync(ALL_LANES, u32(by_warp[1][lane_id() % WARPS])));
-    factor = __fdividef(1 - 2 * MARGIN, high - low), offset = fmaf(-low, factor, MARGIN);
+    const float bottom = losers < 128 ? 0.75f : 0.125f, top = 0.875f;
+    factor = __fdividef(top - bottom, high - low), offset = fmaf(-low, factor, bottom);
   }
 
   DEVICE bool is_usable() const { return factor > 0 && factor < number_of_key(INFINITY_KEY); }
@@ -61,12 +62,12 @@ DEVICE void settle(CloseCalls& close, const Crossing& crossing, Counter& count, 
   count.add(warp);
 }
 
-// Items that are no candidates are NaN, and the blocks that share a row have the same samples. If it gives up, the
-// histogram is as it was.
+// Items that are no candidates are NaN. If it gives up, the histogram is as it was.
 template <int COUNT, class Blocks>
-DEVICE bool mark_by_values(Marks& marks, Histogram& histogram, const Tile<COUNT>& scores, bool busy, u32 sample, int k,
+DEVICE bool mark_by_values(Marks& marks, Histogram& histogram, const Tile<COUNT>& scores, int slots, int k,
                            Counter& count, Blocks& blocks) {
-  const Ruler ruler(sample, histogram.totals);
+  const bool busy = scores.warp_slot() < slots;
+  const Ruler ruler(blocks.sample(busy ? scores.items[0] : ABSENT_BITS), blocks.slots(slots) - k, histogram.totals);
   if (!ruler.is_usable()) return false;
   if (busy) scores.each([&](int i) { histogram.tally(ruler.bin(scores.items[i])); });
   const Crossing crossing = blocks.find(histogram, k, count);

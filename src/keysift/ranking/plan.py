@@ -78,10 +78,17 @@ def _plan_clusters(gpu: Gpu, rows: int, width: int, capacity: int) -> Plan | Non
     return Plan(True, 1024, items, 1, size, clusters, capacity)
 
 
-def _helpers(gpu: Gpu, rows: int, width: int, resident: int) -> int:
-    """They take the room that the rows leave, or nearly half of a wave. One that is not needed soon ends."""
-    wave, is_worthwhile = resident * gpu.multiprocessors, width > _LONGEST_SHORT_ROW and rows <= _MOST_HELPED_ROWS
-    return min(max(wave - rows, wave * 31 // 64), rows * _MOST_HELPERS) if is_worthwhile else 0
+def _plan_long(gpu: Gpu, rows: int, width: int, capacity: int, score_bytes: int) -> Plan:
+    """Helpers take the room that the rows leave or, if that is little, nearly half of a wave. Spare ones soon end."""
+    is_roomy = 4 * (gpu.multiprocessors - rows) >= rows
+    # Smaller blocks make room for helpers. 16-bit rows of equal lengths would pay too much for that.
+    wants_halves = not is_roomy if score_bytes == 4 else rows > gpu.multiprocessors
+    resident = 2 if wants_halves and capacity == CAPACITY and gpu.shared_bytes >= 163 << 10 else 1
+    wave, helpers = resident * gpu.multiprocessors, 0
+    if width > _LONGEST_SHORT_ROW and rows <= _MOST_HELPED_ROWS:
+        helpers = min(max(wave - rows, 0 if is_roomy else wave * 31 // 64), rows * _MOST_HELPERS)
+    items = 32 if not helpers else 24 if resident == 2 else 16
+    return Plan(True, 1024 // resident, items, resident, capacity=capacity, helpers=helpers)
 
 
 def planned_width(program: Program, job: Ranking, extra: int = 0) -> int:
@@ -99,11 +106,4 @@ def plan_ranking(gpu: Gpu, rows: int, width: int, k: int, score_bytes: int = 4) 
     # A sample of so short a row often misses the room between a large k and the capacity.
     if width <= (_LONGEST_SHORT_ROW if k > CAPACITY // 4 and spare >= 0 else 2 * capacity):
         return _plan_short(gpu, rows, width)
-    if k > MOST_K:
-        return None
-    # Two blocks on a multiprocessor leave room for helpers. 16-bit rows of equal lengths would pay too much for that.
-    if spare < (rows if score_bytes == 4 else 0) and capacity == CAPACITY and gpu.shared_bytes >= 163 << 10:
-        helpers = _helpers(gpu, rows, width, 2)
-        return Plan(True, 512, 24 if helpers else 32, 2, helpers=helpers)
-    helpers = _helpers(gpu, rows, width, 1)
-    return Plan(True, 1024, 16 if helpers else 32, 1, capacity=capacity, helpers=helpers)
+    return _plan_long(gpu, rows, width, capacity, score_bytes) if k <= MOST_K else None

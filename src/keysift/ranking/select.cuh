@@ -46,8 +46,7 @@ DEVICE Winners select(Histogram& histogram, Held<COUNT>& held, int k, u16* order
   } else if (blocks.SHARES_ROW || held.slots > k) {
     if (busy && held.candidates != tile.all())
       tile.each([&](int i) { tile.items[i] = held.candidates >> i & 1 ? tile.items[i] : ABSENT_BITS; });
-    const u32 sample = blocks.sample(busy ? tile.items[0] : ABSENT_BITS);
-    if (!mark_by_values(marks, histogram, tile, busy, sample, k, count, blocks)) return {-1};
+    if (!mark_by_values(marks, histogram, tile, held.slots, k, count, blocks)) return {-1};
   } else {
     marks.wins = busy ? held.candidates & tile.where([](u32 bits) { return !SKIPS_ABSENT || bits != ABSENT_BITS; }) : 0;
     marks.counts = count(__popc(marks.wins));

@@ -48,7 +48,7 @@ struct Sieve {
     }
     const Counts counts = count(__popc(kept));
     const bool fits = size + counts.before_warp + counts.in_warp <= CAPACITY;
-    if (fits && counts.in_warp) {
+    if (__all_sync(ALL_LANES, fits && counts.in_warp)) {
       const int first = at + tile.slot(0);
       tile.number(kept, shared.list + size + counts.before_warp, [&](int item, u32* entry) {
         entry[0] = tile.items[item], entry[CAPACITY] = first + tile.distance(item);
@@ -67,7 +67,8 @@ struct Sieve {
     Tile<ITEMS> tile;
     row.load(tile, at, stop);
     threshold = shared.sampler.choose(Sampler::draws() ? Sampler::draw(samples, row) : Sampler::Sample{}, depth);
-    while (sift(tile) && at < stop) row.load(tile, at, stop);
+    __syncwarp();  // with the votes, it shows that the loop is uniform, which spares registers
+    while (__all_sync(ALL_LANES, sift(tile) && at < stop)) row.load(tile, at, stop), __syncwarp();
     at = min(at, stop);
   }
 

@@ -30,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
   const Sampler::Batch samples(row);
   if (HELPED && !team.rank && wants_help(row.end))
     if (const Team found = find_team(shared, sieve.count, args.job, helpers); found.size) team = found;
-  const int share = team.share(row.end);
+  const int share = HELPED ? team.share(row.end) : row.end;
   sieve.at = team.rank * share, sieve.stop = min(sieve.at + share, row.end);
   sieve.sift_slice(samples, args.depth);
   if (HELPED && team.rank) return post_list(sieve, args.posts[blockIdx.x]);

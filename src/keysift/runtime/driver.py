@@ -139,22 +139,26 @@ class TensorMap:
     Args:
         x: three axes, none empty. Its address and its outer strides are multiples of 16 bytes.
         box: the shape of one copy, in `x`'s order, with at most 256 on each axis and rows of 128 bytes.
+        request_bytes: what L2 asks for at a time, 128 or 256.
     """
 
     BYTES: ClassVar = 128
     x: Buffer
     box: Triple
+    request_bytes: int = 256
 
     def encoder(self) -> Callable[[int], bytes]:
         """From `x`'s address to the map."""
         x, size = self.x, self.x.dtype.itemsize
         # An axis of length 1 may have any stride, and the driver would check it.
         strides = tuple(x.stride(axis) * size if x.shape[axis] > 1 else 16 for axis in (1, 0))
-        return functools.partial(encode_tensor_map, size, x.shape[::-1], strides, self.box[::-1])
+        return functools.partial(encode_tensor_map, size, x.shape[::-1], strides, self.box[::-1], self.request_bytes)
 
 
 @functools.lru_cache(1024)
-def encode_tensor_map(size: int, shape: Triple, strides: tuple[int, int], box: Triple, address: int) -> bytes:
+def encode_tensor_map(
+    size: int, shape: Triple, strides: tuple[int, int], box: Triple, request_bytes: int, address: int
+) -> bytes:
     from cuda.bindings import driver
 
     encoded = checked(
@@ -168,7 +172,7 @@ def encode_tensor_map(size: int, shape: Triple, strides: tuple[int, int], box: T
             [driver.cuuint32_t(1)] * 3,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{request_bytes}B"),
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )

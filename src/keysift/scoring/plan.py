@@ -113,7 +113,7 @@ def tuned_plan(
     # A third set hides more of the sums over heads, but there is no room for it beside keys of 256 bytes.
     sets = min(ceil_div(query_length, tile_rows), 3 if key_bytes == 128 and gpu.has_wgmma else 2 - doubles)
     # More loads in flight only slow a long stream from memory down.
-    streams = sets == 1 and length > 32 and length * count * groups > 8 * gpu.multiprocessors
+    streams = sets == 1 and length > (32 if ragged else 128) and length * count * groups > 8 * gpu.multiprocessors
     stages = 4 if streams or key_bytes > 128 else 8
     while (shared_bytes := _shared_bytes(sets, rows * heads, query_bytes, stages, key_bytes)) > gpu.shared_bytes:
         if stages > 2:

@@ -211,12 +211,15 @@ DEVICE void fill_unranked(const Args& args) {
 constexpr u32 EARLY_BOXES = 4;
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_constant__ Args args) {
+  // Every block reads these first. The first warp does that, and so is given nothing else to do.
+  if (threadIdx.x == 64) prefetch_line(args.rows.ends.data);
+  if (SEQUENCES_BYTES && threadIdx.x == 64) prefetch_line(args.rows.sequences.data);
   Shared& shared = TEAMS == 4 ? afresh(shared_memory<Shared>()) : shared_memory<Shared>();  // it slows longer loops
   const int warpgroup = __shfl_sync(ALL_LANES, int(threadIdx.x) / WARPGROUP, 0);
   const Producer producer{shared.ring, args.rows, args.window, args.keys, args.map};
   if (!ROUND_ROBIN && warpgroup == SETS * TEAMS)
     BALANCED ? prefetch_all_lookups(args.rows) : prefetch_lookups(args.rows, args.schedule.item(shared.share, 0));
-  if (BOX > 0 && threadIdx.x == 0) prefetch_map(args.map);
+  if (BOX > 0 && threadIdx.x == 96) prefetch_map(args.map);
   wait_for_earlier_kernel();
   if (ROUND_ROBIN && threadIdx.x - 32 < EARLY_BOXES)
     producer.prefetch(args.schedule.item(shared.share, 0), threadIdx.x - 32);

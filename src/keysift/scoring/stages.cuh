@@ -14,9 +14,7 @@ constexpr bool DOUBLES = WGMMA && TEAMS == 2;
 constexpr int STAGE_TEAMS = TEAMS == 4 ? 2 : 1;  // that share a stage
 constexpr int PANELS = KEY_BYTES / TILE_ROW_BYTES;
 constexpr int ENTRY_SIZE = COLUMNS == TOUCHED_BLOCKS || COLUMNS == WHOLE_BLOCKS ? BLOCK_SIZE : 1;
-constexpr bool PAGED_TOKENS = PAGE_SIZE > 0 && COLUMNS == TOKENS;
 constexpr int KEYS_PER_LANE = STAGE_KEYS / 32;
-constexpr bool GATHERS_SCALES = SCALED && !BOXED_SCALES, GATHERS = BOX == 0 || GATHERS_SCALES;
 static_assert(STAGES % PRODUCER_WARPS == 0, "a slot has one producer, or its barrier's parity would be ambiguous");
 
 struct Keys {
@@ -32,7 +30,7 @@ struct Ring {
   Barrier ready[STAGES], empty[STAGES];
 
   DEVICE void init(int slot) {
-    ready[slot].init(32 * GATHERS + 1 + (BOX > 0));  // each lane's small copies, the warp's notes, and the boxes
+    ready[slot].init(32 + 1 + (BOX > 0));  // each lane's small copies, the warp's notes, and the boxes
     empty[slot].init(4 * SETS * STAGE_TEAMS);
   }
 
@@ -116,10 +114,15 @@ struct Producer {
     for (int i = 0; SCALED && i < BOX; i += 32) prefetch_line(keys.scales.at({box.page, box.slot + i}, item.group));
   }
 
+  DEVICE static Place place_in(Place box, int key) {
+    return {PAGE_SIZE ? box.page : box.slot + key, PAGE_SIZE ? box.slot + key : 0};
+  }
+  DEVICE bool is_whole(Place box) const { return PAGE_SIZE || (box.slot >= 0 && box.slot <= rows.store_size - BOX); }
+
   // Each lane has at most one box.
-  DEVICE void copy_boxes(int slot, int group, Place box) const {
+  DEVICE void copy_boxes(int slot, int group, Place box, bool with_scales) const {
     const int lane = threadIdx.x % 32, boxes = __popc(__ballot_sync(ALL_LANES, box.present()));
-    if (lane == 0) ring.ready[slot].arrive_expecting(boxes * BOX * (KEY_BYTES + 4 * BOXED_SCALES));
+    if (lane == 0) ring.ready[slot].arrive_expecting(boxes * BOX * (KEY_BYTES + 4 * with_scales));
     __syncwarp();
     if (!box.present()) return;
 #pragma unroll
@@ -129,22 +132,21 @@ struct Producer {
       if constexpr (READ_ONCE) copy_box_once(to, map, x, box.slot, box.page, ring.ready[slot]);
       else copy_box(to, map, x, box.slot, box.page, ring.ready[slot]);
     }
-    if constexpr (BOXED_SCALES) {
-      float* to = &ring.scales[slot][lane * BOX];
-      if constexpr (READ_ONCE) copy_bulk_once(to, keys.scales.at(box, group), 4 * BOX, ring.ready[slot]);
-      else copy_bulk(to, keys.scales.at(box, group), 4 * BOX, ring.ready[slot]);
-    }
+    if (!with_scales) return;
+    const u8* from = keys.scales.at(place_in(box, 0), group);
+    if constexpr (READ_ONCE) copy_bulk_once(&ring.scales[slot][lane * BOX], from, 4 * BOX, ring.ready[slot]);
+    else copy_bulk(&ring.scales[slot][lane * BOX], from, 4 * BOX, ring.ready[slot]);
   }
 
   // Most stages need no lookup but their boxes', and no list of entries.
-  DEVICE void finish_plain(int slot, int group, Place box) const {
+  DEVICE void finish_plain(int slot, int group, Place box, bool gathers_scales) const {
 #pragma unroll
-    for (int i = 0; GATHERS_SCALES && i < KEYS_PER_LANE; i++) {
+    for (int i = 0; gathers_scales && i < KEYS_PER_LANE; i++) {
       const int key = 32 * i + threadIdx.x % 32, lane = key / max(BOX, 1);
       const Place first{__shfl_sync(ALL_LANES, box.page, lane), __shfl_sync(ALL_LANES, box.slot, lane)};
-      copy_scale(slot, key, group, {first.page, first.slot + key - lane * BOX});
+      copy_scale(slot, key, group, place_in(first, key - lane * BOX));
     }
-    finish(slot, true);
+    finish(slot, true, gathers_scales);
   }
 
   DEVICE void copy_scale(int slot, int key, int group, Place place) const {
@@ -152,26 +154,31 @@ struct Producer {
     else copy_async<4>(&ring.scales[slot][key], keys.scales.at(place, group));
   }
 
-  DEVICE void finish(int slot, bool plain) const {
-    if (GATHERS) ring.ready[slot].arrive_after_copies();
+  DEVICE void finish(int slot, bool plain, bool has_small_copies) const {
+    if (has_small_copies) ring.ready[slot].arrive_after_copies();
     if (threadIdx.x % 32 == 0) ring.plain[slot] = plain;
-    ring.ready[slot].arrive_as_warp();
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) has_small_copies ? ring.ready[slot].arrive() : ring.ready[slot].arrive(32 + 1);
   }
 
   // A whole warp loads one stage. A key that is not there holds arbitrary bytes, which reach only its own scores.
   DEVICE void load(u32 stage, const int* list, int sequence, int group, const Reach& reach, int column) const {
     const int lane = threadIdx.x % 32, slot = stage % STAGES;
     const auto wait_for_slot = [&] { ring.empty[slot].wait(stage / STAGES % 2 ^ 1); };
+    bool gathers_scales = SCALED;
     // The boxes go first, as every instruction before them delays a short call.
     if constexpr (BOX > 0) {
       const int entry = entry_of(list, column + lane * BOX % STAGE_KEYS);
       const bool wanted = lane < STAGE_KEYS / BOX && entry + BOX > reach.start && entry < reach.end;
       const Place box = find_box(sequence, entry, wanted);
+      const bool is_aligned = !box.present() || (is_whole(box) && box.slot % 4 == 0);
+      if (ADJACENT_SCALES) gathers_scales = !PAGE_SIZE && !__all_sync(ALL_LANES, is_aligned);
       wait_for_slot();
-      copy_boxes(slot, group, box);
+      copy_boxes(slot, group, box, SCALED && !gathers_scales);
       const bool is_inside = column >= reach.plain_start && column + STAGE_KEYS <= reach.plain_end;
-      if (PAGED_TOKENS && __all_sync(ALL_LANES, is_inside && (box.present() || lane >= STAGE_KEYS / BOX)))
-        return finish_plain(slot, group, box);
+      const bool is_full = (box.present() && is_whole(box)) || lane >= STAGE_KEYS / BOX;
+      if (COLUMNS == TOKENS && __all_sync(ALL_LANES, is_inside && is_full))
+        return finish_plain(slot, group, box, gathers_scales);
     }
     Place places[KEYS_PER_LANE];
     int entries[KEYS_PER_LANE];
@@ -189,10 +196,10 @@ struct Producer {
       const bool present = places[i].present();
       plain = plain && present && entries[i] >= reach.plain_start && entries[i] < reach.plain_end;
       ring.entries[slot][32 * i + lane] = present ? entries[i] : -1;
-      if (GATHERS_SCALES && present) copy_scale(slot, 32 * i + lane, group, places[i]);
+      if (gathers_scales && present) copy_scale(slot, 32 * i + lane, group, places[i]);
       if constexpr (BOX == 0) gather(slot, 32 * i, keys.data.at(places[i], group));
     }
-    finish(slot, __all_sync(ALL_LANES, plain));
+    finish(slot, __all_sync(ALL_LANES, plain), BOX == 0 || gathers_scales);
   }
 
   // The warps take stages round-robin, so that several page lookups are in flight.

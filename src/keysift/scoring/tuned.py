@@ -49,7 +49,7 @@ class ScoresConfig(FromAmpere):
     columns: int
     block_size: int
     box: int  # keys in one tensor copy, or 0 to gather them one by one
-    boxed_scales: bool  # a box's scales come in one copy too
+    adjacent_scales: bool  # so that those of a box can come in one copy
     rows: int
     tile_rows: int
     heads: int
@@ -111,19 +111,19 @@ def _box_keys(job: Scoring) -> int:
 
 
 def _has_adjacent_scales(keys: Tokens) -> bool:
-    """Whether those of a page and head are one aligned run."""
-    if keys.scale is None or not keys.paged or keys.scale.stride(1) != 1:
+    """Whether those of a head make one aligned run in each page, or in the packed store."""
+    if keys.scale is None or keys.scale.stride(-3) != 1:
         return False
-    (pages, slots, heads, _), strides = keys.scale.shape, keys.scale.strides
-    return keys.scale.as_strided((pages, heads, slots), (strides[0], strides[2], 1)).is_aligned()
+    (*pages, slots, heads, _), (*page_stride, _, head_stride, _) = keys.scale.shape, keys.scale.strides
+    return keys.scale.as_strided((*pages, heads, slots), (*page_stride, head_stride, 1)).is_aligned()
 
 
-def _key_map(keys: Tokens, box: int) -> TensorMap | Struct:
+def _key_map(keys: Tokens, box: int, read_once: bool) -> TensorMap | Struct:
     if not box:
         return _NO_MAP
     data, span = keys.data, (keys.heads - 1) * keys.data.stride(-2) + keys.dim
     tokens = data.as_strided((1, *data.shape[:-2], span)[-3:], (0, *data.strides[:-2], 1)[-3:])
-    return TensorMap(tokens, (1, box, 128 // data.dtype.itemsize))
+    return TensorMap(tokens, (1, box, 128 // data.dtype.itemsize), request_bytes=128 if read_once else 256)
 
 
 def _folds(program: Program, query: Query, tiles: TunedPlan) -> bool:
@@ -168,7 +168,7 @@ def score(program: Program, job: Scoring, sifting: Sifting | None = None, *, lea
         columns=job.columns,
         block_size=job.block_size,
         box=box,
-        boxed_scales=box > 0 and _has_adjacent_scales(keys),
+        adjacent_scales=box > 0 and _has_adjacent_scales(keys),
         rows=tiles.rows,
         tile_rows=tiles.tile_rows,
         heads=tiles.heads,
@@ -191,7 +191,7 @@ def score(program: Program, job: Scoring, sifting: Sifting | None = None, *, lea
         (tiles.blocks,),
         128 * tiles.sets * tiles.teams + 32 * min(tiles.stages, 4),
         tiles.shared_bytes,
-        map=_key_map(keys, box),
+        map=_key_map(keys, box, read_once),
         rows=rows_struct(query.rows, keys),
         window=(
             job.first_column,

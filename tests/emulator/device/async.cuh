@@ -80,7 +80,7 @@ struct alignas(8) Barrier {
     if (has_transfers) emu::fail("a barrier is invalidated while it waits for copies");
     uninitialised = 1;
   }
-  void arrive() { advance(1, 0); }
+  void arrive(int count = 1) { advance(count, 0); }
   void arrive_as_warp() {
     __syncwarp();
     if (threadIdx.x % 32 == 0) arrive();
