@@ -272,3 +272,9 @@ def test_every_plan_fits_its_rows_and_the_gpu():
 def test_rows_share_clusters_unless_each_fits_in_its_own(rows, width, cluster, clusters):
     plan = plan_ranking(GPUS[90], rows, width, 2048)
     assert (plan.cluster, plan.clusters, plan.helpers > 0) == (cluster, clusters, not clusters)
+
+
+@pytest.mark.parametrize("k", [2048, 8192])
+def test_no_number_of_rows_leaves_a_long_one_without_a_team(k):
+    plans = [plan_ranking(GPUS[90], rows, 160 << 10, k) for rows in range(1, 2049)]
+    assert all(plan.clusters or plan.helpers >= 15 for plan in plans)

@@ -79,7 +79,10 @@ def _plan_clusters(gpu: Gpu, rows: int, width: int, capacity: int) -> Plan | Non
 
 
 def _plan_long(gpu: Gpu, rows: int, width: int, capacity: int, score_bytes: int) -> Plan:
-    """Helpers take the room that the rows leave or, if that is little, nearly half of a wave. Spare ones soon end."""
+    """Helpers take the room that the rows leave or, if that is little, just under half of a wave.
+
+    Where they are fewer than the rows, rows of equal lengths get none, and they soon end.
+    """
     is_roomy = 4 * (gpu.multiprocessors - rows) >= rows
     # Smaller blocks make room for helpers. 16-bit rows of equal lengths would pay too much for that.
     wants_halves = not is_roomy if score_bytes == 4 else rows > gpu.multiprocessors

@@ -103,6 +103,8 @@ DEVICE auto writer_for(const Args& args, const Shared& shared, const Item& item,
 #endif
 }
 
+constexpr bool MAY_LACK_ROWS = BALANCED && SETS > 1;  // a set, in a pass
+
 DEVICE void consume(const Args& args, Shared& shared, int warpgroup) {
   const int lane = threadIdx.x % 32;
   const int set = SETS > 1 ? warpgroup : 0, team = SETS > 1 ? 0 : warpgroup;
@@ -119,7 +121,6 @@ DEVICE void consume(const Args& args, Shared& shared, int warpgroup) {
     if (!MIXED) products.take_weights(shared.tiles[set]);
     for (Pass pass{FAR}; (pass = next_pass(shared, pass.sequence, item)).sequence >= 0; stage += pass.stages()) {
       // If only one set has rows in the pass, as for a decode row among chunks, all sets work on its queries.
-      constexpr bool MAY_LACK_ROWS = BALANCED && SETS > 1;
       const u32 sets = MAY_LACK_ROWS ? sets_in(shared, pass) : 0;
       const bool in_turns = MIXED && WGMMA && __popc(sets) == 1;
       const int served = in_turns ? sets / 2 : set;
@@ -211,7 +212,7 @@ DEVICE void fill_unranked(const Args& args) {
 constexpr u32 EARLY_BOXES = 4;
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_constant__ Args args) {
-  // Every block reads these first. The first warp does that, and so is given nothing else to do.
+  // The first warp is about to read the rows, so other warps ask for these.
   if (threadIdx.x == 64) prefetch_line(args.rows.ends.data);
   if (SEQUENCES_BYTES && threadIdx.x == 64) prefetch_line(args.rows.sequences.data);
   Shared& shared = TEAMS == 4 ? afresh(shared_memory<Shared>()) : shared_memory<Shared>();  // it slows longer loops

@@ -28,7 +28,9 @@ DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& landed) {
   landed.await({.barrier = &landed, .to = static_cast<u8*>(to), .from = from, .bytes = bytes});
 }
 
-DEVICE void copy_bulk_once(void* to, const void* from, int bytes, Barrier& landed) { copy_bulk(to, from, bytes, landed); }
+DEVICE void copy_bulk_once(void* to, const void* from, int bytes, Barrier& landed) {
+  copy_bulk(to, from, bytes, landed);
+}
 
 DEVICE void store_bulk(void* to, const void* from, int bytes) {
   emu::thread_state<emu::BulkWrites>().start(to, from, bytes, false);
