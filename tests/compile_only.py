@@ -121,7 +121,7 @@ def two_caches():
 
 def ragged_decode():
     kv = ks.KVCache(store(8, 128, BF16), store(8, 128, BF16))
-    for heads in (32, 64):
+    for heads in (32, 64, 128):
         ks.paged_attention(queries(16, heads, 128), kv, paged_rows(16, 4))
     latents = ks.KVCache(store(1, 512, BF16), rope=store(1, 64, BF16))
     ks.paged_attention(queries(16, 16, 576), latents, paged_rows(16, 4))

@@ -7,6 +7,7 @@ import keysift
 import oracles
 from core.cases import ATTENDERS, Attender, choose
 from keysift.attention.gqa import plan
+from keysift.attention.prefill import tuned as prefill
 from keysift.device.shares import Balance
 from oracles import assert_attention_close
 from poison import Guarded, assert_same_bits, poison_allocations
@@ -17,7 +18,8 @@ pytest_plugins = ["tuned"]
 
 
 @pytest.fixture(autouse=True)
-def _only_decode(tuned_device):
+def _only_decode(tuned_device, monkeypatch):
+    monkeypatch.setattr(prefill, "_LEAST_QUERIES", 48)  # GPUs with no prefill kernel give this one up to 47
     with running("decode", "sparse_attention", "paged_attention"):
         yield
 

@@ -6,6 +6,8 @@ import torch
 import keysift
 import oracles
 from core.cases import Attender
+from keysift.attention.prefill import tuned as prefill
+from keysift.device.shares import Balance
 from oracles import assert_attention_close
 from poison import Guarded, poison_allocations
 from scenes import BF16, F16, PACKED, SINGLE, Scene, causal, normal
@@ -52,6 +54,34 @@ def test_sequences_that_change_inside_a_block(tuned_device, case):
 def test_few_rows_split_a_long_sequence(tuned_device, window):
     scene = Scene(tuned_device, causal((20, 2200), window=window), SINGLE)
     assert_right(scene, LLAMA)
+
+
+DRAFTS = {
+    "128": (3, Attender(24, 2, 128, F16, "f16", 16)),
+    "64": (8, Attender(16, 1, 64, BF16, "bf16", PACKED)),
+    "256": (1, Attender(40, 1, 256, BF16, "bf16", 24, "hnd")),
+}
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("shares", [2, 7, 40])
+@pytest.mark.parametrize(("drafts", "case"), DRAFTS.values(), ids=DRAFTS)
+def test_shares_of_draft_rows(tuned_device, monkeypatch, drafts, case, shares):
+    monkeypatch.setattr(prefill, "plan_drafts", lambda *shape: Balance(shares, 1))
+    spans = [*causal((drafts, 1025), (drafts, 9), (1, 130), (drafts, 700)), (0, 100, 300), (0, 0, 0), (0, 333, 900)]
+    spans += [(1000, 0, 9), (2, 5, 5)]
+    scene = Scene(tuned_device, spans, case.page_size, absent=0.1, wild=True, max_query_length=drafts)
+    gate = normal(len(spans), case.heads, case.dim, dtype=torch.float32, device=tuned_device)
+    assert_right(scene, case, gate=gate, sink=torch.randn(case.heads, device=tuned_device))
+
+
+def test_draft_rows_are_shared_out_by_their_lengths(tuned_device):
+    scene = Scene(tuned_device, causal((4, 900), (4, 20)), 16)
+    q, kv, keys, values = Attender(16, 1, 128, F16, "f16", 16).inputs(scene)
+    with keysift.explain() as calls:
+        actual = keysift.paged_attention(q, kv, scene.rows, return_lse=True)
+    assert list(calls[0].kernels) == ["prefill", "merge_shares"]
+    assert_attention_close(actual, oracles.attention(scene, q, keys, values), q.dtype)
 
 
 @every_case

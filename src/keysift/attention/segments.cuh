@@ -37,12 +37,12 @@ struct Segments {
   DEVICE void find(Share& share, int (&scratch)[BLOCK_WARPS], const Rows& rows, u32 width = 0,
                    Taken is_taken = {}) const {
     balance.find(share, scratch, blockIdx.y, rows.count, [&](u32 row) {
-      const Run run = Run::at(rows, row);
+      const DraftRun run = DraftRun::at(rows, row);
       const u32 length = run.range.end - run.range.start;
       return is_taken(row) && run.rows ? int(ceil_div(SPARSE ? min(length, width) : length, STEP)) : ALREADY_COUNTED;
     });
     if (blockIdx.x == 0 && threadIdx.x == 0)
-      continued[blockIdx.y] = {share.begin.unit, share.begin.step ? u32(Run::at(rows, share.begin.unit).rows) : 0};
+      continued[blockIdx.y] = {share.begin.unit, share.begin.step ? u32(DraftRun::at(rows, share.begin.unit).rows) : 0};
   }
 
   DEVICE static Segment of(const Share& share, u32 row) {

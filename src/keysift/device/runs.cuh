@@ -3,12 +3,12 @@
 #include "device/rows.cuh"
 
 // Adjacent rows of one sequence, inside one aligned stretch of RUN_ROWS. They read their keys together.
-struct Run {
+struct DraftRun {
   int rows;     // 0 if the first row is part of an earlier run
   Range range;  // covers what any of them sees
 
-  DEVICE static Run at(const Rows& all, u32 first) {
-    Run run{1, all.range(first)};
+  DEVICE static DraftRun at(const Rows& all, u32 first) {
+    DraftRun run{1, all.range(first)};
     if constexpr (RUN_ROWS == 1) return run;
     const auto sequence = all.sequences.load(first);
 #pragma unroll

@@ -23,7 +23,7 @@ _CACHE_BYTES = 8 << 30
 _PREFILL_TOKENS = 1 << 20
 _MLA_DIM = LATENT_DIM + ROPE_DIM
 _MLA_HEADS = (8, 16, 32, 64, 128)
-_GQA_HEADS = ((32, 8), (64, 8), (40, 8), (24, 8), (28, 4), (64, 4), (16, 2), (8, 1))  # of queries, and of keys
+_GQA_HEADS = ((32, 8), (64, 8), (96, 8), (40, 8), (24, 8), (28, 4), (64, 4), (16, 2), (8, 1))  # of queries, and of keys
 _GQA_DTYPES = {"bf16": torch.bfloat16, "int8": torch.int8, "fp8": FP8}
 
 

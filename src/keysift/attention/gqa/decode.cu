@@ -124,7 +124,7 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
     let_next_kernel_start();
     args.segments.find(shared.share, shared.scratch, args.rows);
     for (u32 row = shared.share.begin.unit; shared.share.reaches(row); row++) {
-      const auto [rows, range] = Run::at(args.rows, row);
+      const auto [rows, range] = DraftRun::at(args.rows, row);
       const QueryTile queries{kv_head, first_query, min(rows * GROUP - first_query, HEADS)};
       if (queries.count <= 0) continue;
       const Segment segment = Segments::of(shared.share, row);

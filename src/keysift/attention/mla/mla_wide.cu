@@ -61,7 +61,7 @@ struct Work {
   }
   DEVICE u32 query() const { return first_query + own_query(); }
   DEVICE u32 queries(const Args& args) const {
-    return (RUN_ROWS > 1 ? Run::at(args.latents.rows, row).rows : 1) * u32(args.segments.whole.heads);
+    return (RUN_ROWS > 1 ? DraftRun::at(args.latents.rows, row).rows : 1) * u32(args.segments.whole.heads);
   }
   // The same, once the block has begun on it.
   DEVICE u32 queries(const Args& args, const Shared& shared) const {

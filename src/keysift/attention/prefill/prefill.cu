@@ -1,9 +1,11 @@
 // Attention for many rows of a sequence. A block takes 128 queries, which are the heads of one KV head in adjacent
 // rows. One warpgroup loads, and two attend to 64 queries each. See docs/kernels/prefill.md.
 //
-// The tiles are of all that the rows see or, unless the macro INDEX_BLOCK is 0, of the union of their lists.
+// The tiles are of all that the rows see or, unless the macro INDEX_BLOCK is 0, of the union of their lists. A BALANCED
+// block takes a share of a batch of draft rows, and its grid is KV heads x shares.
 #include "attention/prefill/kv_ring.cuh"
 #include "attention/prefill/unions.cuh"
+#include "attention/segments.cuh"
 #include "device/fragments.cuh"
 
 constexpr int THREADS = 3 * WARPGROUP;
@@ -18,7 +20,7 @@ struct Args {
   Floats q;
   i64 group;
   Scaling scaling;
-  Result result;
+  Segments segments;
   Unions unions;
 };
 
@@ -27,6 +29,8 @@ struct Shared {
   u8 queries[2][SLABS][QUERY_SLAB_BYTES];
   Ring keys, values;
   TokenMask hidden[STAGES][LISTED ? 32 : 1];  // from each row
+  Share share;
+  int scratch[THREADS / 32];
 };
 
 // Each is followed by the second warpgroup's.
@@ -82,9 +86,28 @@ DEVICE void load_listed(const Args& args, Shared& shared) {
   }
 }
 
+// Calls `visit` with each of a dense block's runs, and the segment that says where its result goes.
+template <class Visit>
+DEVICE void for_each_run(const Args& args, const Shared& shared, Visit visit) {
+  if constexpr (!BALANCED) {
+    args.runs.for_each<TILE>([&](const Run& run) { visit(run, Segment{}); });
+  } else {
+    for (u32 row = shared.share.begin.unit; shared.share.reaches(row); row++) {
+      if (__any_sync(ALL_LANES, row % RUN_ROWS && args.runs.follows_on(row))) continue;
+      const Segment segment = Segments::of(shared.share, __shfl_sync(ALL_LANES, row, 0));
+      Run run = args.runs.measure<TILE>(segment.row, blockIdx.x, 0);
+      // Both shares at a cut move it back to the start of its tile.
+      const u32 first = (run.start + segment.first) / TILE, stop = (run.start + segment.stop) / TILE;
+      run.tiles = __shfl_sync(ALL_LANES, min(stop, u32(run.first_tile + run.tiles)) - first, 0);
+      run.first_tile = __shfl_sync(ALL_LANES, first, 0);
+      visit(run, segment);
+    }
+  }
+}
+
 DEVICE void load(const Args& args, Shared& shared) {
   u32 iteration = 0;
-  args.runs.for_each<TILE>([&](const Run& run) {
+  for_each_run(args, shared, [&](const Run& run, const Segment&) {
     for (int tile = run.first_tile; tile < run.first_tile + run.tiles; tile++, iteration++) {
       const int position = Loader::own_token(tile);
       const Loader loader{args.runs.rows.locate(run.sequence, position, position >= run.start && position < run.end)};
@@ -270,14 +293,16 @@ struct Attender {
   }
 
   template <int R>
-  DEVICE void write() {
+  DEVICE void write(const Segment& segment) {
+    const Result& result = args.segments.result(segment);
     const u32 query = exists(own(R)) ? own(R) : 0;
-    const i64 result_row = run.part * args.runs.rows.count + row(query);
+    const i64 moved_by = BALANCED ? i64(segment.target) - run.first_row : run.part * args.runs.rows.count;
+    const i64 result_row = moved_by + row(query);
     // Tiles that all others see were not masked for an empty row.
     const float total = LISTED || length[R] ? softmax.total[R] : 0;
-    const float factor = args.result.factor(head(query), softmax.peak[R], total);
-    if (exists(own(R)) && threadIdx.x % 4 == 0) args.result.store_lse(result_row, head(query), softmax.peak[R], total);
-    store_sums<R>(args.result, sums, result_row, head(query), 0, factor, exists(own(R)));
+    const float factor = result.factor(head(query), softmax.peak[R], total);
+    if (exists(own(R)) && threadIdx.x % 4 == 0) result.store_lse(result_row, head(query), softmax.peak[R], total);
+    store_sums<R>(result, sums, result_row, head(query), 0, factor, exists(own(R)));
   }
 };
 
@@ -287,7 +312,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void prefill(const __grid_co
   if (threadIdx.x == 0) shared.keys.init(), shared.values.init();
   __syncthreads();
   wait_for_earlier_kernel();
-  if (LISTED) let_next_kernel_start();
+  if (LISTED || BALANCED) let_next_kernel_start();
+  if constexpr (BALANCED) args.segments.find(shared.share, shared.scratch, args.runs.rows);
   if (LISTED && Listing(args).count(args) < 0) return;
   if (role == 2) {
     shrink_registers<56>();
@@ -299,7 +325,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void prefill(const __grid_co
     grow_registers<224>();
     if (role == 1) arrive_named(PING_PONG, 2 * WARPGROUP);
     u32 iteration = 0;
-    const auto take = [&](const Run& run) {
+    const auto take = [&](const Run& run, const Segment& segment) {
       Attender attender(args, shared, run, role);
       attender.begin();
       if (run.tiles) attender.attend(iteration);
@@ -307,11 +333,11 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void prefill(const __grid_co
       if (LISTED && !attender.is_finite())
         args.unions.done[Listing(args).stretch * args.runs.kv_heads + run.kv_head] = 0;
       attender.softmax.gather();
-      attender.write<0>();
-      attender.write<1>();
+      attender.write<0>(segment);
+      attender.write<1>(segment);
     };
-    if constexpr (LISTED) take(Listing(args).run(args));
-    else args.runs.for_each<TILE>(take);
+    if constexpr (LISTED) take(Listing(args).run(args), {});
+    else for_each_run(args, shared, take);
     if (role == 0) sync_named(PING_PONG, 2 * WARPGROUP);
   }
 }

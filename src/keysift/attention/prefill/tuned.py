@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from keysift.attention.job import Attention
+from keysift.attention.segments import MOST_DRAFT_ROWS, SegmentsConfig, can_balance, segments
 from keysift.attention.softmax import SoftmaxConfig, scaling_struct
-from keysift.attention.splits import destination, floats_struct, require_operands
+from keysift.attention.splits import floats_struct, require_operands
+from keysift.device.shares import Balance
 from keysift.device.stretches import Stretches
 from keysift.device.struct_args import RowsConfig, strided_struct
 from keysift.formats import Format
@@ -17,8 +19,9 @@ from keysift.sizes import ceil_div
 _DIMS = (64, 128, 256)
 QUERIES = 128  # in one block
 _THREADS = 384
-_LEAST_QUERIES = 48  # of one sequence and KV head; with fewer, most of a block is padding
+_LEAST_QUERIES = 33  # of one sequence and KV head; a block of decode.cu takes fewer
 _LEAST_SPAN = 1024  # tokens in one part
+_TILE_STEPS = 2  # of segments.cuh. Starting on a run costs about a tile, and no piece of one is shorter.
 
 
 @dataclass(frozen=True)
@@ -26,14 +29,23 @@ class PrefillConfig(Config):
     source = "attention/prefill/prefill.cu"
     rows: RowsConfig
     softmax: SoftmaxConfig
+    segments: SegmentsConfig
     dim: int
     index_block: int  # 0 for dense attention
+    index_bytes: int = 0  # it reads unions, and never the lists
 
 
 def plan(gpu: Gpu, rows: BoundRows, kv_heads: int, group: int, length: Length) -> Stretches:
     stretch = QUERIES // group
     most = gpu.multiprocessors // (ceil_div(rows.size, stretch) * kv_heads)
     return Stretches.of(gpu, rows, kv_heads, stretch, length.ask(lambda n: max(min(most, n // _LEAST_SPAN), 1)))
+
+
+def plan_drafts(gpu: Gpu, rows: BoundRows, kv_heads: int, group: int, length: Length) -> Balance | None:
+    """Sequences whose rows each fit in one block are shared out by their real lengths."""
+    shares, fit = gpu.multiprocessors // kv_heads, rows.query_length <= min(MOST_DRAFT_ROWS, QUERIES // group)
+    is_batch = rows.sequences is not None and rows.sequence_count > 1 and shares > 1
+    return Balance(shares, _TILE_STEPS, _TILE_STEPS) if fit and is_batch and can_balance(rows.size, length) else None
 
 
 def require_covered(job: Attention) -> None:
@@ -53,12 +65,15 @@ def require_covered(job: Attention) -> None:
     require_operands(job)
 
 
-def launch(program: Program, job: Attention, stretches: Stretches, unions: Struct = (0,) * 5) -> None:
+def launch(
+    program: Program, job: Attention, stretches: Stretches, unions: Struct = (0,) * 5, balance: Balance | None = None
+) -> None:
     k, index_block = job.k, 0 if job.indices is None else job.block_size
-    with destination(program, job.result, stretches.parts) as result:
+    shape = SegmentsConfig(balance is not None, stretches.rows if balance else 1)
+    with segments(program, job.result, stretches.parts, balance, shape.run_rows) as destinations:
         program.launch(
-            PrefillConfig(RowsConfig.of(job.rows), SoftmaxConfig.of(job), k.dim, index_block),
-            (stretches.blocks,),
+            PrefillConfig(RowsConfig.of(job.rows), SoftmaxConfig.of(job), shape, k.dim, index_block),
+            (k.heads, balance.shares) if balance else (stretches.blocks,),
             _THREADS,
             program.gpu.shared_bytes,
             runs=stretches.struct(job.rows, k),
@@ -67,7 +82,7 @@ def launch(program: Program, job: Attention, stretches: Stretches, unions: Struc
             q=floats_struct(job.q),
             group=job.q.shape[1] // k.heads,
             scaling=scaling_struct(job),
-            result=result,
+            segments=destinations,
             unions=unions,
         )
 
@@ -75,4 +90,8 @@ def launch(program: Program, job: Attention, stretches: Stretches, unions: Struc
 def attend(program: Program, job: Attention) -> None:
     require(job.indices is None)
     require_covered(job)
-    launch(program, job, plan(program.gpu, job.rows, job.k.heads, job.q.shape[1] // job.k.heads, program.length))
+    shape = (program.gpu, job.rows, job.k.heads, job.q.shape[1] // job.k.heads, program.length)
+    if balance := plan_drafts(*shape):
+        launch(program, job, Stretches(job.rows.query_length, parts=1, spare=0, blocks=0), balance=balance)
+    else:
+        launch(program, job, plan(*shape))

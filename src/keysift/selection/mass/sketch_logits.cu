@@ -110,12 +110,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) sketch_logits
   wait_for_earlier_kernel();
   let_next_kernel_start();
   args.balance.find(shared.share, shared.by_warp, blockIdx.y, args.rows.count, [&](u32 row) {
-    const Run run = Run::at(args.rows, row);
+    const DraftRun run = DraftRun::at(args.rows, row);
     return run.rows ? ceil_div(run.range.end, CHUNK) - run.range.start / CHUNK : ALREADY_COUNTED;
   });
   const Share share = shared.share;
   for (u32 row = share.begin.unit; share.reaches(row); row++) {
-    const Run run = Run::at(args.rows, row);
+    const DraftRun run = DraftRun::at(args.rows, row);
     const int origin = run.range.start / CHUNK;
     const int first = origin + (row == share.begin.unit ? share.begin.step : 0) + warp_id() / BLOCK_HEADS;
     const int stop = row == share.end.unit ? origin + share.end.step : ceil_div(run.range.end, CHUNK);

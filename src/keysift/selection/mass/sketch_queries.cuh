@@ -97,8 +97,8 @@ struct Queries {
   int start, end;
   u32 head;  // among all rows' heads
 
-  DEVICE void load(const QuerySource& q, const Rows& rows, const Run& run, u32 first_row, int key_head, int first_query,
-                   float scale) {
+  DEVICE void load(const QuerySource& q, const Rows& rows, const DraftRun& run, u32 first_row, int key_head,
+                   int first_query, float scale) {
     const auto head_of = [=](int at) { return (first_row + at / GROUP) * HEADS + key_head * GROUP + at % GROUP; };
     const int count = run.rows * GROUP, held = min(first_query + lane_id() / 8, count - 1);
     Values all;
