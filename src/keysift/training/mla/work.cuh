@@ -48,5 +48,5 @@ struct Follower : Gather<WARPS> {
   int tile = -2;
 
   DEVICE Follower(const Latents& latents, const Work& work) : latents(latents), work(work) { next(), next(); }
-  DEVICE Place next() { return look_up(latents, work.row, work.columns, tile++, work.reversed); }
+  DEVICE Place next() { return look_up(latents, work.row, work.columns, tile++, 1, work.reversed); }
 };
