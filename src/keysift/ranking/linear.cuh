@@ -89,7 +89,7 @@ DEVICE bool mark_by_values(Marks& marks, Histogram& histogram, const Tile<COUNT>
 #pragma unroll 1
   for (; calls; calls &= calls - 1) {
     const u32 at = atomicInc(&close.own_size, close.MOST);  // ptxas would wrap an atomicAdd in votes
-    const u32 item = __ffs(calls) - 1, slot = lane_id() * 4 + item / 4 * 128 + item % 4;
+    const u32 item = __ffs(calls) - 1, slot = lane_id() * 4 + scores.distance(item);
     close.own[at] = {__uint_as_float(scores.pick(item)), u32(blocks.rank() << 15 | warp_id() << 10) | slot};
   }
   __syncthreads();

@@ -85,7 +85,7 @@ struct ShortRow : Held<COUNT> {
   // Ranks it, and writes its result. The histogram must have been reset.
   template <bool BY_VALUES = TRIES_VALUES, class Shared>
   DEVICE void rank(const Row& row, Shared& shared) {
-    if (BY_VALUES == TRIES_VALUES && row.keeps_all()) return row.write_all();
+    if (BY_VALUES == TRIES_VALUES && row.keeps_all()) return row.write_all();  // only a first try asks
     tile.fit(this->slots = row.end);
     if (this->busy() && !(is_loaded && tile.vectors == tile.LEAST_VECTORS)) row.load(tile, 0, row.end);
     this->candidates = row.candidates(tile, 0, row.end);

@@ -23,7 +23,10 @@ struct Tile {
 
   DEVICE int warp_slots() const { return vectors * 128; }
   DEVICE int warp_slot() const { return warp_id() * warp_slots(); }
-  static DEVICE int distance(int item) { return item / 4 * 128 + item % 4; }  // from item 0
+  template <class Item>
+  static DEVICE Item distance(Item item) {  // from item 0
+    return item / 4 * 128 + item % 4;
+  }
   DEVICE int slot(int item) const { return warp_slot() + lane_id() * 4 + distance(item); }
 
   DEVICE u32 all() const { return ~0u >> (32 - 4 * vectors); }

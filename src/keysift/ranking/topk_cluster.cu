@@ -40,7 +40,7 @@ DEVICE void rank_slice(Shared& shared, Cluster& cluster, const Row& row, int fir
   if (BY_VALUES) cluster.draw_sample(row);
   if (held.busy()) row.load(held.tile, first, stop);
   held.candidates = row.candidates(held.tile, first, stop);
-  if (BY_VALUES == TRIES_VALUES) cluster_wait(), cluster.expect_rounds();
+  if (BY_VALUES == TRIES_VALUES) cluster_wait(), cluster.expect_rounds();  // only on a first try
 
   Counter count{shared.histogram.totals};
   const int k = row.job.k;

@@ -135,6 +135,7 @@ def tuned_plan(
     latency_bound = sets == 1 and not streams and blocks == rest * splits
     mixed = sets > 1 and query_length > min(tile_rows, _MOST_DRAFT_ROWS)
     stage_steps = sets + 2 if mixed else 1  # as in work.cuh
+    # A row adds at most 3 steps to a stage, if it has a pass to itself.
     may_balance = ragged and count * length * min(stage_steps, 3) < MOST_STEPS
     balance = _balance(gpu, tiles, groups, length, stage_steps) if may_balance else None
     if balance:
