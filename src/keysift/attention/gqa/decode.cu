@@ -123,8 +123,9 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
     wait_for_earlier_kernel();
     let_next_kernel_start();
     args.segments.find(shared.share, shared.scratch, args.rows);
-    for (u32 row = shared.share.begin.unit; shared.share.reaches(row); row++) {
+    for (u32 row = shared.share.begin.unit, step; shared.share.reaches(row); row += step) {
       const auto [rows, range] = DraftRun::at(args.rows, row);
+      step = max(rows, 1);
       const QueryTile queries{kv_head, first_query, min(rows * GROUP - first_query, HEADS)};
       if (queries.count <= 0) continue;
       const Segment segment = Segments::of(shared.share, row);

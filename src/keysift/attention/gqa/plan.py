@@ -34,6 +34,7 @@ _DECODE_WARPS = 8  # on one multiprocessor
 _DECODE_TILE = 16
 _LONGEST_IN_ONE_CLUSTER = 3072  # tokens, up to which that beats more blocks and a kernel that merges them
 _BALANCED_WARPS = 4  # in a block
+_START_STEPS = {1: 1, 2: 4}  # what a segment costs, by the sets of queries that a block loads and combines
 _LEAST_DOUBLED_KEYS = 1 << 16  # in a batch, to repay the 2 to 4 us that a second set of queries takes to start and end
 
 
@@ -59,12 +60,13 @@ def _stages_and_bytes(warps: int, dim: int, itemsize: int, sets: int = 1) -> tup
     return stages, warps * max(stages * stage_bytes + 3072, sets * (64 * dim + 1280)) + sets * (32 * dim + 768)
 
 
-def _balance(gpu: Gpu, rows: int, run_rows: int, query_tiles: int, warps: int, length: Length) -> Balance | None:
+def _balance(gpu: Gpu, rows: int, run_rows: int, query_tiles: int, sets: int, length: Length) -> Balance | None:
     """Half of the blocks can keep memory busy, so two rows need no balancing."""
-    shares = max(_DECODE_WARPS // warps * gpu.multiprocessors // query_tiles, 1)
+    shares = max(_DECODE_WARPS // (_BALANCED_WARPS * sets) * gpu.multiprocessors // query_tiles, 1)
+    balance = Balance(shares, _START_STEPS[sets], least_steps=sets)
     if run_rows > 1:
-        return Balance(shares, 1) if can_balance(rows, length) else None
-    return Balance(shares, 1) if rows > 2 and shares > 2 and repays_balancing(rows, shares, length) else None
+        return balance if can_balance(rows, length) else None
+    return balance if rows > 2 and shares > 2 and repays_balancing(rows, shares, length) else None
 
 
 def _sets(gpu: Gpu, queries: int, dim: int, itemsize: int, runs: int, length: Length) -> int:
@@ -79,7 +81,7 @@ def plan_balanced(
     """For dense decode."""
     sets = _sets(gpu, run_rows * group, dim, itemsize, ceil_div(rows, run_rows) * kv_heads, length)
     warps = _BALANCED_WARPS * sets  # so that there are no more partial results to merge
-    balance = _balance(gpu, rows, run_rows, kv_heads * ceil_div(run_rows * group, SET_QUERIES * sets), warps, length)
+    balance = _balance(gpu, rows, run_rows, kv_heads * ceil_div(run_rows * group, SET_QUERIES * sets), sets, length)
     stages, shared_bytes = _stages_and_bytes(warps, dim, itemsize, sets)
     return balance and DecodePlan(warps, stages, _DECODE_WARPS // warps, shared_bytes, 1, 1, rows, False, balance, sets)
 

@@ -24,7 +24,7 @@ struct Shared : Ring {
   Barrier received;
   Share share;
   Columns columns;  // the summing warps have no registers to keep this in
-  u32 run_queries;
+  u32 run_rows;
   int scratch[THREADS / 32];
 
   // What the scorer hands over once the last tile is scored, if the block is PAIRED and if not.
@@ -60,12 +60,9 @@ struct Work {
     return BALANCED ? Work{__shfl_sync(ALL_LANES, row, 0), first_query, __shfl_sync(ALL_LANES, tiles, 0)} : *this;
   }
   DEVICE u32 query() const { return first_query + own_query(); }
-  DEVICE u32 queries(const Args& args) const {
-    return (RUN_ROWS > 1 ? DraftRun::at(args.latents.rows, row).rows : 1) * u32(args.segments.whole.heads);
-  }
-  // The same, once the block has begun on it.
+  // Of the run that the block has begun on.
   DEVICE u32 queries(const Args& args, const Shared& shared) const {
-    return RUN_ROWS > 1 ? shared.run_queries : queries(args);
+    return (RUN_ROWS > 1 ? shared.run_rows : 1) * u32(args.segments.whole.heads);
   }
   DEVICE Segment segment(const Args& args, const Shared& shared) const {
     const u32 part = blockIdx.x % u32(args.latents.parts);
@@ -290,29 +287,41 @@ DEVICE void init_barriers(Shared& shared, bool again) {
   shared.init(stage);
 }
 
+// Rows list their tokens in order. So blocks that go through whole rows in step read the same ones at the same time,
+// and a row that the share begins in the middle of comes last.
+DEVICE bool defers_first(const Shared& shared) { return SPARSE && __any_sync(ALL_LANES, shared.share.begin.step); }
+
 // The whole block starts on its first segment from `work.row` on, if it has one.
 DEVICE bool begin(const Args& args, Shared& shared, Work& work, bool scores) {
+  const u32 heads = args.segments.whole.heads;
+  u32 run_rows = 1;
   if constexpr (BALANCED) {
-    const auto is_idle = [&] { return __any_sync(ALL_LANES, work.queries(args) <= work.first_query); };
-    while (RUN_ROWS > 1 && shared.share.reaches(work.row) && is_idle()) work.row++;
+    for (; RUN_ROWS > 1 && shared.share.reaches(work.row); work.row += max(run_rows, 1u)) {
+      run_rows = DraftRun::at(args.latents.rows, work.row).rows;
+      if (__any_sync(ALL_LANES, run_rows * heads > work.first_query)) break;
+    }
     if (LEFTOVERS) work.row = args.next_rows[work.row];
-    if (!shared.share.reaches(work.row)) return false;
+    if (!shared.share.reaches(work.row)) {
+      if (!defers_first(shared)) return false;
+      work.row = shared.share.begin.unit;
+    }
   }
-  const u32 queries = work.queries(args);
   const Columns columns = args.latents.columns(work.segment(args, shared), shared.scratch, [&] {
     if (!scores) return;
-    copy_queries<HEADS, false>(args.q, work.row, work.first_query, queries, args.segments.whole.heads,
+    copy_queries<HEADS, false>(args.q, work.row, work.first_query, run_rows * heads, heads,
                                shared.stages[QUERY_STAGE][0], shared.query_rope);
     commit_copies();
   });
-  if (threadIdx.x == 0) shared.columns = columns, shared.run_queries = queries;
+  if (threadIdx.x == 0) shared.columns = columns, shared.run_rows = run_rows;
   work.tiles = __shfl_sync(ALL_LANES, columns.tiles(), 0);
   __syncthreads();
   return true;
 }
 
 DEVICE bool goes_on(const Args& args, Shared& shared, Work& work, bool scores) {
-  if (!BALANCED || !shared.share.reaches(++work.row)) return false;
+  if (!BALANCED || (defers_first(shared) && __any_sync(ALL_LANES, work.row == shared.share.begin.unit))) return false;
+  work.row += RUN_ROWS > 1 ? shared.run_rows : 1;
+  if (!defers_first(shared) && !shared.share.reaches(work.row)) return false;
   __syncthreads();
   init_barriers(shared, true);
   return begin(args, shared, work, scores);
@@ -335,7 +344,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_c
   if constexpr (BALANCED) {
     const auto is_taken = [&](u32 row) { return !LEFTOVERS || args.next_rows[row] == row; };
     args.segments.find(shared.share, shared.scratch, args.latents.rows, SPARSE ? args.latents.width : 0, is_taken);
-    work = {shared.share.begin.unit, blockIdx.x * HEADS};
+    work = {shared.share.begin.unit + defers_first(shared), blockIdx.x * HEADS};
   }
   if (!begin(args, shared, work, role == 2)) return;
 

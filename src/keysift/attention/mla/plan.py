@@ -13,7 +13,7 @@ TILE = 64  # tokens
 WIDE = 64  # queries in a block of mla_wide.cu
 WEIGHTS_BYTES = 80 * 128  # of a tile, in passes.cuh
 
-_MOST_RUN_QUERIES = 256
+_MOST_RUN_QUERIES = 512
 _START_COST = 6  # of a segment, in tiles
 _LEAST_TILES = 2  # in a segment
 _MOST_NARROW_TILES = 4  # in a part, up to which blocks of 16 heads are faster than fewer and wider ones
@@ -61,8 +61,7 @@ def _balance(gpu: Gpu, query_blocks: int) -> Balance:
 
 
 def _balanced(gpu: Gpu, block: int, rows: int, heads: int, width: Length, drafts: int) -> Plan | None:
-    # From 128 heads on, one row's products take longer than reading its latents.
-    run_rows = drafts if gpu.has_wgmma and heads < 2 * WIDE and drafts * heads <= _MOST_RUN_QUERIES else 1
+    run_rows = drafts if gpu.has_wgmma and drafts * heads <= _MOST_RUN_QUERIES else 1
     balance = _balance(gpu, ceil_div(run_rows * heads, block))
     if rows == 1 or drafts > MOST_DRAFT_ROWS or not repays_balancing(rows, balance.shares, width):
         return None
