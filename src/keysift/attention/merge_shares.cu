@@ -1,13 +1,14 @@
 // Combines the partial results of runs that several shares took: see segments.cuh. Each share that continues a run
 // finishes an equal piece of it, so every block has about as much to read, however the runs were cut.
+#include "attention/continued.cuh"
 #include "attention/merge.cuh"
-#include "device/lanes.cuh"
+#include "device/warp.cuh"
 
 constexpr int THREADS = 128;
 
 struct Args {
   Partials partials;  // of [2 * shares, run_rows, H] softmaxes
-  const uint2* continued;
+  const Continued* continued;
   i64 run_rows;
   Result result;
 };
@@ -76,25 +77,16 @@ DEVICE void merge_many(const Piece& piece) {
 }
 
 extern "C" __global__ __launch_bounds__(THREADS) void merge_shares(const __grid_constant__ Args args) {
+  // The kernel ahead wrote this before it let this one start.
+  const uint4 words = __ldcg(reinterpret_cast<const uint4*>(args.continued + blockIdx.y));
+  const Continued run{words.x, words.y, words.z, words.w};
+  // The first share continues no run, but stays so that this kernel never ends before that one.
+  if (blockIdx.y && !run.rows) return;
+  const u32 vectors = run.rows * u32(args.result.heads) * VECTORS_PER_HEAD;
+  const u32 each = ceil_div(vectors, 2 * max(run.shares, 1u)) * 2, begin = run.earlier * each;
+  const Piece piece{args, run.row, blockIdx.y - run.earlier - 1, run.shares + 1, begin, min(begin + each, vectors)};
   wait_for_earlier_kernel();
   let_next_kernel_start();
-  const uint2 own = args.continued[blockIdx.y];
-  u32 before = 0, continuing = 0;
-#pragma unroll 1
-  for (u32 first = lane_id(); first < gridDim.y; first += 160) {
-#pragma unroll
-    for (u32 share = first, i = 0; i < 5; share += 32, i++) {
-      const uint2 other = args.continued[min(share, gridDim.y - 1)];
-      const bool joins = share < gridDim.y & other.y > 0 & other.x == own.x;
-      continuing += joins, before += joins & share < blockIdx.y;
-    }
-  }
-  if (own.y == 0) return;
-  before = __reduce_add_sync(ALL_LANES, before), continuing = __reduce_add_sync(ALL_LANES, continuing);
-
-  const u32 vectors = own.y * u32(args.result.heads) * VECTORS_PER_HEAD, each = ceil_div(vectors, 2 * continuing) * 2;
-  const u32 begin = before * each;
-  const Piece piece{args, own.x, blockIdx.y - before - 1, continuing + 1, begin, min(begin + each, vectors)};
-  if (continuing == 1) merge_two(piece);
-  else merge_many(piece);
+  if (run.shares == 1) merge_two(piece);
+  else if (run.shares) merge_many(piece);
 }

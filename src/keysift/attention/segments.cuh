@@ -1,6 +1,7 @@
 // What a block of a decode kernel attends to. Without BALANCED that is one part of one row. With it, a block goes
 // through a share of all rows' steps, in a segment for each run of rows that the share touches.
 #pragma once
+#include "attention/continued.cuh"
 #include "attention/positions.cuh"
 #include "attention/result.cuh"
 #include "device/runs.cuh"
@@ -14,11 +15,6 @@ struct Segment {
   u32 first, stop;  // dense ones count from the start of the run's range
   u32 target;       // the row of the result
   bool is_partial;
-};
-
-// The run that a share begins in the middle of. It has no rows if there is none.
-struct alignas(8) Continued {
-  u32 row, rows;
 };
 
 struct EveryRow {
@@ -41,8 +37,24 @@ struct Segments {
       const u32 length = run.range.end - run.range.start;
       return is_taken(row) && run.rows ? int(ceil_div(SPARSE ? min(length, width) : length, STEP)) : ALREADY_COUNTED;
     });
-    if (blockIdx.x == 0 && threadIdx.x == 0)
-      continued[blockIdx.y] = {share.begin.unit, share.begin.step ? u32(DraftRun::at(rows, share.begin.unit).rows) : 0};
+  }
+
+  // One warp of every block calls it once, in the place of let_next_kernel_start. The fence lets the merge read its
+  // part before this kernel ends. It takes about 0.5 us, so the warp should have something else to wait for.
+  DEVICE void let_merge_start(const Share& share, const Rows& rows) const {
+    if (blockIdx.x == 0) {
+      Continued run{share.begin.unit, 0, 0, 0};
+      if (share.begin.step) {
+        run.rows = DraftRun::at(rows, run.row).rows;
+#pragma unroll 1
+        for (u32 other = lane_id(); other < gridDim.y; other += 32)
+          if (balance.cuts_same_unit(other, share, blockIdx.y)) run.shares++, run.earlier += other < blockIdx.y;
+      }
+      run.shares = __reduce_add_sync(ALL_LANES, run.shares), run.earlier = __reduce_add_sync(ALL_LANES, run.earlier);
+      if (lane_id() == 0) continued[blockIdx.y] = run, __threadfence();
+      __syncwarp();
+    }
+    let_next_kernel_start();
   }
 
   DEVICE static Segment of(const Share& share, u32 row) {

@@ -60,7 +60,7 @@ def segments(
         return
     heads, vectors = result.out.shape[1], vectors_per_head(result, half_parts)
     partial = partials(program, result, 2 * balance.shares * run_rows, half_parts)
-    continued = program.scratch((balance.shares, 2), torch.int32)
+    continued = program.scratch((balance.shares, 4), torch.int32)
     yield *result_struct(result), *result_struct(partial), continued, *balance_struct(balance)
     program.launch(
         MergeSharesConfig(vectors, half_parts),

@@ -14,6 +14,7 @@ struct alignas(8) Cut {
 
 struct Share {
   Cut begin, end;
+  u32 total;  // the cost of all units
 
   // For units from `begin.unit` on. The vote shows the compiler that loops over them are uniform.
   DEVICE bool reaches(u32 unit) const { return __any_sync(ALL_LANES, unit < end.unit + (end.step > 0)); }
@@ -24,6 +25,17 @@ struct Balance {
   i64 reciprocal;   // 2^32 / the number of shares, rounded up
   i64 start_cost;   // of starting on a unit, in steps
   i64 least_steps;  // a unit is never cut closer than this to either end
+
+  // Where share `number` begins on a line whose units cost `total`, before that is moved to a cut.
+  DEVICE u32 edge(u32 number, u32 total) const {
+    return max(u32(total * (number * u64(reciprocal)) >> 32), number * u32(least_steps));
+  }
+
+  // Whether share `other` begins inside the same unit as `share`, which has that `number` and begins inside one.
+  DEVICE bool cuts_same_unit(u32 other, const Share& share, u32 number) const {
+    const int step = share.begin.step + edge(other, share.total) - edge(number, share.total), least = least_steps;
+    return step >= least && step <= int(share.begin.steps) - least;
+  }
 
   // A whole block finds share `number`, and ends with its barrier.
   template <int BLOCK_WARPS, class Steps>
@@ -41,20 +53,21 @@ struct Balance {
       through = sum_through_lane(own);
     }
     if (lane_id() == 31) by_warp[warp_id()] = through;
-    if (threadIdx.x == 0) share = {{units, 0, 0}, {units, 0, 0}};
+    if (threadIdx.x == 0) share.begin = share.end = {units, 0, 0};
     __syncthreads();
 
     const u32 of_warp = lane_id() < BLOCK_WARPS ? by_warp[lane_id()] : 0, total = __reduce_add_sync(ALL_LANES, of_warp);
     const u32 before = __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? of_warp : 0) + through - own;
+    if (threadIdx.x == 0) share.total = total;
 #pragma unroll 1
-    for (u32 edge = number; has_units && edge < number + 2; edge++) {
-      u32 ahead = max(u32(total * (edge * u64(reciprocal)) >> 32), edge * least) - before, unit = first;
+    for (u32 next = number; has_units && next < number + 2; next++) {
+      u32 ahead = edge(next, total) - before, unit = first;
       if (ahead >= own) continue;
       while (each > 1 && ahead >= cost(steps = steps_of(unit))) ahead -= cost(steps), unit++;
       const u32 step = max(ahead, start) - start;
       // Field by field: NVRTC 13.0 leaves the omitted ones unset in a choice between `Cut{unit}` and a whole one.
       const bool at_start = step < least, at_end = !at_start && steps - step < least;
-      Cut& cut = edge == number ? share.begin : share.end;
+      Cut& cut = next == number ? share.begin : share.end;
       cut.unit = unit + at_end, cut.step = at_start || at_end ? 0 : step, cut.steps = steps;
     }
     __syncthreads();

@@ -31,8 +31,10 @@ DEVICE u32 seen_by(Range range, u32 position) {
   return below(range.end) & ~below(range.start);
 }
 
+// `meanwhile` runs while the first tiles are on their way.
+template <class Work>
 DEVICE void attend(const Args& args, Shared& shared, int warp, Stream& stream, int row, Range range,
-                   const QueryTile& queries) {
+                   const QueryTile& queries, Work meanwhile) {
   Buffers& buffers = stream.buffers;
   Position positions[BATCH / 2];
   stream.list_positions(positions, 0);
@@ -59,6 +61,7 @@ DEVICE void attend(const Args& args, Shared& shared, int warp, Stream& stream, i
   const float softcap = args.softcap;
   shared.queries.fill(raw, SOFTCAP ? float(args.scale) / softcap : float(args.scale) * LOG2_E);
   __syncthreads();
+  meanwhile();
 
   Softmax softmax;
   for (u32 tile = 0, stage = 0; stream.has(tile); tile++, stage = stage + 1 == STAGES ? 0 : stage + 1) {
@@ -121,8 +124,12 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
     Stream stream{buffers, args.keys, args.values, nullptr, kv_head, 0, WARPS * TILE, 0};
     stream.prefetch_lookups(args.rows, min(blockIdx.y * 32, u32(args.rows.count) - 1));
     wait_for_earlier_kernel();
-    let_next_kernel_start();
     args.segments.find(shared.share, shared.scratch, args.rows);
+    bool holds_merge = warp == WARPS - 1;
+    const auto let_merge_start = [&] {
+      if (holds_merge) args.segments.let_merge_start(shared.share, args.rows);
+      holds_merge = false;
+    };
     for (u32 row = shared.share.begin.unit, step; shared.share.reaches(row); row += step) {
       const auto [rows, range] = DraftRun::at(args.rows, row);
       step = max(rows, 1);
@@ -131,10 +138,11 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
       const Segment segment = Segments::of(shared.share, row);
       stream.first = range.start + segment.first + warp * TILE;
       stream.stop = min(range.start + segment.stop, u32(range.end));
-      attend(args, shared, warp, stream, row, range, queries);
+      attend(args, shared, warp, stream, row, range, queries, let_merge_start);
       combine(shared.warps, shared.inbox, {args.segments.result(segment), segment.target, queries});
       __syncthreads();
     }
+    let_merge_start();
   } else {
     const int row = HEAD_MAJOR ? blockIdx.y : blockIdx.z;
     const QueryTile queries{kv_head, first_query, min(GROUP - first_query, HEADS)};
@@ -150,7 +158,7 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
       if (args.done[u32(row) / max(DONE_ROWS, 1) * (args.segments.whole.heads / GROUP) + kv_head]) return;
     const Range range = args.rows.range(row);
     if constexpr (!SPARSE) stream.first += range.start / TILE * TILE, stream.stop = range.end;
-    attend(args, shared, warp, stream, row, range, queries);
+    attend(args, shared, warp, stream, row, range, queries, [] {});
     combine(shared.warps, shared.inbox, {args.segments.whole, blockIdx.x / CLUSTER * args.rows.count + row, queries});
   }
 }

@@ -245,9 +245,10 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_ampere(const __grid
   const u32 head_blocks = ceil_div(u32(args.segments.whole.heads), u32(HEADS)), parts = args.latents.parts;
   const int first_head = blockIdx.x % head_blocks * HEADS;
   wait_for_earlier_kernel();
-  let_next_kernel_start();
+  if (!BALANCED) let_next_kernel_start();
   if constexpr (BALANCED) {
     args.segments.find(shared.share, shared.scratch, args.latents.rows);
+    if (warp_id() == 0) args.segments.let_merge_start(shared.share, args.latents.rows);
     for (u32 row = shared.share.begin.unit; shared.share.reaches(row); row++)
       attend(args, shared, Segments::of(shared.share, row), first_head);
   } else {

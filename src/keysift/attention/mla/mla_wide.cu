@@ -340,13 +340,15 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_c
   }
   if (BOXED && threadIdx.x - 64 <= ROPE) prefetch_map(args.maps[threadIdx.x - 64]);
   wait_for_earlier_kernel();
-  let_next_kernel_start();
+  if (!BALANCED) let_next_kernel_start();
   if constexpr (BALANCED) {
     const auto is_taken = [&](u32 row) { return !LEFTOVERS || args.next_rows[row] == row; };
     args.segments.find(shared.share, shared.scratch, args.latents.rows, SPARSE ? args.latents.width : 0, is_taken);
     work = {shared.share.begin.unit + defers_first(shared), blockIdx.x * HEADS};
   }
-  if (!begin(args, shared, work, role == 2)) return;
+  const bool has_work = begin(args, shared, work, role == 2);
+  if (BALANCED && warp_id() == SUMMING_WARPS) args.segments.let_merge_start(shared.share, args.latents.rows);
+  if (!has_work) return;
 
   if (role == 2) {
     grow_registers<SCORER_REGISTERS>();

@@ -312,8 +312,9 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void prefill(const __grid_co
   if (threadIdx.x == 0) shared.keys.init(), shared.values.init();
   __syncthreads();
   wait_for_earlier_kernel();
-  if (LISTED || BALANCED) let_next_kernel_start();
+  if (LISTED) let_next_kernel_start();
   if constexpr (BALANCED) args.segments.find(shared.share, shared.scratch, args.runs.rows);
+  if (BALANCED && warp_id() == 0) args.segments.let_merge_start(shared.share, args.runs.rows);
   if (LISTED && Listing(args).count(args) < 0) return;
   if (role == 2) {
     shrink_registers<56>();
