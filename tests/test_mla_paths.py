@@ -11,7 +11,7 @@ import keysift
 import oracles
 from core import test_extra_cache as extra_cache
 from core.cases import ATTENDERS, Attender, choose, choose_blocks
-from keysift.attention.mla import staging
+from keysift.attention.mla import launches, staging
 from keysift.attention.mla import tuned as mla
 from keysift.attention.mla.plan import Passes, Plan
 from keysift.device.shares import Balance
@@ -210,8 +210,8 @@ def test_dense_rows_are_split_by_their_own_lengths(tuned_device, force, path):
 )
 def test_whole_dense_tiles_come_as_boxes(tuned_device, force, monkeypatch, path, plan):
     force(*plan)
-    maps, tensor_maps = [], mla._tensor_maps
-    monkeypatch.setattr(mla, "_tensor_maps", lambda job: maps.append(tensor_maps(job)) or maps[-1])
+    maps, tensor_maps = [], launches._tensor_maps
+    monkeypatch.setattr(launches, "_tensor_maps", lambda job: maps.append(tensor_maps(job)) or maps[-1])
     case = path.case._replace(heads=70, page_size=max(path.case.page_size, 64))
     scene = Scene(tuned_device, causal((2, 900), (2, 129), (2, 30), (2, 256)), case.page_size, absent=0.15)
     assert_right(scene, case.inputs(scene))
@@ -232,8 +232,13 @@ def test_shares_of_ragged_rows(tuned_device, force, path, balance):
 @pytest.mark.ragged
 @pytest.mark.parametrize(
     "path",
-    [path(64, 24, "bf16", 64), path(64, 8, "fp8/128", 16), Path(64, NO_ROPE.case._replace(heads=24))],
-    ids=["bf16", "fp8", "no-rope"],
+    [
+        path(64, 24, "bf16", 64),
+        path(64, 8, "fp8/128", 16),
+        Path(64, NO_ROPE.case._replace(heads=24)),
+        path(64, 128, "bf16", 64),
+    ],
+    ids=["bf16", "fp8", "no-rope", "128 heads"],
 )
 def test_draft_rows_read_their_latents_together(tuned_device, force, path):
     force(64, 1, 1, Balance(3, 1), 3)
@@ -362,6 +367,23 @@ def test_a_prefill_converts_only_its_own_pages_of_a_large_store(tuned_device, mo
         assert_right(scene, (q, keysift.KVCache(keysift.Store(data, scale), rope=rope), *values), indices)
 
 
+def allot(monkeypatch, pages, wave):
+    poison_allocations(monkeypatch)
+    monkeypatch.setattr(staging, "_FEW_TOKENS", 0)
+    monkeypatch.setattr(staging._Stager, "least_reads", lambda self: 2)
+    monkeypatch.setattr(staging._Stager, "most_pages", lambda self, source: pages)
+    monkeypatch.setattr(mla, "rows_at_once", lambda *shape: wave)
+
+
+def rows_in_fp8(*arguments):
+    """Those that `precision="fp8"` rounds."""
+    exact, rounded = (keysift.sparse_attention(*arguments, precision=x).float() for x in (None, "fp8"))
+    assert rounded.isfinite().all()
+    errors = ((rounded - exact).norm(dim=(1, 2)) / exact.norm(dim=(1, 2))).nan_to_num()
+    assert errors.max() < 0.07
+    return (errors > 0.01).nonzero().flatten().tolist()
+
+
 def mixed_scene(device, page_size):
     """Chunks of sequences 1, 2 and 4, among decode rows and rows that see nothing."""
     count = 50 if device.type == "cuda" else 10
@@ -379,20 +401,38 @@ def mixed_scene(device, page_size):
 @pytest.mark.parametrize("path", [WIDE_FP8, path(64, 70, "fp8/128", 16)], ids=["page 3", "70 heads"])
 def test_only_sequences_that_repay_it_are_copied(tuned_device, monkeypatch, path, room, copied):
     """Sequences that are not copied are shared out. Products in fp8 tell the two kinds apart."""
-    poison_allocations(monkeypatch)
-    monkeypatch.setattr(staging, "_FEW_TOKENS", 0)
-    monkeypatch.setattr(staging._Stager, "least_reads", lambda self: 2)
-    monkeypatch.setattr(staging._Stager, "most_pages", lambda self, source: room // path.case.page_size)
+    allot(monkeypatch, room // path.case.page_size, wave=3)
     scene = mixed_scene(tuned_device, path.case.page_size)
     indices, named_tokens = choose(scene, 1, 300)
     q, kv, *_ = inputs = path.case.inputs(scene, named_tokens)
     with running("allot_pages", "sparse_attention", "paged_attention"):
         assert_right(scene, inputs, indices, sink=torch.randn(path.case.heads, device=tuned_device))
         assert_right(scene, path.case.inputs(scene))
-        exact, rounded = (keysift.sparse_attention(q, kv, scene.rows, indices, precision=x) for x in (None, "fp8"))
-    errors = (rounded - exact).float().norm(dim=(1, 2)) / exact.float().norm(dim=(1, 2))
-    assert errors.nan_to_num().max() < 0.07
-    assert scene.rows.sequences[errors > 0.01].unique().tolist() == copied
+        assert scene.rows.sequences[rows_in_fp8(q, kv, scene.rows, indices)].unique().tolist() == copied
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(("short_of_all", "left_over"), [(5, 5), (0, 0), (-4, 0)])
+def test_a_short_last_wave_of_copied_rows_is_left_over(tuned_device, monkeypatch, short_of_all, left_over):
+    scene = mixed_scene(tuned_device, WIDE_FP8.case.page_size)
+    sequences = scene.rows.sequences.tolist()
+    chunks = [row for row, sequence in enumerate(sequences) if sequence in (1, 2, 4)]
+    allot(monkeypatch, 700, wave=len(chunks) + 2 - short_of_all)  # two rows see nothing
+    indices, named_tokens = choose(scene, 1, 300)
+    q, kv, *_ = inputs = WIDE_FP8.case.inputs(scene, named_tokens)
+    with running("allot_pages", "sparse_attention"):
+        assert_right(scene, inputs, indices)
+        assert rows_in_fp8(q, kv, scene.rows, indices) == chunks[: len(chunks) - left_over]
+
+
+def test_a_short_last_wave_of_one_sequence_gets_products_in_16_bits(tuned_device, monkeypatch):
+    poison_allocations(monkeypatch)
+    copy_eagerly(monkeypatch)
+    wave = backend.gpu(tuned_device).multiprocessors
+    scene = Scene(tuned_device, causal((wave + 2, 500)), 64)
+    indices, named_tokens = choose(scene, 1, 1024)
+    q, kv, *_ = path(64, 64, "bf16", 64).case.inputs(scene, named_tokens)
+    assert rows_in_fp8(q, kv, scene.rows, indices) == list(range(wave))
 
 
 def rounded_to_e4m3(x):

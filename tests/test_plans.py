@@ -10,9 +10,11 @@ import torch
 import keysift
 from absent_gpu import GPUS, absent_gpu
 from keysift.attention.gqa.plan import plan_balanced, plan_decode
+from keysift.attention.mla import tuned as mla
 from keysift.attention.mla.plan import plan_mla, rows_in_last_wave, rows_past_half_wave
 from keysift.attention.plan import PARTIAL_BYTES, invariant_splits, plan_splits
 from keysift.attention.prefill import tuned as prefill
+from keysift.attention.segments import MergeSharesConfig
 from keysift.rows import BoundRows
 from keysift.runtime.backend import Gpu
 from keysift.runtime.driver import Binary
@@ -108,6 +110,20 @@ def test_which_batches_convert_their_latents(sequences, length, heads, first_ker
     ):
         keysift.sparse_attention(torch.empty(1056, heads, 576, dtype=BF16), kv, rows, indices)
     assert calls[0].kernels[0] == first_kernel
+
+
+@pytest.mark.parametrize(("heads", "count", "run_rows"), [(128, 32, 4), (128, 20, 1), (64, 20, 4)])
+def test_draft_rows_of_128_heads_run_together_only_if_no_sequence_lacks_any(heads, count, run_rows):
+    latents, ends = torch.empty(8, 64, 1, 576, dtype=BF16), torch.zeros(count, dtype=torch.int32)
+    kv = keysift.KVCache(latents[..., :512], rope=latents[..., 512:])
+    rows = keysift.Rows(ends, sequences=ends, page_table=torch.empty(8, 512, dtype=torch.int32), max_query_length=4)
+    with (
+        mock.patch.object(CudaBuild, "compile", return_value=Binary(b"")),
+        mock.patch.object(mla, "attend_by") as attend_by,
+        absent_gpu(H100, ["triton"]),
+    ):
+        keysift.paged_attention(torch.empty(count, heads, 576, dtype=BF16), kv, rows)
+    assert attend_by.call_args.args[2].run_rows == run_rows
 
 
 def test_a_batch_invariant_decode_plan_adds_in_one_order():
@@ -226,3 +242,11 @@ def test_scratch_is_shared_only_between_buffers_that_no_step_needs_together():
     for buffers in ([first], [first, small], [small, second[1:]]):
         program.call(print, *buffers)
     assert place_scratch(program, []) == ({first: 0, second: 0, small: 5120}, 5632)
+
+
+@pytest.mark.parametrize(("overtakes", "size"), [(False, 4096), (True, 8192)])
+def test_launches_that_work_side_by_side_share_no_scratch(overtakes, size):
+    program = Program(torch.device("cpu"), H100, {}, {}, 0)
+    for each in (False, overtakes):
+        program.launch(MergeSharesConfig(1, False), (1,), 32, 0, 1, each, memory=program.scratch((4096,), torch.uint8))
+    assert place_scratch(program, [])[1] == size

@@ -36,9 +36,10 @@ def place_scratch(program: Program, results: Sequence[Buffer | None]) -> tuple[d
     """Each scratch buffer's offset in one allocation, and its size. The largest go lowest."""
     lifetimes: dict[Buffer, slice] = {}
     for number, step in enumerate(program.steps):
+        first = number - (isinstance(step, Launch) and step.overtakes)
         for buffer in _buffers(step.words if isinstance(step, Launch) else step.arguments):
             if isinstance(root := buffer.root, Buffer) and root not in results:
-                lifetimes[root] = slice(lifetimes[root].start if root in lifetimes else number, number + 1)
+                lifetimes[root] = slice(lifetimes[root].start if root in lifetimes else first, number + 1)
     offsets, tops = {}, [0] * len(program.steps)
     for buffer in sorted(lifetimes, key=lambda buffer: -buffer.nbytes):
         steps = lifetimes[buffer]

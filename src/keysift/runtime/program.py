@@ -51,6 +51,7 @@ class Launch(NamedTuple):
     shared_bytes: int
     cluster: int
     words: Sequence[Word]
+    overtakes: bool = False  # it works while the launch before it does, so the two share no scratch
 
     def spreading_bytes(self, gpu: Gpu) -> int:
         """Shared memory that leaves a multiprocessor room for only its even share of the blocks.
@@ -176,6 +177,7 @@ class Program:
         threads: int,
         shared_bytes: int = 0,
         cluster: int = 1,
+        overtakes: bool = False,
         /,
         **fields: Word | Struct,
     ) -> None:
@@ -188,9 +190,8 @@ class Program:
         require(shared_bytes <= room, f"{name} needs {shared_bytes} bytes of shared memory, and the GPU has {room}")
         words = [word for field in fields.values() for word in (field if isinstance(field, tuple) else (field,))]
         size = sum(TensorMap.BYTES if type(word) is TensorMap else 8 for word in words)
-        self._add(
-            Launch(CudaBuild(config, self.gpu.target, tuple(fields), size), grid, threads, shared_bytes, cluster, words)
-        )
+        build = CudaBuild(config, self.gpu.target, tuple(fields), size)
+        self._add(Launch(build, grid, threads, shared_bytes, cluster, words, overtakes))
 
     def launch_triton(self, kernel: Any, programs: int, /, *arguments: Any, num_warps: int = 4, **options: Any) -> None:
         from triton import JITFunction

@@ -8,7 +8,9 @@
 struct Agenda {
   Columns slots[3];
   int scratch[WARPGROUP / 32];
+  u32 listed[8];  // if ALLOTTED, the rows of the turns around this one. Waiting for them in L2 would cost 1.5%.
 
+  DEVICE u32 row(const Turns& turns, u32 turn) const { return ALLOTTED ? listed[turn % 8] : turns.row(turn); }
   DEVICE const Columns& operator[](u32 turn) const { return slots[turn % 3]; }
   DEVICE int tiles(u32 turn) const { return __shfl_sync(ALL_LANES, max((*this)[turn].tiles(), 1u), 0); }
 
@@ -16,8 +18,14 @@ struct Agenda {
   template <class Work>
   DEVICE void find(const Latents& latents, const Turns& turns, u32 turn, int (&room)[WARPGROUP / 32], Work meanwhile) {
     if (!turns.has(turn)) return meanwhile();
-    const Columns columns = latents.columns<OwnWarpgroup>({turns.row(turn), 0, TO_THE_END}, room, meanwhile);
+    const Columns columns = latents.columns<OwnWarpgroup>({row(turns, turn), 0, TO_THE_END}, room, meanwhile);
     if (threadIdx.x % WARPGROUP == 0) slots[turn % 3] = columns;
+  }
+
+  // The whole block calls it first.
+  DEVICE void list_first_rows(const Turns& turns) {
+    if (ALLOTTED && threadIdx.x < 4) listed[threadIdx.x] = turns.row(threadIdx.x);
+    if (ALLOTTED) __syncthreads();
   }
 
   // Each summing warpgroup finds one of the first two rows, in shared memory that is still `unused`.
@@ -28,8 +36,10 @@ struct Agenda {
   // The scorer, in the break before row `turn`, when all tiles of the row whose slot it takes have been loaded.
   template <class Work>
   DEVICE void look_ahead(const Latents& latents, const Turns& turns, u32 turn, Work meanwhile) {
+    const u32 later_row = turns.row(turn + 4);
     find(latents, turns, turn + 2, scratch, meanwhile);
-    if (turns.has(turn + 3)) latents.prefetch_lookups(turns.row(turn + 3));
+    if (turns.has(turn + 3)) latents.prefetch_lookups(row(turns, turn + 3));
+    if (ALLOTTED && threadIdx.x % WARPGROUP == 0) listed[(turn + 4) % 8] = later_row;
   }
 };
 
@@ -57,7 +67,7 @@ struct Lookups {
     Place place{-1, 0};
     if (now.is_tile()) place = gather.place(latents, agenda[now.turn], now.tile);
     if (next.is_tile()) gather.load_page(latents, agenda[next.turn], next.tile);
-    if (later.is_tile()) gather.load_position(latents, turns.row(later.turn), agenda[later.turn], later.tile);
+    if (later.is_tile()) gather.load_position(latents, agenda.row(turns, later.turn), agenda[later.turn], later.tile);
     return place;
   }
 
@@ -65,7 +75,7 @@ struct Lookups {
   DEVICE Place advance_plainly(const Latents& latents, const Turns& turns, const Agenda& agenda) {
     plain_steps--, later.tile++, tile_bits = 2 * tile_bits + 1;
     now = {later.turn, later.tile - 2}, next = {later.turn, later.tile - 1};
-    return gather.look_up(latents, turns.row(now.turn), agenda[now.turn], now.tile);
+    return gather.look_up(latents, agenda.row(turns, now.turn), agenda[now.turn], now.tile);
   }
 
   DEVICE bool was_tile(int steps_ago) const { return tile_bits >> steps_ago & 1; }

@@ -9,8 +9,10 @@ struct Args {
   Rows rows;
   i64 width;                  // the most tokens that a row reads
   i64 least_reads, capacity;  // of a token, on average; in pages
+  i64 wave;                   // the rows that attend to the copy at once
   int* first_pages;           // [sequences + 1], in the copy
   int* copied_ends;           // [T]: 0 for a row that is left over
+  int* listed_rows;           // [1 + T]: how many attend to the copy, and then those
   int* next_rows;             // [T + 1]: the first that is left over, from each on, or T
 };
 
@@ -62,13 +64,26 @@ extern "C" __global__ __launch_bounds__(THREADS) void allot_pages(const __grid_c
   if (own < rows.sequence_count) args.first_pages[own] = first_page;
   if (own == 0) args.first_pages[rows.sequence_count] = counts.in_block, args.next_rows[count] = count;
 
-  const auto is_left = [&](Range range) { return range.end > 0 && !shared.is_copied[range.sequence]; };
+  const auto is_served = [&](Range range) { return range.end == 0 || shared.is_copied[range.sequence]; };
+  int served = 0;
+  for (int row = first; row < stop; row++) served += is_served(rows.range(row));
+  const Counts all_served = counter(served);
+  // The rows of a last, short wave are left over too, since leftovers are shared out evenly. If those are few, they
+  // would fill the gaps in that wave at no cost, so it must be shorter.
+  const int wave = args.wave, rest = all_served.in_block % wave, left = count - all_served.in_block;
+  const int taken = all_served.in_block - (rest <= (left > wave / 8 ? 2 * wave / 3 : wave / 2) ? rest : 0);
+  const int through = all_served.in_block - all_served.before(served);  // the served rows below `stop`
+  if (own == 0) args.listed_rows[0] = taken;
+
   int next = count;
-  for (int row = stop - 1; row >= first; row--) next = is_left(rows.range(row)) ? row : next;
+  for (int row = stop - 1, number = through; row >= first; row--)
+    if (!is_served(rows.range(row)) || number-- > taken) next = row;
   next = least_before(next, count, shared.least_by_warp);
-  for (int row = stop - 1; row >= first; row--) {
+  for (int row = stop - 1, number = through; row >= first; row--) {
     const Range range = rows.range(row);
-    args.next_rows[row] = next = is_left(range) ? row : next;
+    if (!is_served(range) || number-- > taken) next = row;
+    else args.listed_rows[1 + number] = row;
+    args.next_rows[row] = next;
     args.copied_ends[row] = next == row ? 0 : range.end;
   }
 }

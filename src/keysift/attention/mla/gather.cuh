@@ -40,23 +40,21 @@ struct Gather {
     });
   }
 
-  // With one source, the tiles may be `reversed`.
-  DEVICE void load_position(const Latents& latents, u32 row, const Columns& columns, int tile, bool reversed = false) {
+  DEVICE void load_position(const Latents& latents, u32 row, const Columns& columns, int tile) {
     latents.with_source(columns, tile, [&](const auto& source, const Span& span, int number) {
-      const u32 first = (reversed ? span.tiles() - 1 - number : number) * TILE;
-      const u32 column = first + first_token() + threadIdx.x % TOKENS;
+      const u32 column = u32(number) * TILE + first_token() + threadIdx.x % TOKENS;
       position = -1;
       if (column < span.count) position = source.position(row, span.first + column);
     });
   }
 
-  // All three for every `step`th tile of one row. Call it for each in order, from two steps before the first.
-  DEVICE Place look_up(const Latents& latents, u32 row, const Columns& columns, int tile, int step = 1,
-                       bool reversed = false) {
+  // All three for every `step`th tile of one row. Call it for each in order, from two steps before the first. With one
+  // source, `step` may be negative.
+  DEVICE Place look_up(const Latents& latents, u32 row, const Columns& columns, int tile, int step = 1) {
     const Place found = place(latents, columns, tile);
     load_page(latents, columns, tile + step);
     __syncwarp();  // see load_page
-    load_position(latents, row, columns, tile + 2 * step, reversed);
+    load_position(latents, row, columns, tile + 2 * step);
     return found;
   }
 

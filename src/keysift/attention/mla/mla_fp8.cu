@@ -14,6 +14,7 @@ struct Args {
   Floats q;
   Scaling scaling;
   Result result;
+  const int* listed_rows;
 };
 
 // A block's tiles count on from row to row, and each row has at least one.
@@ -143,21 +144,21 @@ DEVICE void load(const Args& args, Shared& shared, const Turns& turns) {
   Columns& columns = shared.columns[warp_id() % WARPS];
   Step step;
   for (u32 turn = 0; turns.has(turn); turn++) {
-    latents.prefetch_lookups(turns.row(turn));
+    const u32 row = turns.row(turn);
+    latents.prefetch_lookups(row);
 #pragma unroll 1
     for (int r = 0; r < 2; r++, step = step.next()) {
       shared.released[step.stage].wait(step.parity ^ 1);
-      request_queries(args, shared, step.stage, turns.row(turn), r);
+      request_queries(args, shared, step.stage, row, r);
     }
-    const Columns found =
-        latents.columns<OwnWarpgroup>({turns.row(turn), 0, TO_THE_END}, shared.scratch[turn % 2], [] {});
+    const Columns found = latents.columns<OwnWarpgroup>({row, 0, TO_THE_END}, shared.scratch[turn % 2], [] {});
     if (lane_id() == 0) columns = found;
     __syncwarp();
     const int tiles = __shfl_sync(ALL_LANES, max(found.tiles(), 1u), 0);
     Lanes gather;
 #pragma unroll 1
     for (int tile = -2; tile < tiles; tile++) {
-      const Place place = gather.look_up(latents, turns.row(turn), columns, tile);
+      const Place place = gather.look_up(latents, row, columns, tile);
       if (tile < 0) continue;
       shared.released[step.stage].wait(step.parity ^ 1);
       request(latents, shared, step.stage, place, tile + 1 == tiles);
@@ -186,7 +187,6 @@ DEVICE void sum_row(const Result& result, Shared& shared, u32 row, Step& at) {
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_fp8(const __grid_constant__ Args args) {
   Shared& shared = shared_memory<Shared>();
-  const Turns turns{args.latents.rows};
   const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
   if (threadIdx.x < STAGES) {
     shared.loaded[threadIdx.x].init(WARPS * 33);
@@ -195,6 +195,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_fp8(const __grid_co
   }
   wait_for_earlier_kernel();
   let_next_kernel_start();
+  const Turns turns{args.latents.rows, args.listed_rows};
   __syncthreads();
 
   if (role == 3) {

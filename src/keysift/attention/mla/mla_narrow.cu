@@ -48,6 +48,7 @@ struct Shared {
   int scratch[THREADS / 32];
   float4 tile_totals[INVARIANT ? HEADS : 1][4];  // by warp
 };
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 enum Named { ATTENDERS = 1, LOADED, RELEASED = LOADED + STAGES };  // the last two by stage
 

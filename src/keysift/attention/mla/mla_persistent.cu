@@ -9,6 +9,7 @@ struct Args {
   Floats q;
   Scaling scaling;
   Result result;  // of 16 bits
+  const int* listed_rows;
 };
 
 // In a break, `decays` are the factors that finish the row before.
@@ -41,7 +42,7 @@ DEVICE void score(const Args& args, Shared& shared, const Turns& turns) {
     Ring& ring = afresh(shared.ring);
     float2 factors = {};
     shared.agenda.look_ahead(args.latents, turns, turn, [&] {
-      if (turn) factors = finish(args.result, softmax, turns.row(turn - 1));
+      if (turn) factors = finish(args.result, softmax, shared.agenda.row(turns, turn - 1));
     });
 
     const int stage = step % STAGES;
@@ -97,7 +98,7 @@ struct Loader {
     if (lookups.plain_steps) return aim_at(lookups.advance_plainly(args.latents, turns, shared.agenda));
     const Place place = lookups.advance(args.latents, turns, shared.agenda);
     is_wanted = turns.has(lookups.now.turn);
-    lookups.now.is_tile() ? aim_at(place) : aim_at_queries(turns.row(lookups.now.turn));
+    lookups.now.is_tile() ? aim_at(place) : aim_at_queries(shared.agenda.row(turns, lookups.now.turn));
   }
 
   DEVICE void request(u32 step) {
@@ -133,7 +134,8 @@ DEVICE void sum(const Args& args, Shared& shared, const Turns& turns, int half) 
     }
     const int stage = step % STAGES;
     ring.weighed[stage].wait(step / STAGES % 2);
-    write(args.result, sums, turns.row(turn), half, ring.decays[stage][own_pair()], ring.stages[stage]);
+    const u32 row = shared.agenda.row(turns, turn);
+    write(args.result, sums, row, half, ring.decays[stage][own_pair()], ring.stages[stage]);
     ring.released[stage].arrive_as_warp();
     loader.aim(), loader.request(step + STAGES);
   }
@@ -141,11 +143,13 @@ DEVICE void sum(const Args& args, Shared& shared, const Turns& turns, int half) 
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_persistent(const __grid_constant__ Args args) {
   Shared& shared = shared_memory<Shared>();
-  const Turns turns{args.latents.rows};
   const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
   if (threadIdx.x < STAGES) shared.ring.init(threadIdx.x);
   wait_for_earlier_kernel();
   let_next_kernel_start();
+  const Turns turns{args.latents.rows, args.listed_rows};
+  if (ALLOTTED && !turns.has(0)) return;
+  shared.agenda.list_first_rows(turns);
   if (role == 2) prefetch_heads<ROPE_SLAB + ROPE>(args.q, turns.row(0), turns.first_head(), args.result.heads);
   else shared.agenda.begin(args.latents, turns, role, shared.ring.stages);
   __syncthreads();

@@ -12,10 +12,18 @@ struct Args {
   Result result;
 };
 
-// For two rounds.
+using Values = u8[SLICE_SLABS][SLAB_BYTES];
+
+// A tile's slice before it is widened. Loads into registers would each wait for a line of L1, which has too few.
+struct Codes {
+  u8 codes[TILE][SLICE];
+  float scales[TILE][4];
+};
+
 struct Shared {
-  u8 values[2][ROUND][SLICE_SLABS][SLAB_BYTES];
-  Handover::Tile weights[2][ROUND];
+  Values values[2][ROUND];
+  Codes codes[ROUND];
+  Handover::Tile weights[ROUND];
   Barrier loaded[2], released[2];
   int scratch[ALL_THREADS / 32];
 };
@@ -23,41 +31,56 @@ static_assert(sizeof(Shared) <= 227 << 10);
 
 using Lanes = Gather<WARPGROUP / 32>;
 
-// A lane's share of one tile's slice, on its way from memory.
-struct Slice {
-  static constexpr int BYTES = SLICE * (QUANTISED ? 1 : 2);  // of a token
+// Of which this lane has a piece.
+DEVICE u32 token_in(int pass) { return Lanes::first_token() + 4 * pass + lane_id() / 8; }
 
-  uint4 pieces[Lanes::PASSES][QUANTISED ? 1 : SLICE_SLABS];
-  float own_scale = 0;
-
-  static DEVICE const u8* start(const Latents& latents, Place own) {
-    return latents.at(latents.k, own) + blockIdx.x * BYTES;
+// Starts copying the slices of a warp's tokens. `to(pass, line)` is the place of the lane's piece.
+template <class To>
+DEVICE void copy_slices(const Latents& latents, Place own, To to) {
+  constexpr int BYTES = SLICE * (QUANTISED ? 1 : 2);
+  const u64 address = u64(latents.at(latents.k, own) + blockIdx.x * BYTES);
+  const u32 present = Lanes::present(own) >> lane_id() / 8, within = lane_id() % 8 * 16;
+#pragma unroll
+  for (int pass = 0; pass < Lanes::PASSES; pass++) {
+    const u8* from = reinterpret_cast<const u8*>(Lanes::of_token(pass, address)) + within;
+#pragma unroll
+    for (int line = 0; line < ceil_div(BYTES, 128); line++)
+      if (within < BYTES) copy_async(to(pass, line), from + 128 * line, present >> 4 * pass & 1);
   }
+}
 
-  DEVICE Slice(const Latents& latents, Place own) {
-    constexpr int PIECE_BYTES = QUANTISED ? 8 * SLICE_SLABS : 16;
-    const u64 address = u64(start(latents, own));
-    const u32 present = Lanes::present(own) >> lane_id() / 8;
-    if (QUANTISED && own.present())
-      own_scale = __ldg(reinterpret_cast<const float*>(latents.at(latents.scale, own)) + blockIdx.x * SLICE / 128);
+DEVICE void copy_codes(const Latents& latents, Place own, Codes& to) {
+  copy_slices(latents, own, [&](int pass, int) { return to.codes[token_in(pass)] + lane_id() % 8 * 16; });
+  if (lane_id() < Lanes::TOKENS)
+    copy_async(to.scales[Lanes::first_token() + lane_id()], latents.at(latents.scale, own), own.present());
+  commit_copies();
+}
+
+// A lane's share of `Codes`, which makes room for the next.
+struct Taken {
+  struct alignas(8 * SLICE_SLABS) Piece {
+    uint2 by_slab[SLICE_SLABS];
+  } pieces[Lanes::PASSES];
+  float scales[Lanes::PASSES];
+
+  DEVICE explicit Taken(const Codes& from) {
+    wait_copies<0>();
+    __syncwarp();
 #pragma unroll
     for (int pass = 0; pass < Lanes::PASSES; pass++) {
-      const u8* from = reinterpret_cast<const u8*>(Lanes::of_token(pass, address)) + threadIdx.x % 8 * PIECE_BYTES;
-#pragma unroll
-      for (int i = 0; i < (QUANTISED ? 1 : SLICE_SLABS); i++)
-        pieces[pass][i] = Lanes::Held::read<PIECE_BYTES>(from + 128 * i, present >> 4 * pass & 1);
+      pieces[pass] = reinterpret_cast<const Piece*>(from.codes[token_in(pass)])[lane_id() % 8];
+      scales[pass] = from.scales[token_in(pass)][blockIdx.x * SLICE / 128];
     }
+    __syncwarp();
   }
 
-  DEVICE void store(u8 (&slabs)[SLICE_SLABS][SLAB_BYTES]) const {
+  DEVICE void widen_into(Values& slabs) const {
 #pragma unroll
     for (int pass = 0; pass < Lanes::PASSES; pass++) {
-      const float scale = QUANTISED ? Lanes::of_token(pass, own_scale) : 0;
 #pragma unroll
       for (int slab = 0; slab < SLICE_SLABS; slab++) {
-        const uint4 x = pieces[pass][QUANTISED ? 0 : slab];
-        *reinterpret_cast<uint4*>(slabs[slab] + Lanes::own_piece(pass)) =
-            QUANTISED ? Lanes::widen(slab ? x.z : x.x, slab ? x.w : x.y, scale) : x;
+        const uint2 x = pieces[pass].by_slab[slab];
+        *reinterpret_cast<uint4*>(slabs[slab] + Lanes::own_piece(pass)) = Lanes::widen(x.x, x.y, scales[pass]);
       }
     }
   }
@@ -65,16 +88,26 @@ struct Slice {
 
 DEVICE void load(const Latents& latents, Shared& shared, const Columns& columns, int rounds, int own) {
   Lanes gather;
+  const auto look_up = [&](int round) {
+    return gather.look_up(latents, blockIdx.z, columns, ROUND * round + own, ROUND);
+  };
+  look_up(-2), look_up(-1);
+  if (QUANTISED && rounds) copy_codes(latents, look_up(0), shared.codes[own]);
 #pragma unroll 1
-  for (int round = -2; round < rounds; round++) {
-    const Place place = gather.look_up(latents, blockIdx.z, columns, ROUND * round + own, ROUND);
-    if (round < 0) continue;
-    const Slice slice(latents, place);
-    shared.released[round & 1].wait(round >> 1 & 1 ^ 1);
-    // Only many rows, whose slices are the wider, outgrow L2.
-    if (const Place next = gather.place(latents, columns, ROUND * (round + 1) + own); SLICE > 64 && next.present())
-      prefetch_line(Slice::start(latents, next) + lane_id() / Lanes::TOKENS * (Slice::BYTES - 1));
-    slice.store(shared.values[round & 1][own]);
+  for (int round = 0; round < rounds; round++) {
+    const Place place = look_up(round + QUANTISED);
+    const auto wait_for_slot = [&] { shared.released[round & 1].wait(round >> 1 & 1 ^ 1); };
+    Values& values = shared.values[round & 1][own];
+    if constexpr (QUANTISED) {
+      const Taken taken(shared.codes[own]);
+      if (round + 1 < rounds) copy_codes(latents, place, shared.codes[own]);
+      wait_for_slot(), taken.widen_into(values);
+    } else {
+      wait_for_slot();
+      copy_slices(latents, place, [&](int pass, int slab) { return values[slab] + Lanes::own_piece(pass); });
+      commit_copies();
+      wait_copies<0>();
+    }
     shared.loaded[round & 1].arrive_as_warp();
   }
 }
@@ -91,11 +124,11 @@ DEVICE void sum(const Args& args, Shared& shared, int tiles) {
     const int bytes = min(tiles - ROUND * round, ROUND) * int(sizeof(Handover::Tile));
     if (threadIdx.x % WARPGROUP || bytes <= 0) return;
     shared.loaded[round & 1].arrive_expecting(bytes);
-    copy_bulk_once(shared.weights[round & 1], &args.handover[ROUND * round], bytes, shared.loaded[round & 1]);
+    copy_bulk_once(shared.weights, &args.handover[ROUND * round], bytes, shared.loaded[round & 1]);
   };
   wait_for_earlier_kernel();
   let_next_kernel_start();
-  request(0), request(1);
+  request(0);
 
   Softmax softmax;
   float sums[SLICE / 2] = {};
@@ -107,13 +140,13 @@ DEVICE void sum(const Args& args, Shared& shared, int tiles) {
     bool is_plain = count >= ROUND;
 #pragma unroll
     for (int i = 0; i < ROUND; i++) {
-      weights[i] = shared.weights[slot][i].get();
+      weights[i] = shared.weights[i].get();
       if (i >= count) weights[i].alone = {};
       decays[i] = weights[i].join(softmax), is_plain &= decays[i].x == 1 && decays[i].y == 1;
     }
     fence_async_proxy();
     is_plain = !any_named(SCORERS, WARPGROUP, !is_plain);
-    request(round + 2);
+    request(round + 1);
     const auto add = [&](int first, int stop) {
       pin(sums);
 #pragma unroll

@@ -3,6 +3,10 @@
 
 constexpr int LOADERS = 2;  // warpgroups
 
+// Stages of the ring, through the last of which the queries pass. Codes on their way to registers need L1, and so a
+// third would leave too little of it.
+constexpr int SLOTS = QUANTISED ? 2 : 3, LAST_SLOT = SLOTS - 1;
+
 struct Args {
   Latents latents;
   Floats q;
@@ -11,10 +15,10 @@ struct Args {
   i64 heads;
 };
 
-struct Shared : Ring {
+struct Shared : RingOf<SLOTS> {
   int scratch[THREADS / 32];
 };
-static_assert(sizeof(Shared) <= 227 << 10);
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // The row's tile that is a block's `own`th. Parts take them round-robin from the last, so that L2 still holds the first
 // ones when the second pass starts on those.
@@ -32,8 +36,8 @@ DEVICE void load(const Latents& latents, Shared& shared, const Columns& columns,
     Lanes::Held held[Lanes::PASSES];
 #pragma unroll
     for (int pass = 0; QUANTISED && pass < Lanes::PASSES; pass++) held[pass].load(copies.tokens[pass]);
-    const u32 stage = tile % STAGES, present = Lanes::present(place);
-    if (tile >= QUERY_STAGE) shared.weighed[stage].wait((tile - QUERY_STAGE) / STAGES % 2);
+    const u32 stage = tile % SLOTS, present = Lanes::present(place);
+    if (tile >= LAST_SLOT) shared.weighed[stage].wait((tile - LAST_SLOT) / SLOTS % 2);
     if (lane_id() == 0) reinterpret_cast<u16*>(shared.present[stage])[warp_id() % 4] = present;
     if constexpr (QUANTISED) {
 #pragma unroll
@@ -51,14 +55,14 @@ DEVICE void score(const Args& args, Shared& shared, const Columns& columns, int 
   Scorer scorer(shared);
   wait_copies<0>();
   sync_named(SCORERS, WARPGROUP);
-  scorer.take_queries(QUERY_STAGE);
-  shared.weighed[QUERY_STAGE].arrive_as_warp();
+  scorer.take_queries(LAST_SLOT);
+  shared.weighed[LAST_SLOT].arrive_as_warp();
   for (int tile = 0; tile < tiles; tile++) {
     float dots[TILE / 2];
     scorer.multiply(dots, tile, false);
     apply_softcap(dots, args.scaling.inner);
     scorer.hide_absent(dots);
-    shared.weighed[tile % STAGES].arrive_as_warp();
+    shared.weighed[tile % SLOTS].arrive_as_warp();
     args.handover[tile_in_row(columns, tile)].put(Weights::of(dots, args.scaling.outer));
   }
 }
@@ -68,13 +72,13 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_weights(const __gri
   const u32 row = blockIdx.z;
   const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
   const bool scores = role == LOADERS;
-  if (threadIdx.x < STAGES)
+  if (threadIdx.x < SLOTS)
     shared.loaded[threadIdx.x].init(WARPGROUP / 32), shared.weighed[threadIdx.x].init(WARPGROUP / 32);
   wait_for_earlier_kernel();
   let_next_kernel_start();
   const Columns columns = args.latents.columns({row, 0, TO_THE_END}, shared.scratch, [&] {
     if (!scores) return;
-    copy_queries<HEADS, false>(args.q, row, blockIdx.y * HEADS, args.heads, args.heads, shared.stages[QUERY_STAGE][0],
+    copy_queries<HEADS, false>(args.q, row, blockIdx.y * HEADS, args.heads, args.heads, shared.stages[LAST_SLOT][0],
                                shared.query_rope);
     commit_copies();
   });

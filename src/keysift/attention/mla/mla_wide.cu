@@ -327,6 +327,12 @@ DEVICE bool goes_on(const Args& args, Shared& shared, Work& work, bool scores) {
   return begin(args, shared, work, scores);
 }
 
+// With OVERTAKES the kernel ahead writes other rows, and has waited for all else before it let this one start. Only one
+// share then waits for it, so that this kernel never ends first.
+DEVICE void leave() {
+  if (OVERTAKES && blockIdx.y == 0) wait_for_earlier_kernel();
+}
+
 extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_constant__ Args args) {
   Shared& shared = shared_memory<Shared>();
   const u32 head_blocks = ceil_div(u32(args.segments.whole.heads), u32(HEADS)), parts = args.latents.parts;
@@ -339,7 +345,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_c
     publish_barriers();
   }
   if (BOXED && threadIdx.x - 64 <= ROPE) prefetch_map(args.maps[threadIdx.x - 64]);
-  wait_for_earlier_kernel();
+  if (!OVERTAKES) wait_for_earlier_kernel();
   if (!BALANCED) let_next_kernel_start();
   if constexpr (BALANCED) {
     const auto is_taken = [&](u32 row) { return !LEFTOVERS || args.next_rows[row] == row; };
@@ -348,12 +354,13 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_c
   }
   const bool has_work = begin(args, shared, work, role == 2);
   if (BALANCED && warp_id() == SUMMING_WARPS) args.segments.let_merge_start(shared.share, args.latents.rows);
-  if (!has_work) return;
+  if (!has_work) return leave();
 
   if (role == 2) {
     grow_registers<SCORER_REGISTERS>();
     do score(args, BALANCED ? afresh(shared) : shared, work.uniform());
     while (goes_on(args, shared, work, true));
+    leave();
   } else {
     shrink_registers<SUMMER_REGISTERS>();
     do sum(args, shared, work.uniform(), role);

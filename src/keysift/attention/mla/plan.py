@@ -14,7 +14,7 @@ WIDE = 64  # queries in a block of mla_wide.cu
 WEIGHTS_BYTES = 80 * 128  # of a tile, in passes.cuh
 
 _MOST_RUN_QUERIES = 512
-_START_COST = 6  # of a segment, in tiles
+_START_COST = 5  # of a segment, in tiles
 _LEAST_TILES = 2  # in a segment
 _MOST_NARROW_TILES = 4  # in a part, up to which blocks of 16 heads are faster than fewer and wider ones
 _LEAST_WIDE_TILES = 4  # in a part, to repay merging it
@@ -107,9 +107,14 @@ def _vector_bytes(latent_dim: int) -> int:
     return 2 * (latent_dim + 64)
 
 
-def narrow_bytes(block: int, latent_dim: int, stages: int) -> int:
-    """The shared memory of mla_narrow.cu."""
-    return (stages * TILE + block) * _vector_bytes(latent_dim) + 64 * block + 1024
+def narrow_bytes(block: int, latent_dim: int, stages: int, invariant: bool) -> int:
+    """The shared memory of mla_narrow.cu. With none to spare, two stages of 16 heads leave 32 KB more of L1."""
+    return (stages * TILE + block) * _vector_bytes(latent_dim) + (84 if invariant else 20) * block + 256
+
+
+def weights_bytes(quantised: bool) -> int:
+    """The shared memory of mla_weights.cu."""
+    return (156 if quantised else 227) << 10
 
 
 def ampere_bytes(block: int) -> int:

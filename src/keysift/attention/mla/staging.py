@@ -52,6 +52,7 @@ class StageConfig(Config):
 class Staged(NamedTuple):
     job: Attention  # on the copy
     next_rows: Buffer | None = None  # from allot_pages.cu. The rows that it names see nothing in `job`.
+    listed_rows: Buffer | None = None  # all others, if they are taken in turns
 
 
 class _Extent(NamedTuple):
@@ -101,11 +102,10 @@ class _Stager(NamedTuple):
         fits = rows.sequence_count * each <= _MOST_TABLE_ENTRIES
         return _Extent(min(most, rows.sequence_count * each), each) if fits else None
 
-    def allot(self, extent: _Extent) -> Staged:
+    def allot(self, extent: _Extent, wave: int | None) -> Staged:
         (program, job, _), rows = self, self.job.rows
-        first_pages, ends, next_rows = (
-            program.scratch((size,), torch.int32) for size in (rows.sequence_count + 1, rows.size, rows.size + 1)
-        )
+        sizes = rows.sequence_count + 1, rows.size, rows.size + 1, rows.size + 1
+        first_pages, ends, listed_rows, next_rows = (program.scratch((size,), torch.int32) for size in sizes)
         program.launch(
             AllotConfig(RowsConfig.of(rows)),
             (1,),
@@ -115,12 +115,15 @@ class _Stager(NamedTuple):
             width=rows.limit if job.indices is None else job.source.width,
             least_reads=self.least_reads(),
             capacity=extent.pages,
+            wave=wave or 1,
             first_pages=first_pages,
             copied_ends=ends,
+            listed_rows=listed_rows,
             next_rows=next_rows,
         )
         source = self.copy(job.source, extent, first_pages)
-        return Staged(job.over(source._replace(rows=source.rows._replace(ends=ends))), next_rows)
+        on_copy = job.over(source._replace(rows=source.rows._replace(ends=ends)))
+        return Staged(on_copy, next_rows, listed_rows if wave else None)
 
     def copy(self, source: Source, extent: _Extent, first_pages: Buffer | None = None) -> Source:
         (program, job, to_codes), (pages, each) = self, extent
@@ -152,19 +155,19 @@ class _Stager(NamedTuple):
         )
 
 
-def staged(program: Program, job: Attention, *, to_codes: bool) -> Staged | None:
+def staged(program: Program, job: Attention, *, to_codes: bool, wave: int | None) -> Staged | None:
     """The job on a copy of its latents, as `codes.cuh` has them or else in the dtype of `q`, if that pays.
 
     Only the GPU knows which of several sequences repay their copy, so it chooses. Otherwise the copy is of the whole
     store or, if they are fewer, of the pages that the table may name. An extra cache is copied whole, since no plan
-    can ask about its length.
+    can ask about its length. `wave` is the rows that a persistent kernel takes at once, if one will take them.
     """
     if job.batch_invariant:
         return None
     stager = _Stager(program, job, to_codes)
     own, other = stager.extent(job.source, program.length), job.extra and stager.extent(job.extra, None)
     if allotted := stager.allotted_extent(own):
-        return stager.allot(allotted)
+        return stager.allot(allotted, wave)
     if own is None or (job.extra and other is None):
         return None
     extra = stager.copy(job.extra, other) if job.extra and other else None

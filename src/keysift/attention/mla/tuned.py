@@ -1,20 +1,14 @@
 """MLA in CUDA: latents that are both keys and values, with or without rope dimensions."""
 
-from dataclasses import dataclass
-
 import torch
 
 from keysift.attention.job import Attention
 from keysift.attention.mla.forms import FormConfig
+from keysift.attention.mla.launches import attend_by, attend_in_turns, attend_in_two_passes
 from keysift.attention.mla.plan import (
     TILE,
-    WEIGHTS_BYTES,
     WIDE,
-    Passes,
     Plan,
-    ampere_bytes,
-    narrow_bytes,
-    narrow_resident,
     plan_leftovers,
     plan_mla,
     plan_passes,
@@ -23,61 +17,13 @@ from keysift.attention.mla.plan import (
     rows_in_last_wave,
     rows_past_half_wave,
 )
-from keysift.attention.mla.sources import LatentsConfig, latents_macros, latents_struct
-from keysift.attention.mla.staging import staged
+from keysift.attention.mla.staging import Staged, staged
 from keysift.attention.plan import EXTRA_LENGTH
-from keysift.attention.segments import MOST_DRAFT_ROWS, SegmentsConfig, draft_rows, segments
-from keysift.attention.softmax import SoftmaxConfig, scaling_struct
-from keysift.attention.splits import FORMATS, floats_struct, require_operands, result_struct
-from keysift.buffer import Buffer
-from keysift.runtime.driver import TensorMap
-from keysift.runtime.nvrtc import FromAmpere
-from keysift.runtime.program import Length, Program, Struct, Word, require
+from keysift.attention.segments import MOST_DRAFT_ROWS, draft_rows
+from keysift.attention.softmax import SoftmaxConfig
+from keysift.attention.splits import require_operands
+from keysift.runtime.program import Length, Program, require
 from keysift.sizes import ceil_div, pieces
-
-_WHOLE_ROWS = SegmentsConfig(balanced=False, run_rows=1)
-
-
-@dataclass(frozen=True)
-class WideConfig(LatentsConfig):
-    source = "attention/mla/mla_wide.cu"
-    paired: bool
-    half_parts: bool
-    leftovers: bool
-    boxed: bool
-
-
-class PersistentConfig(LatentsConfig):
-    source = "attention/mla/mla_persistent.cu"
-
-
-@dataclass(frozen=True)
-class NarrowConfig(LatentsConfig):
-    source = "attention/mla/mla_narrow.cu"
-    heads: int
-    stages: int
-    resident: int
-    out_format: int
-
-
-@dataclass(frozen=True)
-class AmpereConfig(LatentsConfig, FromAmpere):
-    source = "attention/mla/mla_ampere.cu"
-    heads: int
-
-
-class Fp8Config(LatentsConfig):
-    source = "attention/mla/mla_fp8.cu"
-
-
-class WeightsConfig(LatentsConfig):
-    source = "attention/mla/mla_weights.cu"
-
-
-@dataclass(frozen=True)
-class SumsConfig(LatentsConfig):
-    source = "attention/mla/mla_sums.cu"
-    slice: int
 
 
 def _covered_form(job: Attention) -> FormConfig:
@@ -91,11 +37,6 @@ def _covered_form(job: Attention) -> FormConfig:
         require(is_alike, "extra and kv differ in their formats, and the tuned MLA needs one")
         require_operands(job.over(job.extra))
     return form
-
-
-def _operands(job: Attention, parts: int) -> dict[str, Struct]:
-    latents = latents_struct(job.source, parts, job.extra)
-    return {"latents": latents, "q": floats_struct(job.q), "scaling": (scaling_struct(job),)}
 
 
 def _listed_width(job: Attention) -> int:
@@ -116,50 +57,14 @@ def _suits_turns(job: Attention, form: FormConfig) -> bool:
     return not (form.quantised or job.result.out.dtype == torch.float32 or (job.extra and form.rope_dim))
 
 
-def _tensor_maps(job: Attention) -> tuple[TensorMap, ...]:
-    """Of the latents and their rope, if the tiles of a row are boxes of them."""
-    rows, stores = job.rows, [x.data for x in (job.k, job.rope) if x is not None]
-    is_plain = job.indices is None and job.extra is None and job.k.scale is None and rows.starts is None
-    if not (is_plain and job.k.paged and rows.page_size % TILE == 0 and all(min(x.strides[:2]) for x in stores)):
-        return ()
-    return tuple(TensorMap(x[:, :, 0], (1, TILE, 64)) for x in stores)
-
-
-def _attend_by(program: Program, job: Attention, plan: Plan, next_rows: Buffer | None = None) -> None:
-    """With `next_rows`, only to the rows that staging has left over."""
-    (count, heads, _), (block, parts, cluster, balance, run_rows, stages) = job.q.shape, plan
-    form = FormConfig.of(job.source, job.q.dtype)
-    shared = latents_macros(job, SegmentsConfig(balance is not None, run_rows), form)
-    # Parts in a scaled float16 move half the bytes, and are still eight times as exact as a result in bfloat16.
-    half_parts = program.gpu.has_wgmma and block == WIDE and job.result.out.dtype == torch.bfloat16
-    query_blocks = ceil_div(run_rows * heads, block)
-    grid = (query_blocks, balance.shares) if balance else (count * parts * query_blocks,)
-    with segments(program, job.result, parts // cluster, balance, run_rows, half_parts) as destinations:
-        fields: dict[str, Word | Struct] = {**_operands(job, parts), "segments": destinations}
-        if not program.gpu.has_wgmma:
-            program.launch(AmpereConfig(*shared, heads=block), grid, 256, ampere_bytes(block), **fields)  # type: ignore[misc]
-        elif block < WIDE:
-            resident = narrow_resident(form.latent_dim) // stages
-            out_format = FORMATS[job.result.out.dtype if parts == 1 else torch.float32]
-            narrow = NarrowConfig(*shared, block, stages, resident, out_format)  # type: ignore[call-arg]
-            program.launch(narrow, grid, 128 * (1 + stages), narrow_bytes(block, form.latent_dim, stages), **fields)
-        else:
-            # Boxes gain where several blocks share the latents, and so are bound by their products.
-            maps, wave = _tensor_maps(job) if query_blocks > 1 else (), program.gpu.multiprocessors
-            config = WideConfig(*shared, cluster == 2, half_parts, bool(next_rows), bool(maps))  # type: ignore[call-arg]
-            program.launch(
-                config, grid, 384, 227 << 10, cluster, maps=maps or None, **fields, wave=wave, next_rows=next_rows
-            )
-
-
-def _attend_in_two_passes(program: Program, job: Attention, form: FormConfig, passes: Passes) -> None:
-    (count, heads, _), (parts, slices, tiles) = job.q.shape, passes
-    shared, blocks = latents_macros(job, _WHOLE_ROWS, form), (ceil_div(heads, WIDE), count)
-    handover = program.scratch((*blocks, tiles, WEIGHTS_BYTES), torch.uint8), tiles
-    fields: dict[str, Word | Struct] = {**_operands(job, 1), "handover": handover, "heads": heads}
-    program.launch(WeightsConfig(*shared), (parts, *blocks), 384, 227 << 10, **fields)
-    fields = {"latents": latents_struct(job.source), "handover": handover, "result": result_struct(job.result)}
-    program.launch(SumsConfig(*shared, slice=512 // slices), (slices, *blocks), 640, 227 << 10, **fields)  # type: ignore[misc]
+def _drafts(job: Attention) -> int | None:
+    """For `plan_mla`. From 128 heads on, reading 16-bit latents together gains about 7%. That is lost if sequences
+    lack some of their rows, as the blocks for those would idle."""
+    if job.indices is not None or job.extra is not None:
+        return None
+    (count, heads, _), drafts = job.q.shape, draft_rows(job)
+    gains = heads < 2 * WIDE or (job.k.scale is None and count >= drafts * job.rows.sequence_count)
+    return drafts if gains or drafts > MOST_DRAFT_ROWS else 1
 
 
 def _attend_in_16_bits(program: Program, job: Attention) -> None:
@@ -167,15 +72,12 @@ def _attend_in_16_bits(program: Program, job: Attention) -> None:
     length = program.length if job.indices is None else Length(_listed_width(job))
     may_take_passes = job.batch_invariant and program.gpu.has_wgmma and job.extra is None and not form.mixed
     if may_take_passes and (passes := plan_passes(program.gpu, count, heads, length)):
-        return _attend_in_two_passes(program, job, form, passes)
-    drafts = draft_rows(job) if job.indices is None and job.extra is None else None
-    plan = plan_mla(program.gpu, count, heads, length, form.quantised, job.batch_invariant, drafts)
+        return attend_in_two_passes(program, job, passes)
+    plan = plan_mla(program.gpu, count, heads, length, form.quantised, job.batch_invariant, _drafts(job))
     at_once = rows_at_once(program.gpu, count, heads, _rows_are_alike(job))
     if program.gpu.has_wgmma and plan == Plan(WIDE, 1) and at_once < count and _suits_turns(job, form):
-        config = PersistentConfig(*latents_macros(job, _WHOLE_ROWS, form))
-        fields = _operands(job, 1) | {"result": result_struct(job.result)}
-        return program.launch(config, (ceil_div(heads, WIDE), at_once), 384, 227 << 10, **fields)
-    _attend_by(program, job, plan)
+        return attend_in_turns(program, job, at_once)
+    attend_by(program, job, plan)
 
 
 def _attend_in_waves(program: Program, job: Attention) -> None:
@@ -187,11 +89,31 @@ def _attend_in_waves(program: Program, job: Attention) -> None:
         _attend_in_16_bits(program, job.cut(part))
 
 
-def _attend_in_fp8(program: Program, job: Attention) -> None:
+def _attend_to_codes(program: Program, job: Attention) -> Staged | None:
+    """To a copy in fp8, if that pays. A last, short wave is faster in 16 bits, where its rows can be split."""
+    (count, heads, _), gpu = job.q.shape, program.gpu
+    at_once = rows_at_once(gpu, count, heads, _rows_are_alike(job))
+    if not (copy := staged(program, job, to_codes=True, wave=at_once)):
+        return None
+    last = 0 if copy.listed_rows else rows_in_last_wave(gpu, count, heads, _listed_width(job), True)
+    attend_in_turns(program, copy.job.cut(slice(count - last)), at_once, copy.listed_rows, fp8=True)
+    if last:
+        _attend_in_16_bits(program, job.cut(slice(count - last, count)))
+    return copy
+
+
+def _attend_to_widened(program: Program, job: Attention) -> Staged | None:
+    """To a copy in 16 bits, if that pays."""
     count, heads, _ = job.q.shape
-    config = Fp8Config(*latents_macros(job, _WHOLE_ROWS, FormConfig()))
-    grid = (ceil_div(heads, WIDE), rows_at_once(program.gpu, count, heads, _rows_are_alike(job)))
-    program.launch(config, grid, 512, 227 << 10, **_operands(job, 1), result=result_struct(job.result))
+    takes_turns = heads > 32 and _rows_are_alike(job) and _suits_turns(job, FormConfig())
+    at_once = rows_at_once(program.gpu, count, heads, True) if takes_turns else None
+    if not (copy := staged(program, job, to_codes=False, wave=at_once)):
+        return None
+    if at_once and copy.listed_rows:
+        attend_in_turns(program, copy.job, at_once, copy.listed_rows)
+    else:
+        _attend_in_waves(program, copy.job)
+    return copy
 
 
 def _attend_to_small_latents(program: Program, job: Attention) -> None:
@@ -199,7 +121,7 @@ def _attend_to_small_latents(program: Program, job: Attention) -> None:
     require(job.indices is not None, f"kv.k has a dim of {dim}, and the tuned dense MLA needs 512")
     require(program.gpu.has_wgmma, f"kv.k has a dim of {dim}, and the tuned MLA needs 512 except on Hopper")
     width = Length(_listed_width(job))
-    _attend_by(program, job, plan_small(program.gpu, count, heads, width, dim, job.batch_invariant))
+    attend_by(program, job, plan_small(program.gpu, count, heads, width, dim, job.batch_invariant))
 
 
 def attend(program: Program, job: Attention) -> None:
@@ -210,11 +132,10 @@ def attend(program: Program, job: Attention) -> None:
     is_prefill = heads > 16 and count >= program.gpu.multiprocessors
     is_plain = job.softcap is None and job.result.gate is None and job.result.out.dtype == job.q.dtype
     may_round = job.allows_fp8 and program.gpu.has_wgmma and is_plain and dim == 576 and job.extra is None
-    if is_prefill and may_round and (copy := staged(program, job, to_codes=True)):
-        _attend_in_fp8(program, copy.job)
-    elif is_prefill and job.k.scale is not None and (copy := staged(program, job, to_codes=False)):
-        _attend_in_waves(program, copy.job)
-    else:
-        return _attend_in_waves(program, job)
-    if copy.next_rows:
-        _attend_by(program, job, plan_leftovers(program.gpu, heads), copy.next_rows)
+    copy = _attend_to_codes(program, job) if is_prefill and may_round else None
+    if is_prefill and copy is None and job.k.scale is not None:
+        copy = _attend_to_widened(program, job)
+    if copy is None:
+        _attend_in_waves(program, job)
+    elif copy.next_rows:
+        attend_by(program, job, plan_leftovers(program.gpu, heads), copy.next_rows, overtakes=bool(copy.listed_rows))

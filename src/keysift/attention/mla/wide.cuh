@@ -22,7 +22,8 @@ constexpr bool HOLDS = !QUANTISED;
 enum Named { SCORERS = 1, TOTALS_READY };
 
 // A block's tiles are numbered by `step`, and lie in stage `step % STAGES`.
-struct Ring {
+template <int STAGES>
+struct RingOf {
   Stage stages[STAGES];  // a tile's weights replace its rope slab
   u8 query_rope[ROPE ? SLAB_BYTES : 1024];
   u8 query_last_step[2][HEADS][16];
@@ -42,9 +43,11 @@ struct Ring {
     if (!QUANTISED) loaded[stage].arrive_after_copies(), loaded[stage].arrive_as_warp();
   }
 };
+using Ring = RingOf<STAGES>;
 
+template <int STAGES>
 struct Scorer {
-  Ring& ring;
+  RingOf<STAGES>& ring;
   // Where this lane points ldmatrix and stmatrix for the first 16 columns. Later steps flip the bits of 32 * step.
   const int matrix_row = swizzled(threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 16, threadIdx.x % 32 / 16);
   u32 queries[LATENT_DIM / 4];
@@ -52,7 +55,7 @@ struct Scorer {
   u64 present;      // a bit for each token of the tile, from `multiply` to `hide_absent`
   bool next_is_loaded = false;
 
-  DEVICE explicit Scorer(Ring& ring) : ring(ring) {}
+  DEVICE explicit Scorer(RingOf<STAGES>& ring) : ring(ring) {}
 
   // The queries' latent parts pass through a stage. This ends with the warpgroup's barrier.
   DEVICE void take_queries(int stage) {

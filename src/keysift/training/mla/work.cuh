@@ -45,8 +45,13 @@ struct Work {
 struct Follower : Gather<WARPS> {
   const Latents& latents;
   const Work& work;
-  int tile = -2;
+  int tile = work.reversed ? work.tiles + 1 : -2;
 
   DEVICE Follower(const Latents& latents, const Work& work) : latents(latents), work(work) { next(), next(); }
-  DEVICE Place next() { return look_up(latents, work.row, work.columns, tile++, 1, work.reversed); }
+  DEVICE Place next() {
+    const int step = work.reversed ? -1 : 1;
+    const Place place = look_up(latents, work.row, work.columns, tile, step);
+    tile += step;
+    return place;
+  }
 };

@@ -1,0 +1,144 @@
+"""The launches of the MLA kernels. tuned.py chooses among them."""
+
+from dataclasses import dataclass
+
+import torch
+
+from keysift.attention.job import Attention
+from keysift.attention.mla.forms import FormConfig
+from keysift.attention.mla.plan import (
+    TILE,
+    WEIGHTS_BYTES,
+    WIDE,
+    Passes,
+    Plan,
+    ampere_bytes,
+    narrow_bytes,
+    narrow_resident,
+    weights_bytes,
+)
+from keysift.attention.mla.sources import LatentsConfig, latents_macros, latents_struct
+from keysift.attention.segments import SegmentsConfig, segments
+from keysift.attention.softmax import scaling_struct
+from keysift.attention.splits import FORMATS, floats_struct, result_struct
+from keysift.buffer import Buffer
+from keysift.runtime.driver import TensorMap
+from keysift.runtime.nvrtc import FromAmpere
+from keysift.runtime.program import Program, Struct, Word
+from keysift.sizes import ceil_div
+
+_WHOLE_ROWS = SegmentsConfig(balanced=False, run_rows=1)
+
+
+@dataclass(frozen=True)
+class WideConfig(LatentsConfig):
+    source = "attention/mla/mla_wide.cu"
+    paired: bool
+    half_parts: bool
+    leftovers: bool
+    overtakes: bool
+    boxed: bool
+
+
+@dataclass(frozen=True)
+class PersistentConfig(LatentsConfig):
+    source = "attention/mla/mla_persistent.cu"
+    allotted: bool
+
+
+@dataclass(frozen=True)
+class NarrowConfig(LatentsConfig):
+    source = "attention/mla/mla_narrow.cu"
+    heads: int
+    stages: int
+    resident: int
+    out_format: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class AmpereConfig(LatentsConfig, FromAmpere):
+    source = "attention/mla/mla_ampere.cu"
+    heads: int
+
+
+class Fp8Config(PersistentConfig):
+    source = "attention/mla/mla_fp8.cu"
+
+
+@dataclass(frozen=True)
+class WeightsConfig(LatentsConfig):
+    source = "attention/mla/mla_weights.cu"
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class SumsConfig(LatentsConfig):
+    source = "attention/mla/mla_sums.cu"
+    slice: int
+
+
+def _operands(job: Attention, parts: int) -> dict[str, Struct]:
+    latents = latents_struct(job.source, parts, job.extra)
+    return {"latents": latents, "q": floats_struct(job.q), "scaling": (scaling_struct(job),)}
+
+
+def _tensor_maps(job: Attention) -> tuple[TensorMap, ...]:
+    """Of the latents and their rope, if the tiles of a row are boxes of them."""
+    rows, stores = job.rows, [x.data for x in (job.k, job.rope) if x is not None]
+    is_plain = job.indices is None and job.extra is None and job.k.scale is None and rows.starts is None
+    if not (is_plain and job.k.paged and rows.page_size % TILE == 0 and all(min(x.strides[:2]) for x in stores)):
+        return ()
+    return tuple(TensorMap(x[:, :, 0], (1, TILE, 64)) for x in stores)
+
+
+def attend_by(
+    program: Program, job: Attention, plan: Plan, next_rows: Buffer | None = None, *, overtakes: bool = False
+) -> None:
+    """With `next_rows`, only to the rows that staging left over. It `overtakes` a launch that writes none of them."""
+    (count, heads, _), (block, parts, cluster, balance, run_rows, stages) = job.q.shape, plan
+    form = FormConfig.of(job.source, job.q.dtype)
+    shared = latents_macros(job, SegmentsConfig(balance is not None, run_rows), form)
+    # Parts in a scaled float16 move half the bytes, and are still eight times as exact as a result in bfloat16.
+    half_parts = program.gpu.has_wgmma and block == WIDE and job.result.out.dtype == torch.bfloat16
+    query_blocks = ceil_div(run_rows * heads, block)
+    grid = (query_blocks, balance.shares) if balance else (count * parts * query_blocks,)
+    with segments(program, job.result, parts // cluster, balance, run_rows, half_parts) as destinations:
+        fields: dict[str, Word | Struct] = {**_operands(job, parts), "segments": destinations}
+        if not program.gpu.has_wgmma:
+            program.launch(AmpereConfig(*shared, heads=block), grid, 256, ampere_bytes(block), **fields)  # type: ignore[misc]
+        elif block < WIDE:
+            resident = narrow_resident(form.latent_dim) // stages
+            out_format = FORMATS[job.result.out.dtype if parts == 1 else torch.float32]
+            shared_bytes = narrow_bytes(block, form.latent_dim, stages, job.batch_invariant)
+            narrow = NarrowConfig(*shared, block, stages, resident, out_format, shared_bytes)  # type: ignore[call-arg]
+            program.launch(narrow, grid, 128 * (1 + stages), shared_bytes, **fields)
+        else:
+            # Boxes gain where several blocks share the latents, and so are bound by their products.
+            maps, wave = _tensor_maps(job) if query_blocks > 1 else (), program.gpu.multiprocessors
+            config = WideConfig(*shared, cluster == 2, half_parts, bool(next_rows), overtakes, bool(maps))  # type: ignore[call-arg]
+            fields = {"maps": maps or None, **fields, "wave": wave, "next_rows": next_rows}
+            program.launch(config, grid, 384, 227 << 10, cluster, overtakes, **fields)
+
+
+def attend_in_two_passes(program: Program, job: Attention, passes: Passes) -> None:
+    (count, heads, _), (parts, slices, tiles), form = job.q.shape, passes, FormConfig.of(job.source, job.q.dtype)
+    shared, blocks = latents_macros(job, _WHOLE_ROWS, form), (ceil_div(heads, WIDE), count)
+    handover = program.scratch((*blocks, tiles, WEIGHTS_BYTES), torch.uint8), tiles
+    fields: dict[str, Word | Struct] = {**_operands(job, 1), "handover": handover, "heads": heads}
+    weights = WeightsConfig(*shared, weights_bytes(form.quantised))  # type: ignore[call-arg]
+    program.launch(weights, (parts, *blocks), 384, weights.shared_bytes, **fields)
+    fields = {"latents": latents_struct(job.source), "handover": handover, "result": result_struct(job.result)}
+    program.launch(SumsConfig(*shared, slice=512 // slices), (slices, *blocks), 640, 227 << 10, **fields)  # type: ignore[misc]
+
+
+def attend_in_turns(
+    program: Program, job: Attention, at_once: int, listed_rows: Buffer | None = None, *, fp8: bool = False
+) -> None:
+    """To all rows or to those that staging has listed. With `fp8`, the latents are its codes."""
+    (count, heads, _), form = job.q.shape, FormConfig() if fp8 else FormConfig.of(job.source, job.q.dtype)
+    kernel, threads = (Fp8Config, 512) if fp8 else (PersistentConfig, 384)
+    config = kernel(*latents_macros(job, _WHOLE_ROWS, form), listed_rows is not None)  # type: ignore[call-arg]
+    grid = (ceil_div(heads, WIDE), min(at_once, count))
+    fields = _operands(job, 1) | {"result": result_struct(job.result)}
+    program.launch(config, grid, threads, 227 << 10, **fields, listed_rows=listed_rows)
