@@ -8,10 +8,11 @@ import oracles
 from core.cases import INDEXERS
 from keysift.device.shares import Balance
 from keysift.ranking import tuned as ranking
-from keysift.ranking.plan import CAPACITY
+from keysift.ranking.kernels import rank
+from keysift.ranking.plan import CAPACITY, Plan
 from keysift.scoring import plan
 from keysift.scoring import tuned as scoring
-from keysift.selection import sifting
+from keysift.selection import matrix, sifting
 from oracles import assert_equal
 from poison import poison_allocations
 from scenes import Scene, causal, decode
@@ -96,6 +97,30 @@ def test_shares_of_ragged_rows(tuned_device, monkeypatch, name, rows, balance):
             q, store, keys, options = inputs
             expected = oracles.select(scene, q, keys, 300, **options)[0]
             assert_equal(keysift.select(q, store, scene.rows, 300, **options), expected)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("ints", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize(
+    "top_k",
+    [
+        Plan(long=False, threads=1024, items=32, resident=1),
+        Plan(long=True, threads=1024, items=8, resident=1, cluster=6, clusters=2),
+        Plan(long=True, threads=1024, items=16, resident=1, helpers=3),
+    ],
+    ids=["short", "cluster", "helpers"],
+)
+def test_top_k_reads_the_ends_of_rows_as_scoring_does(tuned_device, monkeypatch, top_k, ints):
+    """Some pass max_length, are negative, or belong to no sequence."""
+    poison_allocations(monkeypatch)
+    known = []
+    monkeypatch.setattr(ranking, "plan_ranking", lambda *shape: top_k)
+    monkeypatch.setattr(matrix, "rank", lambda program, job: known.append(job.known_rows) or rank(program, job))
+    spans = [(0, 0, 30_000), (-1, 0, 21_000), (1, 0, 700), (1000, 0, 9), (1, 0, -5), (1, 0, 30)]
+    scene = Scene(tuned_device, spans, 64, absent=0.1, ints=ints, max_length=21_001, max_query_length=1)
+    with running("scores", "select"):
+        assert_exact(scene, INDEXERS["glm"].inputs(scene), 50)
+    assert known[0] is not None
 
 
 @pytest.mark.ragged

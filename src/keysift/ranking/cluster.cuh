@@ -22,7 +22,8 @@ struct Mailbox {
   int counts[COUNTS][MOST_BLOCKS];
   Barrier landed[SLOTS + 1];
 
-  // Tells the cluster that this block can take messages. A sender must first call cluster_wait().
+  // Tells the cluster that this block can take messages. A sender must first call cluster_wait(). It takes about
+  // 0.2 us, so blocks do it while their first scores are on the way.
   DEVICE void open() {
     if (lane_id() == 0 && warp_id() <= SLOTS) landed[warp_id()].init(1), publish_barriers();
     cluster_arrive_relaxed();

@@ -3,6 +3,7 @@
 from typing import Generic, NamedTuple
 
 from keysift.buffer import Array
+from keysift.rows import BoundRows
 
 # A float32 NaN that no arithmetic yields (as int32 bits). It marks a column that is no candidate at all.
 ABSENT_BITS = -1
@@ -26,3 +27,6 @@ class Ranking(NamedTuple, Generic[Array]):
     # The scores lie in L2, in rows of whole lines, and nothing reads them afterwards. They may be left undefined.
     discardable: bool = False
     scratch_bytes: int = 1 << 40  # the most that the CUDA kernels may take, which is only for speed
+    # Rows with no `starts`, whose lengths are `lengths`. The kernel ahead writes none of their tensors, and lets the
+    # next start only once all earlier ones have ended. So the CUDA kernels may read them while it runs.
+    known_rows: BoundRows[Array] | None = None

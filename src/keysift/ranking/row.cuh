@@ -1,7 +1,8 @@
 // A row of scores: where its candidates lie, how they are read, and how its result is written.
 //
 // Up to 32 warps each run all of this, so on a short row an instruction costs about 10 cycles. That is why macros say
-// which arguments a call has. ALIGNED means that every row's candidates start at a whole vector.
+// which arguments a call has. ALIGNED means that every row's candidates start at a whole vector. With KNOWN_LENGTHS,
+// only the scores come from the kernel ahead, and a row is empty unless its sequence is one of `table_rows`.
 #pragma once
 #include "device/cache_hints.cuh"
 #include "device/integers.cuh"
@@ -46,6 +47,12 @@ struct Job {
   Integers<WANTED_BYTES> wanted;  // a row that has 0 here is left as it is
 
   DEVICE const Score* row(u32 number) const { return scores + number * score_stride; }
+
+  // Asks L2 for a row's first EARLY_SLOTS, beside its length. Loads would hold up a row that needs none of them.
+  DEVICE void prefetch(u32 number) const {
+    const int at = threadIdx.x * (128 / sizeof(Score));
+    if (at < min(EARLY_SLOTS, int(width))) prefetch_line(row(number) + at);
+  }
 };
 
 constexpr int LARGEST_INT = 0x7fffffff, OVERFLOWED = -LARGEST_INT - 1;
@@ -58,7 +65,8 @@ struct Extent {
 
   DEVICE Extent(const Job& job, u32 row) {
     using Column = Integers<STARTS_BYTES ? 8 : LENGTHS_BYTES>::Type;
-    const Column start = job.starts.load(row), length = job.lengths.load(row), width = job.width;
+    const Column start = job.starts.load(row), given = job.lengths.load(row), width = job.width;
+    const Column length = KNOWN_LENGTHS && u64(job.sequences.load(row)) >= u64(job.table_rows) ? 0 : given;
     const int low = clamp<Column>(start, 0, width);
     const int high = LENGTHS_BYTES ? clamp<Column>(start + length, low, width) : width;
     const Score* first = job.row(row) + low;
@@ -81,7 +89,7 @@ struct Header {
   DEVICE Header(const Job& job, u32 row)
       : sequence(job.sequences.load(row, row)), added(job.offsets.load(row)),
         first_score(ALIGNED && SKIPS_ABSENT && job.width ? __ldcg(job.row(row)) : 0) {
-    __syncwarp();  // or ptxas starts these loads, and earlier ones, only once the extent has come
+    __syncwarp();  // or ptxas starts these loads only once the extent has come
   }
 };
 
@@ -90,6 +98,21 @@ struct Row : Header, Extent {
   u32 row;
 
   DEVICE Row(const Job& job, u32 row) : Header(job, row), Extent(job, row), job(job), row(row) {}
+  DEVICE Row(const Job& job, u32 row, const Extent& extent) : Header(job, row), Extent(extent), job(job), row(row) {}
+
+  // A block's first look at its row. With KNOWN_LENGTHS this waits for the kernel ahead, after `meanwhile(end)`.
+  // Without, the block must have waited, and `meanwhile` does not run.
+  template <class Work>
+  static DEVICE Row open(const Job& job, u32 row, bool is_owner, Work meanwhile) {
+    if constexpr (KNOWN_LENGTHS) {
+      const Extent extent(job, row);
+      meanwhile(extent.end);
+      wait_for_earlier_kernel();
+      return {job, row, extent};
+    }
+    if (is_owner) job.prefetch(row);
+    return {job, row};
+  }
 
   // The float32 bits of the scores from slot `at`, a multiple of 4. Items that are no candidates hold anything.
   template <int COUNT>

@@ -64,42 +64,24 @@ DEVICE Winners select(Histogram& histogram, Held<COUNT>& held, int k, u16* order
 template <int COUNT, class Shared>
 __device__ __noinline__ void rank_by_keys(const Job& job, u32 row);
 
-// A row of at most COUNT slots a thread.
-template <int COUNT>
-struct ShortRow : Held<COUNT> {
-  using Held<COUNT>::tile;
-  bool is_loaded;
-
-  // The first EARLY_SLOTS are read beside the row's length, and not after it.
-  DEVICE ShortRow(const Job& job, u32 row, bool reads_early = true) {
-    static_assert(ALIGNED || !EARLY_SLOTS);
-    tile.fit(0);
-    is_loaded = EARLY_SLOTS && reads_early && tile.warp_slot() + tile.warp_slots() <= min(EARLY_SLOTS, int(job.width));
-    const Score* first = job.row(row) + tile.slot(0);
-    if (!is_loaded) return;
-#pragma unroll
-    for (int i = 0; i < tile.LEAST_VECTORS; ++i)
-      tile.set_vector(i, widen(__ldcg(reinterpret_cast<const Vector*>(first) + 32 * i)));
-  }
-
-  // Ranks it, and writes its result. The histogram must have been reset.
-  template <bool BY_VALUES = TRIES_VALUES, class Shared>
-  DEVICE void rank(const Row& row, Shared& shared) {
-    if (BY_VALUES == TRIES_VALUES && row.keeps_all()) return row.write_all();  // only a first try asks
-    tile.fit(this->slots = row.end);
-    if (this->busy() && !(is_loaded && tile.vectors == tile.LEAST_VECTORS)) row.load(tile, 0, row.end);
-    this->candidates = row.candidates(tile, 0, row.end);
-    if (!BY_VALUES) __syncthreads();
-    Counter count{shared.histogram.totals};
-    const Winners winners = select<BY_VALUES>(shared.histogram, *this, row.job.k, shared.order, count);
-    if constexpr (BY_VALUES)
-      if (winners.gave_up()) return rank_by_keys<COUNT, Shared>(row.job, row.row);
-    row.write(winners.count, [&](int at) { return shared.order[at]; });
-    row.release(0, row.end);
-  }
-};
+// Ranks a row of at most COUNT slots a thread, and writes its result. The histogram must have been reset.
+template <int COUNT, bool BY_VALUES = TRIES_VALUES, class Shared>
+DEVICE void rank_short_row(const Row& row, Shared& shared) {
+  if (BY_VALUES == TRIES_VALUES && row.keeps_all()) return row.write_all();  // only a first try asks
+  Held<COUNT> held;
+  held.tile.fit(held.slots = row.end);
+  if (held.busy()) row.load(held.tile, 0, row.end);
+  held.candidates = row.candidates(held.tile, 0, row.end);
+  if (!BY_VALUES) __syncthreads();
+  Counter count{shared.histogram.totals};
+  const Winners winners = select<BY_VALUES>(shared.histogram, held, row.job.k, shared.order, count);
+  if constexpr (BY_VALUES)
+    if (winners.gave_up()) return rank_by_keys<COUNT, Shared>(row.job, row.row);
+  row.write(winners.count, [&](int at) { return shared.order[at]; });
+  row.release(0, row.end);
+}
 
 template <int COUNT, class Shared>
 __device__ __noinline__ void rank_by_keys(const Job& job, u32 row) {
-  ShortRow<COUNT>(job, row, false).template rank<false>(Row(job, row), shared_memory<Shared>());
+  rank_short_row<COUNT, false>(Row(job, row), shared_memory<Shared>());
 }

@@ -10,8 +10,7 @@ using Counter = BlockCounter<WARPS>;
 template <int COUNT>
 struct Tile {
   static constexpr int VECTORS = COUNT / 4, SLOTS = COUNT * THREADS;
-  // All runs of up to EARLY_SLOTS lie alike, so those can be read before the length is known.
-  static constexpr int LEAST_VECTORS = clamp(EARLY_SLOTS / (4 * THREADS), 2, VECTORS);
+  static constexpr int LEAST_VECTORS = 2;
 
   u32 items[COUNT];
   int vectors = VECTORS;  // that are in use

@@ -39,8 +39,10 @@ DEVICE void rank_slice(Shared& shared, Cluster& cluster, const Row& row, int fir
   held.tile.fit(held.slots = max(stop - first, 0));
   if (BY_VALUES) cluster.draw_sample(row);
   if (held.busy()) row.load(held.tile, first, stop);
+  constexpr bool IS_FIRST_TRY = BY_VALUES == TRIES_VALUES;
+  if (IS_FIRST_TRY) cluster.mailbox.open();
   held.candidates = row.candidates(held.tile, first, stop);
-  if (BY_VALUES == TRIES_VALUES) cluster_wait(), cluster.expect_rounds();  // only on a first try
+  if (IS_FIRST_TRY) cluster_wait(), cluster.expect_rounds();
 
   Counter count{shared.histogram.totals};
   const int k = row.job.k;
@@ -63,7 +65,9 @@ __device__ __noinline__ void rank_slice_by_keys(const Job& job, u32 row, Team te
 DEVICE void sift_and_rank(Shared& shared, Cluster& cluster, const Row& row, int first, int stop, int depth) {
   const Team& team = cluster.team;
   Sieve sieve{shared, row, {shared.histogram.totals}, first, stop};
-  sieve.sift_slice(Sampler::Batch(row), depth);
+  const Sampler::Batch samples(row);
+  cluster.mailbox.open();
+  sieve.sift_slice(samples, depth);
   cluster_wait();
   const bool joined = cluster.join(sieve);
   // With a joined list of k or more and no values to write, no block reads the row again.
@@ -78,23 +82,25 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_cluster(con
   ClusterShared& shared = afresh(shared_memory<ClusterShared>());
   let_next_kernel_start();
   shared.histogram.reset();
-  shared.mailbox.open();
   const int rows = args.rows, block = cluster_rank();
-  wait_for_earlier_kernel();
+  if (!KNOWN_LENGTHS) wait_for_earlier_kernel();
 
   Team team = DEALT ? Team{block, 0, 1} : Team{0, block, cluster_size(), 1};
   if (DEALT && row_of(block) >= rows && !(team = find_team(args.job, rows)).size) return;
   const int number = row_of(team.row);
   if (!args.job.wanted.load(number, 1)) return;
-  ShortRow<LONGEST_ALONE / THREADS> short_row(args.job, number, !team.rank);
-  const Row row(args.job, number);
+  const auto find_helpers = [&](int end) {
+    if (DEALT && !team.rank && end > LONGEST_ALONE) team = find_team(args.job, rows);
+  };
+  const Row row = Row::open(args.job, number, !team.rank, find_helpers);
   if (row.end > LONGEST_ALONE) {  // ptxas puts the other branch first, where its code arrives soonest
-    if (DEALT && !team.rank) team = find_team(args.job, rows);
+    if (!KNOWN_LENGTHS) find_helpers(row.end);
     Cluster cluster{shared.mailbox, shared.tallies(), team};
     const int share = team.share(row.end), first = team.rank * share, stop = min(first + share, row.end);
     if (share <= ITEMS * THREADS) rank_slice<TRIES_VALUES>(shared, cluster, row, first, stop);
     else sift_and_rank(shared, cluster, row, first, stop, args.depth);
   } else if (!team.rank) {
-    short_row.rank(row, shared);
+    if (DEALT) cluster_arrive_relaxed();  // or the cluster's teams would wait for this block to end
+    rank_short_row<LONGEST_ALONE / THREADS>(row, shared);
   }
 }

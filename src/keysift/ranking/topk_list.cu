@@ -82,8 +82,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) topk_list(const __grid_
 
   Held<ITEMS> held;
   held.load(shared.scores, size);
-  int found = select<true>(shared.histogram, held, k, shared.order, count).count;
-  if (found < 0) found = select<false>(shared.histogram, held, k, shared.order, count).count;
+  Winners winners = select<true>(shared.histogram, held, k, shared.order, count);
+  if (winners.gave_up()) winners = select<false>(shared.histogram, held, k, shared.order, count);
+  const int found = winners.count;
   for (int at = threadIdx.x; at < k; at += THREADS) {
     args.indices[row * k + at] = at < found ? int(shared.columns[shared.order[at]]) : -1;
     if (args.values)

@@ -14,7 +14,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
   Shared& shared = afresh(shared_memory<Shared>());
   let_next_kernel_start();
   shared.histogram.reset();
-  wait_for_earlier_kernel();
+  if (!KNOWN_LENGTHS) wait_for_earlier_kernel();
 
   const u32 helpers = HELPED ? args.helpers : 0;
   Counter count{shared.histogram.totals};
@@ -22,14 +22,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
   if (blockIdx.x < helpers && !(team = find_team(shared, count, args.job, helpers)).size) return;
 
   if (!args.job.wanted.load(team.row, 1)) return;
-  ShortRow<LONGEST_HELD / THREADS> short_row(args.job, team.row, !team.rank);
-  const Row row(args.job, team.row);
-  if (row.end <= LONGEST_HELD) return short_row.rank(row, shared);
+  const auto find_helpers = [&](int end) {
+    if (!HELPED || team.rank || !wants_help(end)) return;
+    if (const Team found = find_team(shared, count, args.job, helpers); found.size) team = found;
+  };
+  const Row row = Row::open(args.job, team.row, !team.rank, find_helpers);
+  if (row.end <= LONGEST_HELD) return rank_short_row<LONGEST_HELD / THREADS>(row, shared);
 
-  Sieve sieve{shared, row, count};
   const Sampler::Batch samples(row);
-  if (HELPED && !team.rank && wants_help(row.end))
-    if (const Team found = find_team(shared, sieve.count, args.job, helpers); found.size) team = found;
+  if (!KNOWN_LENGTHS) find_helpers(row.end);
+  Sieve sieve{shared, row, count};
   const int share = HELPED ? team.share(row.end) : row.end;
   sieve.at = team.rank * share, sieve.stop = min(sieve.at + share, row.end);
   sieve.sift_slice(samples, args.depth);

@@ -15,8 +15,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_short(const
   Shared& shared = afresh(shared_memory<Shared>());
   let_next_kernel_start();
   shared.histogram.reset();
-  wait_for_earlier_kernel();
+  if (!KNOWN_LENGTHS) wait_for_earlier_kernel();
 
-  ShortRow<ITEMS> short_row(args.job, blockIdx.x);
-  short_row.rank(Row(args.job, blockIdx.x), shared);
+  rank_short_row<ITEMS>(Row::open(args.job, blockIdx.x, true, [](int) {}), shared);
 }

@@ -33,6 +33,7 @@ class JobConfig(Config):
     aligned: bool = False
     discard: bool = False
     early_slots: int = 0
+    known_lengths: bool = False
 
     @classmethod
     def of(cls, job: Ranking, wanted: Buffer | None, has_few_rows: bool) -> "JobConfig":
@@ -50,6 +51,7 @@ class JobConfig(Config):
             aligned=aligned,
             discard=_may_discard(job),
             early_slots=_EARLY_SLOTS * (has_few_rows and aligned and job.lengths is not None),
+            known_lengths=job.known_rows is not None,
         )
 
 
@@ -89,15 +91,16 @@ def _shape(dtype: torch.dtype, plan: Plan) -> tuple[str, int, int, int, int, int
 
 def _job_struct(job: Ranking, wanted: Buffer | None) -> Struct:
     """The `Job` of row.cuh."""
-    table = job.page_table
+    table, rows = job.page_table, job.known_rows
+    table_sizes = (0, 0, 0, 0) if table is None else (table.stride(0), *table.shape, job.page_size)
     return (
         *matrix_struct(job.scores),
-        job.scores.shape[1],
+        job.scores.shape[1] if rows is None else rows.limit,
         *matrix_struct(job.indices),
         job.indices.shape[1],
         *matrix_struct(job.values),
         *(job.lengths, job.starts, job.offsets, job.sequences, table),
-        *((0, 0, 0, 0) if table is None else (table.stride(0), *table.shape, job.page_size)),
+        *(table_sizes if rows is None else (0, rows.sequence_count, 0, 0)),
         job.out_rows,
         job.indices.shape[0],
         wanted,
@@ -128,6 +131,8 @@ def rank(program: Program, job: Ranking, wanted: Buffer | None = None) -> None:
     plan, rows, k = _plan(program, job), job.scores.shape[0], job.indices.shape[1]
     if plan is None:
         raise Declined(f"k is {k}, and the tuned top-k takes more than {MOST_K} only from up to 32768 scores")
+    if job.known_rows is not None:
+        job = job._replace(lengths=job.known_rows.ends, sequences=job.known_rows.sequences)
     shape = _shape(job.scores.dtype, plan)
     form = JobConfig.of(job, wanted, has_few_rows=rows <= program.gpu.multiprocessors * plan.resident)
     post_words = _POST_HEAD + plan.capacity
