@@ -229,6 +229,11 @@ def test_only_a_few_rows_past_half_a_wave_get_their_own_launch():
     assert [rows_past_half_wave(H100, 70, *shape) for shape in ((32, 2048), (16, 2048), (64, 1152))] == [4, 0, 0]
 
 
+@pytest.mark.parametrize(("rows", "heads", "parts"), [(2, 8, 32), (3, 16, 16), (1, 64, 16), (1, 128, 16)])
+def test_narrow_blocks_take_two_tiles_before_they_fill_the_gpu(rows, heads, parts):
+    assert plan_mla(H100, rows, heads, Length(2048), True, False, None).parts == parts
+
+
 def test_mla_takes_no_more_parts_than_its_longest_needs():
     for rows, tiles in itertools.product((1, 3, 20), range(200, 2000, 7)):
         most = min(132 // rows // 2 * 2, -(-tiles // 4))

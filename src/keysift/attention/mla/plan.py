@@ -83,7 +83,10 @@ def _narrow_in_parts(gpu: Gpu, block: int, blocks: int, width: Length) -> Plan:
     """A block with two stages beats two with one, unless those would split a row in three where it splits none."""
     alone, in_pairs = (gpu.multiprocessors * each // blocks for each in (1, _resident(block)))
     stages = 2 if alone > 1 or in_pairs == 2 else 1
-    return Plan(block, _parts(width, alone if stages == 2 else max(in_pairs, 1)), stages=stages)
+    parts = _parts(width, alone if stages == 2 else max(in_pairs, 1))
+    if stages == 2 and 2 * blocks * parts > gpu.multiprocessors:
+        parts = _parts(width, alone, 2)  # a tile in each stage costs less than merging twice the parts
+    return Plan(block, parts, stages=stages)
 
 
 def _in_parts(gpu: Gpu, block: int, rows: int, heads: int, width: Length) -> Plan:
