@@ -35,7 +35,7 @@ _DECODE_TILE = 16
 _LONGEST_IN_ONE_CLUSTER = 3072  # tokens, up to which that beats more blocks and a kernel that merges them
 _BALANCED_WARPS = 4  # in a block
 _START_STEPS = {1: 1, 2: 4}  # what a segment costs, by the sets of queries that a block loads and combines
-_LEAST_DOUBLED_KEYS = 1 << 16  # in a batch, to repay the 2 to 4 us that a second set of queries takes to start and end
+_LEAST_DOUBLED_KEYS = 1 << 16  # in a batch, to repay the 1 to 2 us that a second set of queries takes to start and end
 
 
 def _share_out(gpu: Gpu, programs: int, resident: int, length: Length) -> tuple[int, int, int]:

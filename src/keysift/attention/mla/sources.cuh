@@ -1,5 +1,5 @@
 // Which tokens a block of an MLA kernel attends to. With the macro EXTRA, those of a second cache follow the first's.
-// tuned.py packs these structs.
+// sources.py packs these structs.
 #pragma once
 #include "attention/segments.cuh"
 #include "device/cache_hints.cuh"
