@@ -51,7 +51,7 @@ struct Job {
   // Asks L2 for a row's first EARLY_SLOTS, beside its length. Loads would hold up a row that needs none of them.
   DEVICE void prefetch(u32 number) const {
     const int at = threadIdx.x * (128 / sizeof(Score));
-    if (EARLY_SLOTS && at < min(EARLY_SLOTS, int(width))) prefetch_line(row(number) + at);
+    if (at < min(EARLY_SLOTS, int(width))) prefetch_line(row(number) + at);
   }
 };
 
