@@ -37,7 +37,7 @@ class JobConfig(Config):
 
     @classmethod
     def of(cls, job: Ranking, wanted: Buffer | None, has_few_rows: bool) -> "JobConfig":
-        aligned = job.starts is None and _has_whole_vectors(job)
+        aligned, is_known = job.starts is None and _has_whole_vectors(job), job.known_rows is not None
         return cls(
             lengths_bytes=element_bytes(job.lengths),
             starts_bytes=element_bytes(job.starts),
@@ -50,8 +50,8 @@ class JobConfig(Config):
             skips_absent=job.skip_absent,
             aligned=aligned,
             discard=_may_discard(job),
-            early_slots=_EARLY_SLOTS * (has_few_rows and aligned and job.lengths is not None),
-            known_lengths=job.known_rows is not None,
+            early_slots=_EARLY_SLOTS * (has_few_rows and aligned and job.lengths is not None and not is_known),
+            known_lengths=is_known,
         )
 
 

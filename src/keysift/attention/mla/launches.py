@@ -13,9 +13,9 @@ from keysift.attention.mla.plan import (
     Passes,
     Plan,
     ampere_bytes,
+    first_pass_bytes,
     narrow_bytes,
     narrow_resident,
-    weights_bytes,
 )
 from keysift.attention.mla.sources import LatentsConfig, latents_macros, latents_struct
 from keysift.attention.segments import SegmentsConfig, segments
@@ -126,7 +126,7 @@ def attend_in_two_passes(program: Program, job: Attention, passes: Passes) -> No
     shared, blocks = latents_macros(job, _WHOLE_ROWS, form), (ceil_div(heads, WIDE), count)
     handover = program.scratch((*blocks, tiles, WEIGHTS_BYTES), torch.uint8), tiles
     fields: dict[str, Word | Struct] = {**_operands(job, 1), "handover": handover, "heads": heads}
-    weights = WeightsConfig(*shared, weights_bytes(form.quantised))  # type: ignore[call-arg]
+    weights = WeightsConfig(*shared, first_pass_bytes(form.quantised))  # type: ignore[call-arg]
     program.launch(weights, (parts, *blocks), 384, weights.shared_bytes, **fields)
     fields = {"latents": latents_struct(job.source), "handover": handover, "result": result_struct(job.result)}
     program.launch(SumsConfig(*shared, slice=512 // slices), (slices, *blocks), 640, 227 << 10, **fields)  # type: ignore[misc]

@@ -115,7 +115,7 @@ def narrow_bytes(block: int, latent_dim: int, stages: int, invariant: bool) -> i
     return (stages * TILE + block) * _vector_bytes(latent_dim) + (84 if invariant else 20) * block + 256
 
 
-def weights_bytes(quantised: bool) -> int:
+def first_pass_bytes(quantised: bool) -> int:
     """The shared memory of mla_weights.cu."""
     return (156 if quantised else 227) << 10
 
