@@ -51,7 +51,7 @@ struct Job {
   // Asks L2 for a row's first EARLY_SLOTS, beside its length. Loads would hold up a row that needs none of them.
   DEVICE void prefetch(u32 number) const {
     const int at = threadIdx.x * (128 / sizeof(Score));
-    if (at < min(EARLY_SLOTS, int(width))) prefetch_line(row(number) + at);
+    if (EARLY_SLOTS && at < min(EARLY_SLOTS, int(width))) prefetch_line(row(number) + at);
   }
 };
 
@@ -74,7 +74,8 @@ struct Extent {
     end = begin + high - low;
     base = first - begin;
     safe_begin = begin > low ? 4 : 0;
-    safe_end = (-end & 3) > int(width) - high ? end & ~3 : end;
+    // The minimum changes nothing, but spares the sifting loop a register.
+    safe_end = min((-end & 3) > int(width) - high ? end & ~3 : end, end);
   }
 };
 
