@@ -104,6 +104,8 @@ def sparse_mla():
 
 def mla_prefill():
     kv = ks.KVCache(store(1, 512, FP8, 4), rope=store(1, 64, BF16))
+    for heads in (8, 32):
+        ks.sparse_attention(queries(264, heads, 576), kv, paged_rows(264, 264), indices(264))
     for precision in (None, "fp8"):
         ks.sparse_attention(queries(512, 64, 576), kv, paged_rows(512, 1), indices(512), precision=precision)
     pool = [x[:1].expand(9000, -1, -1, -1) for x in (kv.k.data, kv.k.scale, kv.rope.data)]

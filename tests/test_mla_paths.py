@@ -19,7 +19,7 @@ from keysift.runtime import backend
 from keysift.runtime.operation import CALLS
 from oracles import assert_attention_close
 from poison import Guarded, assert_same_bits, bits, poison_allocations
-from scenes import BF16, F16, FP8, PACKED, Scene, causal, decode, normal
+from scenes import BF16, F16, FP8, PACKED, SINGLE, Scene, causal, decode, normal
 from tuned import running
 
 pytest_plugins = ["tuned"]
@@ -48,6 +48,7 @@ EMULATED = {
     "no-rope": NO_ROPE,
     "16-no-rope": NO_ROPE_FP8,
 }
+CODES = {"8-fp8": path(8, 7, "fp8/128", PACKED, dtype=F16), "32-fp8": path(32, 40, "fp8/128", 5, "nhd")}
 ON_GPU = {**EMULATED, "wide-f16": path(64, 128, "f16", 1, "nhd", F16), "32": path(32, 40, "bf16", 48)}
 PASSES = {name: path for name, path in ON_GPU.items() if "v4" not in name} | {
     "16-fp8": path(16, 12, "fp8/128", 64),
@@ -55,8 +56,8 @@ PASSES = {name: path for name, path in ON_GPU.items() if "v4" not in name} | {
 }
 every_path = pytest.mark.parametrize(
     ("tuned_device", "path"),
-    [pytest.param("emulator", path, id=f"emulator-{name}") for name, path in EMULATED.items()]
-    + [pytest.param("auto", path, id=f"auto-{name}", marks=pytest.mark.gpu) for name, path in ON_GPU.items()],
+    [pytest.param("emulator", path, id=f"emulator-{name}") for name, path in (EMULATED | CODES).items()]
+    + [pytest.param("auto", path, id=f"auto-{name}", marks=pytest.mark.gpu) for name, path in (ON_GPU | CODES).items()],
     indirect=["tuned_device"],
 )
 
@@ -98,7 +99,9 @@ def test_ragged_rows_with_invalid_indices(tuned_device, force, path, parts):
 
 @pytest.mark.ragged
 @pytest.mark.parametrize(("parts", "width", "other_width"), [(1, 150, None), (4, 200, 100), (3, None, None)])
-@pytest.mark.parametrize("path", [V4, V4_NARROW, NO_ROPE, NARROW], ids=["v4", "8-v4", "no-rope", "8"])
+@pytest.mark.parametrize(
+    "path", [V4, V4_NARROW, NO_ROPE, NARROW, NARROW_FP8], ids=["v4", "8-v4", "no-rope", "8", "16-fp8"]
+)
 def test_parts_share_the_tiles_of_two_caches(tuned_device, force, path, parts, width, other_width):
     force(path.block, parts, 2 if (path.block, parts) == (64, 4) else 1, stages=1 + parts % 2)
     scenes = extra_cache.ragged_scenes(tuned_device, path.case.page_size, PACKED if parts == 3 else 6)
@@ -290,10 +293,58 @@ def test_softcap_sink_and_gate(tuned_device, force, path):
     q, kv, keys, values = path.case.inputs(scene, named_tokens)
     expected = oracles.attention(scene, q, keys, values, indices, gate=gate.nan_to_num(), **options)
     for parts, dtype in itertools.product((1, 2), (q.dtype, torch.float32)):
-        force(path.block, parts)
+        force(path.block, parts, stages=parts)
         out = torch.empty(gate.shape, dtype=dtype, device=tuned_device)
         actual = keysift.sparse_attention(q, kv, scene.rows, indices, gate=gate, out=out, return_lse=True, **options)
         assert_attention_close(actual, expected, q.dtype)
+
+
+every_codes_block = pytest.mark.parametrize(("block", "stages"), [(8, 1), (16, 2), (32, 2)])
+
+
+def rescaled_codes(device, heads, factors):
+    """Two rows' inputs, with each group of each token's scales multiplied by one of `[300, 4]` factors."""
+    scene = Scene(device, [(0, 0, 300), (0, 200, 290)], SINGLE)
+    q, kv, keys, _ = path(0, heads, "fp8/128", SINGLE).case.inputs(scene)
+    kv.k.scale[:300, 0] *= factors.to(device)
+    keys[0, :300, 0, :512] *= factors.to(device).repeat_interleave(128, 1)
+    return scene, q, kv, keys
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("size", [2.0**-60, 1, 2.0**60])
+@every_codes_block
+def test_codes_with_scales_of_any_size_or_sign(tuned_device, force, block, stages, size):
+    force(block, 1, stages=stages)
+    factors = torch.exp2(torch.randint(-8, 2, (300, 4)).float())
+    factors[::7, 1] *= -1
+    factors[100:170], factors[250] = 0, 2.0**12
+    scene, q, kv, keys = rescaled_codes(tuned_device, block - 1, factors * size)
+    q[..., :512] /= size * 2**10  # token 250 then has the largest values, and not all of the weight
+    q[:, 1, :512] = 0
+    assert_right(scene, (q, kv, keys, keys[..., :512]), sink=torch.randn(block - 1, device=tuned_device))
+
+
+@every_codes_block
+def test_a_peak_that_rises_late_on_codes(tuned_device, force, block, stages):
+    force(block, 1, stages=stages)
+    scene, q, kv, keys = rescaled_codes(tuned_device, block, torch.ones(300, 4))
+    for head, (position, size) in enumerate([(299, 0.6), (200, 0.6), (130, 0.15), (0, 1), (70, -1)]):
+        q[0, head] = size * keys[0, position, 0]
+    assert_right(scene, (q, kv, keys, keys[..., :512]))
+
+
+@every_codes_block
+def test_a_nan_in_a_query_or_in_a_code_spreads_no_further(tuned_device, force, block, stages):
+    force(block, 1, stages=stages)
+    scene, q, kv, _ = rescaled_codes(tuned_device, block, torch.ones(300, 4))
+    before = keysift.paged_attention(q, kv, scene.rows)
+    q[1, 0, 5] = torch.nan
+    bits(kv.k.data)[70, 0, 300] = 0x7F
+    after = keysift.paged_attention(q, kv, scene.rows)
+    assert after[0].isnan().all()
+    assert after[1, 0].isnan().all()
+    assert_same_bits(after[1, 1:], before[1, 1:])
 
 
 SMALL = {
@@ -347,12 +398,13 @@ def test_rows_past_half_a_wave_let_the_others_be_split(hopper_gpu):
     indices, named_tokens = choose(scene, 1, 2048)
     with keysift.explain() as calls:
         assert_right(scene, WIDE_FP8.case._replace(page_size=64).inputs(scene, named_tokens), indices)
-    assert calls[0].kernels == ["mla_wide", "mla_narrow", "merge"]
+    assert calls[0].kernels == ["mla_wide", "mla_codes", "merge"]
 
 
 def copy_eagerly(monkeypatch):
     monkeypatch.setattr(staging._Stager, "least_reads", lambda self: 1)
     monkeypatch.setattr(staging, "_LEAST_DENSE_ROWS", 4)
+    monkeypatch.setattr(mla, "_LEAST_NARROW_READS", 1)
 
 
 def test_a_prefill_converts_only_its_own_pages_of_a_large_store(tuned_device, monkeypatch):

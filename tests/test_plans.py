@@ -1,5 +1,6 @@
 """The plans are pure functions, so they are tested at sizes and on GPUs that no test can run."""
 
+import functools
 import itertools
 from types import SimpleNamespace
 from unittest import mock
@@ -11,7 +12,7 @@ import keysift
 from absent_gpu import GPUS, absent_gpu
 from keysift.attention.gqa.plan import plan_balanced, plan_decode
 from keysift.attention.mla import tuned as mla
-from keysift.attention.mla.plan import plan_mla, rows_in_last_wave, rows_past_half_wave
+from keysift.attention.mla.plan import Reading, plan_mla, rows_in_last_wave, rows_past_half_wave
 from keysift.attention.plan import PARTIAL_BYTES, invariant_splits, plan_splits
 from keysift.attention.prefill import tuned as prefill
 from keysift.attention.segments import MergeSharesConfig
@@ -81,7 +82,7 @@ def test_many_draft_queries_read_long_keys_once(gpu, group, dim, length, sets):
     ("rows", "heads", "last"), [(4096, 64, 4), (4096, 128, 4), (569, 32, 41), (796, 16, 4), (400, 16, 0), (100, 64, 0)]
 )
 def test_a_last_wave_that_is_under_half_full_is_split(rows, heads, last):
-    assert rows_in_last_wave(H100, rows, heads, 2048, quantised=False) == last
+    assert rows_in_last_wave(H100, rows, heads, 2048, Reading.VALUES) == last
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,9 @@ def test_a_last_wave_that_is_under_half_full_is_split(rows, heads, last):
         pytest.param(8, 4 << 10, 64, "allot_pages", id="enough tokens"),
         pytest.param(8, 128 << 10, 64, "allot_pages", id="more than fit"),
         pytest.param(1056, 128 << 10, 64, "mla_wide", id="decode"),
-        pytest.param(8, 4 << 10, 16, "mla_narrow", id="bound by its reads"),
+        pytest.param(8, 4 << 10, 16, "mla_codes", id="bound by its reads"),
+        pytest.param(1, 32 << 10, 32, "stage_latents", id="32 heads in a long chunk"),
+        pytest.param(8, 32 << 10, 32, "mla_codes", id="32 heads in short chunks"),
     ],
 )
 def test_which_batches_convert_their_latents(sequences, length, heads, first_kernel):
@@ -135,21 +138,22 @@ def test_a_batch_invariant_decode_plan_adds_in_one_order():
 
 @every_gpu
 def test_mla_splits_only_to_fill_the_gpu(gpu):
-    shapes = itertools.product(ROWS, (1, 8, 16, 24, 64, 128), (1, 2048, 1 << 20), (False, True), (None, 1, 4, 99))
-    for rows, heads, width, quantised, drafts in shapes:
-        plan = plan_mla(gpu, rows, heads, Length(width), quantised, False, drafts)
-        assert plan.heads in ((8, 16, 64) if quantised else (8, 16, 32, 64))
+    shapes = itertools.product(ROWS, (1, 8, 16, 24, 64, 128), (1, 2048, 1 << 20), Reading, (None, 1, 4, 99))
+    for rows, heads, width, reading, drafts in shapes:
+        plan = plan_mla(gpu, rows, heads, Length(width), reading, False, drafts)
+        assert plan.heads in ((8, 16, 64) if reading is Reading.WIDENED else (8, 16, 32, 64))
         assert heads > 16 or plan.balance or plan.heads < 2 * max(heads, 8)
         assert 1 <= plan.parts <= -(-width // 64)
         assert plan.parts % plan.cluster == 0
         assert plan.parts == 1 or rows * plan.parts <= 4 * gpu.multiprocessors
         assert plan.balance or plan.run_rows == 1
-        invariant = plan_mla(gpu, rows, heads, Length(width), quantised, True, drafts)
-        alone = plan_mla(gpu, 1, heads, Length(64), quantised, True, drafts)
+        invariant = plan_mla(gpu, rows, heads, Length(width), reading, True, drafts)
+        alone = plan_mla(gpu, 1, heads, Length(64), reading, True, drafts)
         assert invariant._replace(stages=alone.stages) == alone
         for each in (plan, invariant):
-            assert each.stages == 1 or rows * -(-heads // each.heads) * each.parts <= gpu.multiprocessors
-    assert plan_mla(gpu, 1, 64, Length(2048), True, False, None).parts > 8
+            is_alone = reading is Reading.CODES and each.heads == 32
+            assert each.stages == 1 or is_alone or rows * -(-heads // each.heads) * each.parts <= gpu.multiprocessors
+    assert plan_mla(gpu, 1, 64, Length(2048), Reading.CODES, False, None).parts > 8
 
 
 @every_gpu
@@ -200,7 +204,7 @@ def test_prefill_plans_cover_every_row_and_split_only_to_fill_the_gpu():
 @pytest.mark.parametrize("rows", [1, 5, 40])
 def test_a_plan_holds_for_every_length_in_its_range(rows):
     plans = [
-        lambda length: plan_mla(H100, rows, 128, length, True, False, 1),
+        lambda length: plan_mla(H100, rows, 128, length, Reading.CODES, False, 1),
         lambda length: plan_decode(H100, rows, 2, 4, 128, 2, length, 0),
         lambda length: prefill.plan(H100, _rows(16 * rows, 1), 2, 4, length),
         lambda length: plan_scan(H100, rows, length, 4),
@@ -225,19 +229,20 @@ def test_a_launch_that_fills_the_gpu_is_not_spread():
 
 
 def test_only_a_few_rows_past_half_a_wave_get_their_own_launch():
-    assert [rows_past_half_wave(H100, rows, 128, 2048) for rows in (33, 34, 44, 45, 67)] == [0, 1, 11, 0, 0]
-    assert [rows_past_half_wave(H100, 70, *shape) for shape in ((32, 2048), (16, 2048), (64, 1152))] == [4, 0, 0]
+    past = functools.partial(rows_past_half_wave, H100, reading=Reading.WIDENED)
+    assert [past(rows, 128, 2048) for rows in (33, 34, 44, 45, 67)] == [0, 1, 11, 0, 0]
+    assert [past(70, *shape) for shape in ((32, 2048), (16, 2048), (64, 1152))] == [4, 0, 0]
 
 
 @pytest.mark.parametrize(("rows", "heads", "parts"), [(2, 8, 32), (3, 16, 16), (1, 64, 16), (1, 128, 16)])
 def test_narrow_blocks_take_two_tiles_before_they_fill_the_gpu(rows, heads, parts):
-    assert plan_mla(H100, rows, heads, Length(2048), True, False, None).parts == parts
+    assert plan_mla(H100, rows, heads, Length(2048), Reading.CODES, False, None).parts == parts
 
 
 def test_mla_takes_no_more_parts_than_its_longest_needs():
     for rows, tiles in itertools.product((1, 3, 20), range(200, 2000, 7)):
         most = min(132 // rows // 2 * 2, -(-tiles // 4))
-        plan = plan_mla(H100, rows, 64, Length(64 * tiles), False, False, 99)
+        plan = plan_mla(H100, rows, 64, Length(64 * tiles), Reading.VALUES, False, 99)
         assert plan.parts == -(-tiles // -(-tiles // most))
 
 

@@ -12,7 +12,9 @@ from keysift.attention.mla.plan import (
     WIDE,
     Passes,
     Plan,
+    Reading,
     ampere_bytes,
+    codes_bytes,
     first_pass_bytes,
     narrow_bytes,
     narrow_resident,
@@ -54,6 +56,16 @@ class NarrowConfig(LatentsConfig):
     resident: int
     out_format: int
     shared_bytes: int
+    attenders: int = 1
+
+
+@dataclass(frozen=True)
+class CodesConfig(LatentsConfig):
+    source = "attention/mla/mla_codes.cu"
+    heads: int
+    attenders: int
+    out_format: int
+    shared_bytes: int
 
 
 @dataclass(frozen=True)
@@ -76,6 +88,12 @@ class WeightsConfig(LatentsConfig):
 class SumsConfig(LatentsConfig):
     source = "attention/mla/mla_sums.cu"
     slice: int
+
+
+def reading(job: Attention) -> Reading:
+    if job.k.scale is None:
+        return Reading.VALUES
+    return Reading.WIDENED if job.rope_in_values or job.batch_invariant else Reading.CODES
 
 
 def _operands(job: Attention, parts: int) -> dict[str, Struct]:
@@ -102,14 +120,18 @@ def attend_by(
     # Parts in a scaled float16 move half the bytes, and are still eight times as exact as a result in bfloat16.
     half_parts = program.gpu.has_wgmma and block == WIDE and job.result.out.dtype == torch.bfloat16
     query_blocks = ceil_div(run_rows * heads, block)
+    out_format = FORMATS[job.result.out.dtype if parts == 1 else torch.float32]
     grid = (query_blocks, balance.shares) if balance else (count * parts * query_blocks,)
     with segments(program, job.result, parts // cluster, balance, run_rows, half_parts) as destinations:
         fields: dict[str, Word | Struct] = {**_operands(job, parts), "segments": destinations}
         if not program.gpu.has_wgmma:
             program.launch(AmpereConfig(*shared, heads=block), grid, 256, ampere_bytes(block), **fields)  # type: ignore[misc]
+        elif block < WIDE and reading(job) is Reading.CODES:
+            attenders = max(stages, block // 16)  # two blocks of 32 heads do not fit
+            codes = CodesConfig(*shared, block, attenders, out_format, codes_bytes(block, attenders))  # type: ignore[call-arg]
+            program.launch(codes, grid, 128 * (1 + attenders), codes.shared_bytes, **fields)
         elif block < WIDE:
             resident = narrow_resident(form.latent_dim) // stages
-            out_format = FORMATS[job.result.out.dtype if parts == 1 else torch.float32]
             shared_bytes = narrow_bytes(block, form.latent_dim, stages, job.batch_invariant)
             narrow = NarrowConfig(*shared, block, stages, resident, out_format, shared_bytes)  # type: ignore[call-arg]
             program.launch(narrow, grid, 128 * (1 + stages), shared_bytes, **fields)

@@ -1,5 +1,6 @@
 """Which MLA kernel takes a batch and how it is shared out, as a pure function of shapes and device facts."""
 
+from enum import Enum, auto
 from typing import NamedTuple
 
 from keysift.attention.plan import PARTIAL_BYTES, pages_of_each
@@ -25,13 +26,21 @@ _LONGEST_GRID = 65535
 _MOST_WAVES = 64  # past which a last, short wave costs little
 
 
+class Reading(Enum):
+    """How blocks of under 64 heads take latents."""
+
+    VALUES = auto()  # in 16 bits, by mla_narrow.cu
+    WIDENED = auto()  # codes that it widens
+    CODES = auto()  # by mla_codes.cu
+
+
 class Plan(NamedTuple):
     heads: int  # in one block: 64 for mla_wide.cu, 8 to 32 for mla_narrow.cu, and 16 to 64 for mla_ampere.cu
     parts: int  # into which each row's tokens are split
     cluster: int = 1  # 2 if pairs of parts merge inside mla_wide.cu
     balance: Balance | None = None  # in the place of parts
     run_rows: int = 1
-    stages: int = 1  # of mla_narrow.cu, which has two if a multiprocessor gets only one block
+    stages: int = 1  # of mla_narrow.cu, or attenders of mla_codes.cu: two if a multiprocessor gets only one block
 
 
 class Passes(NamedTuple):
@@ -42,9 +51,9 @@ class Passes(NamedTuple):
     tiles: int  # that a row's weights have room for
 
 
-def _block(heads: int, quantised: bool) -> int:
+def _block(heads: int, reading: Reading) -> int:
     # With 32 heads, the narrow kernel has no registers left for a tile of codes.
-    return max(ceil_pow2(heads), 8) if heads <= (16 if quantised else 32) else WIDE
+    return max(ceil_pow2(heads), 8) if heads <= (16 if reading is Reading.WIDENED else 32) else WIDE
 
 
 def narrow_resident(latent_dim: int) -> int:
@@ -52,8 +61,8 @@ def narrow_resident(latent_dim: int) -> int:
     return {128: 4, 256: 3, 512: 2}[latent_dim]
 
 
-def _resident(block: int) -> int:
-    return 1 if block == WIDE else narrow_resident(512)
+def _resident(block: int, reading: Reading) -> int:
+    return 1 if block == WIDE or (block > 16 and reading is Reading.CODES) else narrow_resident(512)
 
 
 def _balance(gpu: Gpu, query_blocks: int) -> Balance:
@@ -79,22 +88,22 @@ def _parts(width: Length, most: int, least_tiles: int = 1) -> int:
     return _tiles_over(width, each, parts) if each < parts else parts
 
 
-def _narrow_in_parts(gpu: Gpu, block: int, blocks: int, width: Length) -> Plan:
+def _narrow_in_parts(gpu: Gpu, block: int, blocks: int, width: Length, reading: Reading) -> Plan:
     """A block with two stages beats two with one, unless those would split a row in three where it splits none."""
-    alone, in_pairs = (gpu.multiprocessors * each // blocks for each in (1, _resident(block)))
-    stages = 2 if alone > 1 or in_pairs == 2 else 1
+    alone, in_pairs = max(gpu.multiprocessors // blocks, 1), 2 * gpu.multiprocessors // blocks
+    stages = 2 if alone > 1 or in_pairs == 2 or _resident(block, reading) == 1 else 1
     parts = _parts(width, alone if stages == 2 else max(in_pairs, 1))
     if stages == 2 and 2 * blocks * parts > gpu.multiprocessors:
         parts = _parts(width, alone, 2)  # a tile in each stage costs less than merging twice the parts
     return Plan(block, parts, stages=stages)
 
 
-def _in_parts(gpu: Gpu, block: int, rows: int, heads: int, width: Length) -> Plan:
+def _in_parts(gpu: Gpu, block: int, rows: int, heads: int, width: Length, reading: Reading) -> Plan:
     narrow_parts = gpu.multiprocessors // (rows * ceil_div(heads, 16))
     if block > 16 and narrow_parts and _tiles_over(width, narrow_parts, _MOST_NARROW_TILES + 1) <= _MOST_NARROW_TILES:
         block = 16
     if block < WIDE:
-        return _narrow_in_parts(gpu, block, rows * ceil_div(heads, block), width)
+        return _narrow_in_parts(gpu, block, rows * ceil_div(heads, block), width, reading)
     most = gpu.multiprocessors // (rows * ceil_div(heads, WIDE))
     if most > 3:
         most -= most % 2  # pairs merge faster than one more part helps
@@ -113,6 +122,12 @@ def _vector_bytes(latent_dim: int) -> int:
 def narrow_bytes(block: int, latent_dim: int, stages: int, invariant: bool) -> int:
     """The shared memory of mla_narrow.cu. With none to spare, two stages of 16 heads leave 32 KB more of L1."""
     return (stages * TILE + block) * _vector_bytes(latent_dim) + (84 if invariant else 20) * block + 256
+
+
+def codes_bytes(block: int, attenders: int) -> int:
+    """The shared memory of mla_codes.cu. A tile's weights for 16 heads fit in its stage."""
+    weights = attenders * max(block - 16, 0) * 8 * TILE
+    return 2 * attenders * TILE * 656 + block * _vector_bytes(512) + weights + 3072
 
 
 def first_pass_bytes(quantised: bool) -> int:
@@ -144,20 +159,21 @@ def _without_wgmma(gpu: Gpu, rows: int, heads: int, width: Length, batch_invaria
 
 
 def plan_mla(
-    gpu: Gpu, rows: int, heads: int, width: Length, quantised: bool, batch_invariant: bool, drafts: int | None
+    gpu: Gpu, rows: int, heads: int, width: Length, reading: Reading, batch_invariant: bool, drafts: int | None
 ) -> Plan:
     """`width` is the most tokens that a row attends to. `drafts` rows may share them, or None with indices."""
     if not gpu.has_wgmma:
         return _without_wgmma(gpu, rows, heads, width, batch_invariant, drafts)
-    block = _block(heads, quantised)
+    block = _block(heads, reading)
     if batch_invariant:
         return Plan(block, 1, stages=2 if block < WIDE and rows <= gpu.multiprocessors else 1)
-    return (drafts and _balanced(gpu, WIDE, rows, heads, width, drafts)) or _in_parts(gpu, block, rows, heads, width)
+    balanced = drafts and _balanced(gpu, WIDE, rows, heads, width, drafts)
+    return balanced or _in_parts(gpu, block, rows, heads, width, reading)
 
 
 def plan_small(gpu: Gpu, rows: int, heads: int, width: Length, latent_dim: int, batch_invariant: bool) -> Plan:
     """For sparse rows on latents of under 512 values."""
-    block = _block(min(heads, 32), quantised=False)
+    block = _block(min(heads, 32), Reading.VALUES)
     most = gpu.multiprocessors * narrow_resident(latent_dim) // (rows * ceil_div(heads, block))
     return Plan(block, 1 if batch_invariant else _parts(width, max(most, 1)))
 
@@ -183,16 +199,16 @@ def rows_at_once(gpu: Gpu, rows: int, heads: int, rows_are_alike: bool) -> int:
     return min(rows, max(gpu.multiprocessors // ceil_div(heads, WIDE), 1) if rows_are_alike else _LONGEST_GRID)
 
 
-def rows_in_last_wave(gpu: Gpu, rows: int, heads: int, width: int, quantised: bool) -> int:
+def rows_in_last_wave(gpu: Gpu, rows: int, heads: int, width: int, reading: Reading) -> int:
     """Those of a sparse batch that would leave half of the GPU idle at its end. A launch of their own splits them."""
-    block = _block(heads, quantised)
-    wave = max(gpu.multiprocessors * _resident(block) // ceil_div(heads, block), 1)
+    block = _block(heads, reading)
+    wave = max(gpu.multiprocessors * _resident(block, reading) // ceil_div(heads, block), 1)
     waves, rest = divmod(rows, wave)
     return rest if width >= _LEAST_SPLIT_WIDTH and 1 <= waves <= _MOST_WAVES and 2 * rest <= wave else 0
 
 
-def rows_past_half_wave(gpu: Gpu, rows: int, heads: int, width: int) -> int:
+def rows_past_half_wave(gpu: Gpu, rows: int, heads: int, width: int, reading: Reading) -> int:
     """Those few of a sparse batch of codes that keep all the others from being split in two."""
     wave = gpu.multiprocessors // ceil_div(heads, WIDE)
-    is_long = gpu.has_wgmma and _block(heads, quantised=True) == WIDE and width >= 2 * _LEAST_SPLIT_WIDTH
+    is_long = gpu.has_wgmma and _block(heads, reading) == WIDE and width >= 2 * _LEAST_SPLIT_WIDTH
     return rows - wave // 2 if is_long and 0 < rows - wave // 2 <= wave // 6 else 0

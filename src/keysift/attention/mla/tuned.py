@@ -4,11 +4,12 @@ import torch
 
 from keysift.attention.job import Attention
 from keysift.attention.mla.forms import FormConfig
-from keysift.attention.mla.launches import attend_by, attend_in_turns, attend_in_two_passes
+from keysift.attention.mla.launches import attend_by, attend_in_turns, attend_in_two_passes, reading
 from keysift.attention.mla.plan import (
     TILE,
     WIDE,
     Plan,
+    Reading,
     plan_leftovers,
     plan_mla,
     plan_passes,
@@ -24,6 +25,8 @@ from keysift.attention.softmax import SoftmaxConfig
 from keysift.attention.splits import require_operands
 from keysift.runtime.program import Length, Program, require
 from keysift.sizes import ceil_div, pieces
+
+_LEAST_NARROW_READS = 20  # of a token by up to 32 heads, for its copy in 16 bits to pay
 
 
 def _covered_form(job: Attention) -> FormConfig:
@@ -73,7 +76,7 @@ def _attend_in_16_bits(program: Program, job: Attention) -> None:
     may_take_passes = job.batch_invariant and program.gpu.has_wgmma and job.extra is None and not form.mixed
     if may_take_passes and (passes := plan_passes(program.gpu, count, heads, length)):
         return attend_in_two_passes(program, job, passes)
-    plan = plan_mla(program.gpu, count, heads, length, form.quantised, job.batch_invariant, _drafts(job))
+    plan = plan_mla(program.gpu, count, heads, length, reading(job), job.batch_invariant, _drafts(job))
     at_once = rows_at_once(program.gpu, count, heads, _rows_are_alike(job))
     if program.gpu.has_wgmma and plan == Plan(WIDE, 1) and at_once < count and _suits_turns(job, form):
         return attend_in_turns(program, job, at_once)
@@ -82,9 +85,9 @@ def _attend_in_16_bits(program: Program, job: Attention) -> None:
 
 def _attend_in_waves(program: Program, job: Attention) -> None:
     (count, heads, _), width, quantised = job.q.shape, _listed_width(job), job.k.scale is not None
-    last = rows_in_last_wave(program.gpu, count, heads, width, quantised)
+    last = rows_in_last_wave(program.gpu, count, heads, width, reading(job))
     if quantised and not job.batch_invariant:
-        last = last or rows_past_half_wave(program.gpu, count, heads, width)
+        last = last or rows_past_half_wave(program.gpu, count, heads, width, reading(job))
     for part in pieces(count, count - last):
         _attend_in_16_bits(program, job.cut(part))
 
@@ -95,11 +98,18 @@ def _attend_to_codes(program: Program, job: Attention) -> Staged | None:
     at_once = rows_at_once(gpu, count, heads, _rows_are_alike(job))
     if not (copy := staged(program, job, to_codes=True, wave=at_once)):
         return None
-    last = 0 if copy.listed_rows else rows_in_last_wave(gpu, count, heads, _listed_width(job), True)
+    last = 0 if copy.listed_rows else rows_in_last_wave(gpu, count, heads, _listed_width(job), Reading.WIDENED)
     attend_in_turns(program, copy.job.cut(slice(count - last)), at_once, copy.listed_rows, fp8=True)
     if last:
         _attend_in_16_bits(program, job.cut(slice(count - last, count)))
     return copy
+
+
+def _may_gain_by_widening(program: Program, job: Attention) -> bool:
+    """mla_codes.cu is so nearly as fast that only a long chunk repays the copy."""
+    if job.q.shape[1] > 32 or reading(job) is not Reading.CODES or not program.gpu.has_wgmma or job.indices is None:
+        return job.k.scale is not None
+    return not program.length.exceeds(job.rows.query_length * job.source.width // _LEAST_NARROW_READS)
 
 
 def _attend_to_widened(program: Program, job: Attention) -> Staged | None:
@@ -133,7 +143,7 @@ def attend(program: Program, job: Attention) -> None:
     is_plain = job.softcap is None and job.result.gate is None and job.result.out.dtype == job.q.dtype
     may_round = job.allows_fp8 and program.gpu.has_wgmma and is_plain and dim == 576 and job.extra is None
     copy = _attend_to_codes(program, job) if is_prefill and may_round else None
-    if is_prefill and copy is None and job.k.scale is not None:
+    if is_prefill and copy is None and _may_gain_by_widening(program, job):
         copy = _attend_to_widened(program, job)
     if copy is None:
         _attend_in_waves(program, job)
