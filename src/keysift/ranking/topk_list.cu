@@ -9,7 +9,7 @@ struct Args {
   const int *sizes, *starts, *lengths;
   int* indices;
   float* values;
-  i64 k;
+  i64 rows, k;
   int* retry_ends;  // 0 for a row that is done, and the row's end if its list may lack a winner
 };
 
@@ -51,22 +51,19 @@ DEVICE void number(const u32 (&columns)[ITEMS], u32 (&numbers)[ITEMS], u32 start
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) topk_list(const __grid_constant__ Args args) {
-  Shared& shared = shared_memory<Shared>();
+struct List {
+  int size, start, length;
+
+  DEVICE List(const Args& args, i64 row)
+      : size(args.sizes[row * 32]), start(args.starts ? args.starts[row] : 0), length(args.lengths[row]) {}
+};
+
+DEVICE void rank(const Args& args, Shared& shared, i64 row) {
+  const auto [size, start, length] = List(args, row);
   Counter count{shared.histogram.totals};
-  let_next_kernel_start();
   shared.histogram.reset();
-  wait_for_earlier_kernel();
-
-  const i64 row = blockIdx.x;
-  const int size = args.sizes[row * 32], start = args.starts ? args.starts[row] : 0;
-  const int length = args.lengths[row], k = args.k;
-  const bool holds_winners = size <= CAPACITY && size >= min(k, length);
-  if (threadIdx.x == 0) args.retry_ends[row] = holds_winners ? 0 : start + length;
-  if (!holds_winners) return;
-
   const uint2* own = args.lists + row * CAPACITY + threadIdx.x;
-  const int left = size - threadIdx.x;
+  const int left = size - threadIdx.x, k = args.k;
   u32 columns[ITEMS], numbers[ITEMS];
 #pragma unroll
   for (int i = 0; i < ITEMS; i++) columns[i] = i * THREADS < left ? own[i * THREADS].y : NO_COLUMN;
@@ -89,5 +86,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) topk_list(const __grid_
     args.indices[row * k + at] = at < found ? int(shared.columns[shared.order[at]]) : -1;
     if (args.values)
       args.values[row * k + at] = __uint_as_float(at < found ? shared.scores[shared.order[at]] : 0xff800000);
+  }
+}
+
+// A block takes up to 32 rows, so that a launch with no lists to rank soon ends.
+extern "C" __global__ void __launch_bounds__(THREADS, 2) topk_list(const __grid_constant__ Args args) {
+  let_next_kernel_start();
+  wait_for_earlier_kernel();
+  const u32 row = lane_id() * gridDim.x + blockIdx.x;
+  bool holds_winners = false;
+  if (row < args.rows) {
+    const auto [size, start, length] = List(args, row);
+    holds_winners = size <= CAPACITY && size >= min(int(args.k), length);
+    if (warp_id() == 0) args.retry_ends[row] = holds_winners ? 0 : start + length;
+  }
+#pragma unroll 1
+  for (u32 ranked = __ballot_sync(ALL_LANES, holds_winners); ranked; ranked &= ranked - 1) {
+    rank(args, shared_memory<Shared>(), (__ffs(ranked) - 1) * gridDim.x + blockIdx.x);
+    __syncthreads();
   }
 }

@@ -27,6 +27,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
     if (const Team found = find_team(shared, count, args.job, helpers); found.size) team = found;
   };
   const Row row = Row::open(args.job, team.row, !team.rank, find_helpers);
+  if (row.end <= 8 * THREADS) return rank_short_row<8>(row, shared);  // the same, with less code to fetch
   if (row.end <= LONGEST_HELD) return rank_short_row<LONGEST_HELD / THREADS>(row, shared);
 
   const Sampler::Batch samples(row);

@@ -10,10 +10,12 @@ from keysift.ranking.job import Ranking
 from keysift.ranking.plan import CAPACITY, MOST_K, Plan, plan_ranking, planned_width, sample_depth
 from keysift.runtime.nvrtc import Config, FromAmpere
 from keysift.runtime.program import Declined, Program, Struct
+from keysift.sizes import ceil_div
 
 _FORMATS = {torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"}
 _LINE_BYTES = 128
 _EARLY_SLOTS = 4096
+_MOST_LISTS = 32  # of one block, as in topk_list.cu
 _POST_HEAD = 16  # words, as in helpers.cuh
 
 
@@ -36,7 +38,7 @@ class JobConfig(Config):
     known_lengths: bool = False
 
     @classmethod
-    def of(cls, job: Ranking, wanted: Buffer | None, has_few_rows: bool) -> "JobConfig":
+    def of(cls, job: Ranking, wanted: Buffer | None, asks_early: bool) -> "JobConfig":
         aligned, is_known = job.starts is None and _has_whole_vectors(job), job.known_rows is not None
         return cls(
             lengths_bytes=element_bytes(job.lengths),
@@ -50,7 +52,7 @@ class JobConfig(Config):
             skips_absent=job.skip_absent,
             aligned=aligned,
             discard=_may_discard(job),
-            early_slots=_EARLY_SLOTS * (has_few_rows and aligned and job.lengths is not None and not is_known),
+            early_slots=_EARLY_SLOTS * (asks_early and aligned and job.lengths is not None and not is_known),
             known_lengths=is_known,
         )
 
@@ -134,7 +136,8 @@ def rank(program: Program, job: Ranking, wanted: Buffer | None = None) -> None:
     if job.known_rows is not None:
         job = job._replace(lengths=job.known_rows.ends, sequences=job.known_rows.sequences)
     shape = _shape(job.scores.dtype, plan)
-    form = JobConfig.of(job, wanted, has_few_rows=rows <= program.gpu.multiprocessors * plan.resident)
+    # Among rows that may need helpers, asking early for scores that short ones lack costs more than it saves.
+    form = JobConfig.of(job, wanted, rows <= program.gpu.multiprocessors * plan.resident and not plan.helpers)
     post_words = _POST_HEAD + plan.capacity
     plan = plan._replace(helpers=min(plan.helpers, job.scratch_bytes // (8 * post_words)))
     block, depth = (plan.threads, plan.shared_bytes), sample_depth(k, plan.capacity)
@@ -161,10 +164,11 @@ def rank_lists(program: Program, job: Ranking, lists: Buffer, sizes: Buffer, ret
     A row whose list overflowed or came short is not written. `retry_ends` gets its end, and 0 for the other rows. All
     buffers are contiguous.
     """
-    plan = Plan(True, 512, CAPACITY // 512, 2)
+    plan, rows = Plan(True, 512, CAPACITY // 512, 2), sizes.shape[0]
+    wave = plan.resident * program.gpu.multiprocessors
     program.launch(
         ListConfig(*_shape(torch.float32, plan), JobConfig()),
-        (sizes.shape[0],),
+        (min(rows, ceil_div(rows, _MOST_LISTS * wave) * wave),),
         plan.threads,
         plan.shared_bytes,
         lists=lists,
@@ -173,6 +177,7 @@ def rank_lists(program: Program, job: Ranking, lists: Buffer, sizes: Buffer, ret
         lengths=job.lengths,
         indices=job.indices,
         values=job.values,
+        rows=rows,
         k=job.indices.shape[1],
         retry_ends=retry_ends,
     )
