@@ -335,6 +335,15 @@ def test_a_peak_that_rises_late_on_codes(tuned_device, force, block, stages):
 
 
 @every_codes_block
+def test_logits_so_large_that_a_scale_is_lost_in_their_rounding(tuned_device, force, block, stages):
+    force(block, 1, stages=stages)
+    scene, q, kv, keys = rescaled_codes(tuned_device, block, torch.ones(300, 4))
+    for head in range(block):
+        q[:, head] = 2.0 ** (20 + head % 8) * keys[0, 205 + head, 0]
+    assert_right(scene, (q, kv, keys, keys[..., :512]))
+
+
+@every_codes_block
 def test_a_nan_in_a_query_or_in_a_code_spreads_no_further(tuned_device, force, block, stages):
     force(block, 1, stages=stages)
     scene, q, kv, _ = rescaled_codes(tuned_device, block, torch.ones(300, 4))

@@ -1,6 +1,6 @@
 // MLA for HEADS heads of one row, with HEADS 8, 16 or 32, on fp8 latents that stay codes in shared memory. They become
-// float16 on their way to wgmma, exactly, and their scales are applied to partial dot products and to weights.
-// ATTENDERS warpgroups take tiles in turn, and one more loads them. See docs/kernels/mla.md.
+// float16 on their way to the tensor cores, exactly, and their scales are applied to partial dot products and to
+// weights. ATTENDERS warpgroups take tiles in turn, and one more loads them. See docs/kernels/mla.md.
 #include "attention/mla/gather.cuh"
 #include "attention/mla/narrow.cuh"
 #include "attention/mla/products.cuh"
@@ -58,8 +58,10 @@ struct RawQuery {
     if constexpr (TYPE == Operand::f16) return 0;
     u32 largest = 0;
 #pragma unroll
-    for (const auto& [x, y, z, w] : pieces)
-      largest = __vmaxu2(__vmaxu2(largest, x & 0x7fff7fff), __vmaxu2(y & 0x7fff7fff, __vmaxu2(z & 0x7fff7fff, w & 0x7fff7fff)));
+    for (const auto& [x, y, z, w] : pieces) {
+      constexpr u32 SIZES = 0x7fff7fff;
+      largest = __vmaxu2(__vmaxu2(largest, x & SIZES), __vmaxu2(y & SIZES, __vmaxu2(z & SIZES, w & SIZES)));
+    }
 #pragma unroll
     for (int distance = 1; distance < LANES; distance *= 2)
       largest = __vmaxu2(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
@@ -104,7 +106,8 @@ struct Attender {
     const int first = swizzled(own_warp() * 16 + threadIdx.x % 16, threadIdx.x % 32 / 16);
 #pragma unroll
     for (int i = 0; batch < ROPE_SLAB && i < 2; i++)
-      load_matrices(codes[batch % 2] + 4 * i, stage.codes[0] + (first ^ (batch % 2 * 64 + i * 32)), batch / 2 * SLAB_BYTES);
+      load_matrices(codes[batch % 2] + 4 * i, stage.codes[0] + (first ^ (batch % 2 * 64 + i * 32)),
+                    batch / 2 * SLAB_BYTES);
   }
 
   DEVICE void widen_keys(int batch) {
@@ -167,12 +170,12 @@ struct Attender {
     }
   }
 
-  // A weight includes its scale, and the peak follows those weights. So they stay inside float16's range, whatever the
-  // scales are.
+  // The peak follows a token's logit plus the exponent of its largest scale. So weight x scale stays inside
+  // float16's range, whatever the scales are.
   DEVICE void weigh(Sums& sums, float (&dots)[HEADS / 2], u32 present, const Scaling& scaling, bool is_first) {
-    constexpr int HEADROOM = 14 - PEAK_SLACK;
+    constexpr int HEADROOM = 12 - PEAK_SLACK;  // rounding adds 2 to the slack of huge logits
     const float4 scales[] = {stage.scales[first_row()], stage.scales[first_row() + 8]};
-    float exponents[2], tops[OWN];
+    float exponents[2];
 #pragma unroll
     for (int r = 0; r < 2; r++) {
       const auto [x, y, z, w] = scales[r];
@@ -183,10 +186,9 @@ struct Attender {
 #pragma unroll
     for (int i = 0; i < HEADS / 2; i++) {
       const bool seen = present >> (threadIdx.x % 32 / 4 + 8 * row_of(i)) & 1;
-      dots[i] = seen ? __fmul_rn(dots[i], scaling.outer) : minus_infinity();
-      tops[own_of(i)] = fmaxf(row_of(i) ? tops[own_of(i)] : minus_infinity(), dots[i] + exponents[row_of(i)]);
+      dots[i] = seen ? fmaf(dots[i], scaling.outer, exponents[row_of(i)]) : minus_infinity();
     }
-    sums.weigh(shared.exchange, dots, tops, is_first);  // after its barrier, no warp reads the rope
+    sums.weigh(shared.exchange, dots, exponents, is_first);  // after its barrier, no warp reads the rope
 #pragma unroll
     for (int group = 0; group < GROUPS; group++) {
       u32 words[OWN];
@@ -237,14 +239,16 @@ DEVICE void load(const Latents& latents, Shared& shared, u32 row, const Columns&
 #pragma unroll
         for (int group = 0; group < GROUPS; group++)
           copy_async(to + group * SLAB_BYTES, latent + 128 * group, place.present());
-        const u8* rope = ROPE_IS_JOINED ? latent + (source.rope.base - source.k.base) : source.at(source.rope, place) + within;
+        const u8* rope =
+            ROPE_IS_JOINED ? latent + (source.rope.base - source.k.base) : source.at(source.rope, place) + within;
         if (ROPE) copy_async(to + GROUPS * SLAB_BYTES, rope, place.present());
       }
       if (threadIdx.x % 32 < gather.TOKENS)
         copy_async(&stage.scales[gather.first_token() + threadIdx.x % 32], source.at(source.scale, own), own.present());
     });
     shared.loaded[number].arrive_after_copies();
-    if (threadIdx.x % 32 == 0) shared.present[number][threadIdx.x / 32 % WARPS] = present, shared.loaded[number].arrive();
+    if (threadIdx.x % 32 == 0)
+      shared.present[number][threadIdx.x / 32 % WARPS] = present, shared.loaded[number].arrive();
   }
   commit_copies();
   wait_copies<0>();
@@ -254,7 +258,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 3 - ATTENDERS) void mla_codes(c
   Shared& shared = shared_memory<Shared>();
   const Task task(args.latents, args.segments.whole.heads);
   const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
-  if (threadIdx.x < STAGES) shared.loaded[threadIdx.x].init(WARPGROUP + WARPS), shared.released[threadIdx.x].init(WARPS);
+  if (threadIdx.x < STAGES)
+    shared.loaded[threadIdx.x].init(WARPGROUP + WARPS), shared.released[threadIdx.x].init(WARPS);
   wait_for_earlier_kernel();
   let_next_kernel_start();
   RawQuery query;

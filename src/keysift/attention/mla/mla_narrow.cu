@@ -67,18 +67,16 @@ struct Attender : Sums {
     pin(dots);
 
     apply_softcap(dots, scaling.inner);
-    float tops[OWN];
 #pragma unroll
     for (int i = 0; i < HEADS / 2; i++) {
       const bool seen = present >> (threadIdx.x % 32 / 4 + 8 * row_of(i)) & 1;
       dots[i] = !seen ? minus_infinity() : INVARIANT ? dots[i] : __fmul_rn(dots[i], scaling.outer);
-      tops[own_of(i)] = row_of(i) ? fmaxf(tops[own_of(i)], dots[i]) : dots[i];
     }
     Joining joinings[OWN];
     u32 words[OWN];
     // Both ways to weigh start with a barrier, after which no warp reads the rope slab.
-    if constexpr (INVARIANT) weigh_alone(words, shared, dots, tops, scaling.outer, joinings);
-    else weigh(shared.exchange, dots, tops, is_first);
+    if constexpr (INVARIANT) weigh_alone(words, shared, dots, scaling.outer, joinings);
+    else weigh(shared.exchange, dots, {0, 0}, is_first);
 #pragma unroll
     for (int i = 0; !INVARIANT && i < OWN; i++) words[i] = pack_operand(dots[2 * i], dots[2 * i + 1]);
     put_weights(shared.stages[stage][ROPE_SLAB], words);
@@ -105,9 +103,10 @@ struct Attender : Sums {
   }
 
   // As invariant.cuh has it. A thread's tokens differ in r, and lanes 4 apart in e.
-  DEVICE void weigh_alone(u32 (&words)[OWN], Shared& shared, const float (&dots)[HEADS / 2], float (&tops)[OWN],
-                          float outer, Joining (&joinings)[OWN]) {
-    find_tops(tops, shared.exchange);
+  DEVICE void weigh_alone(u32 (&words)[OWN], Shared& shared, const float (&dots)[HEADS / 2], float outer,
+                          Joining (&joinings)[OWN]) {
+    float tops[OWN];
+    own_tops(tops, dots), find_tops(tops, shared.exchange);
     u32 by_head[OWN];
     bool decays = false;
 #pragma unroll

@@ -6,6 +6,9 @@ constexpr int SLICE_SLABS = SLICE / 64;  // the macro is 64 or 128 dimensions
 constexpr int STEPS = TILE / 16;
 constexpr int ROUND = 4, ALL_THREADS = (ROUND + 1) * WARPGROUP;
 
+// Rounds that shared memory holds. With few rows, loaders fill their slots during the first pass.
+constexpr u32 SLOTS = SLICE_SLABS == 1 ? 3 : 2, WEIGHT_SLOTS = SLICE_SLABS == 1 ? 2 : 1;
+
 struct Args {
   Latents latents;
   Handover handover;
@@ -21,10 +24,10 @@ struct Codes {
 };
 
 struct Shared {
-  Values values[2][ROUND];
+  Values values[SLOTS][ROUND];
   Codes codes[ROUND];
-  Handover::Tile weights[ROUND];
-  Barrier loaded[2], released[2];
+  Handover::Tile weights[WEIGHT_SLOTS][ROUND];
+  Barrier loaded[SLOTS], released[SLOTS];
   int scratch[ALL_THREADS / 32];
 };
 static_assert(sizeof(Shared) <= 227 << 10);
@@ -96,8 +99,9 @@ DEVICE void load(const Latents& latents, Shared& shared, const Columns& columns,
 #pragma unroll 1
   for (int round = 0; round < rounds; round++) {
     const Place place = look_up(round + QUANTISED);
-    const auto wait_for_slot = [&] { shared.released[round & 1].wait(round >> 1 & 1 ^ 1); };
-    Values& values = shared.values[round & 1][own];
+    const u32 slot = round % SLOTS;
+    const auto wait_for_slot = [&] { shared.released[slot].wait(round / SLOTS % 2 ^ 1); };
+    Values& values = shared.values[slot][own];
     if constexpr (QUANTISED) {
       const Taken taken(shared.codes[own]);
       if (round + 1 < rounds) copy_codes(latents, place, shared.codes[own]);
@@ -108,7 +112,7 @@ DEVICE void load(const Latents& latents, Shared& shared, const Columns& columns,
       commit_copies();
       wait_copies<0>();
     }
-    shared.loaded[round & 1].arrive_as_warp();
+    shared.loaded[slot].arrive_as_warp();
   }
 }
 
@@ -123,30 +127,31 @@ DEVICE void sum(const Args& args, Shared& shared, int tiles) {
   const auto request = [&](int round) {
     const int bytes = min(tiles - ROUND * round, ROUND) * int(sizeof(Handover::Tile));
     if (threadIdx.x % WARPGROUP || bytes <= 0) return;
-    shared.loaded[round & 1].arrive_expecting(bytes);
-    copy_bulk_once(shared.weights, &args.handover[ROUND * round], bytes, shared.loaded[round & 1]);
+    Barrier& loaded = shared.loaded[round % SLOTS];
+    loaded.arrive_expecting(bytes);
+    copy_bulk_once(shared.weights[round % WEIGHT_SLOTS], &args.handover[ROUND * round], bytes, loaded);
   };
   wait_for_earlier_kernel();
   let_next_kernel_start();
-  request(0);
+  for (int round = 0; round < WEIGHT_SLOTS; round++) request(round);
 
   Softmax softmax;
   float sums[SLICE / 2] = {};
   for (int round = 0; ROUND * round < tiles; round++) {
-    const int slot = round & 1, count = tiles - ROUND * round;
-    shared.loaded[slot].wait(round >> 1 & 1);
+    const int slot = round % SLOTS, count = tiles - ROUND * round;
+    shared.loaded[slot].wait(round / SLOTS % 2);
     Weights weights[ROUND];
     float2 decays[ROUND];
     bool is_plain = count >= ROUND;
 #pragma unroll
     for (int i = 0; i < ROUND; i++) {
-      weights[i] = shared.weights[i].get();
+      weights[i] = shared.weights[round % WEIGHT_SLOTS][i].get();
       if (i >= count) weights[i].alone = {};
       decays[i] = weights[i].join(softmax), is_plain &= decays[i].x == 1 && decays[i].y == 1;
     }
     fence_async_proxy();
     is_plain = !any_named(SCORERS, WARPGROUP, !is_plain);
-    request(round + 1);
+    request(round + WEIGHT_SLOTS);
     const auto add = [&](int first, int stop) {
       pin(sums);
 #pragma unroll
@@ -179,7 +184,7 @@ DEVICE void sum(const Args& args, Shared& shared, int tiles) {
 extern "C" __global__ __launch_bounds__(ALL_THREADS, 1) void mla_sums(const __grid_constant__ Args args) {
   Shared& shared = shared_memory<Shared>();
   const int role = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
-  if (threadIdx.x < 2) shared.loaded[threadIdx.x].init(4 * ROUND + 1), shared.released[threadIdx.x].init(4);
+  if (threadIdx.x < SLOTS) shared.loaded[threadIdx.x].init(4 * ROUND + 1), shared.released[threadIdx.x].init(4);
   fence_async_proxy();
   // Only the weights are waited for. The first pass has waited for all else before it let this one start.
   const Columns columns = args.latents.columns({blockIdx.z, 0, TO_THE_END}, shared.scratch, [] {});

@@ -60,12 +60,17 @@ DEVICE void reduce_by_head(float (&values)[OWN], Exchange& exchange, Combine com
   }
 }
 
+DEVICE void own_tops(float (&tops)[OWN], const float (&dots)[HEADS / 2]) {
+#pragma unroll
+  for (int i = 0; i < HEADS / 2; i++) tops[own_of(i)] = row_of(i) ? fmaxf(tops[own_of(i)], dots[i]) : dots[i];
+}
+
 DEVICE void find_tops(float (&tops)[OWN], Exchange& exchange) {
   reduce_by_head(tops, exchange, [](float a, float b) { return fmaxf(a, b); });
 }
 
-// Transposed, with heads as rows. Word i has accumulators 2i and 2i + 1. Eight heads have two matrices, which are stored
-// twice.
+// Transposed, with heads as rows. Word i has accumulators 2i and 2i + 1. Eight heads have two matrices, which are
+// stored twice.
 DEVICE void put_weights(u8* slab, const u32 (&words)[OWN]) {
 #pragma unroll
   for (int first = 0; first < OWN; first += 4) {
@@ -84,8 +89,11 @@ struct Sums {
     for (float& each : peak) each = NO_PEAK;
   }
 
-  // Turns logits into weights, under peaks that follow the thread's `tops`. It starts with the warpgroup's barrier.
-  DEVICE void weigh(Exchange& exchange, float (&logits)[HEADS / 2], float (&tops)[OWN], bool is_first) {
+  // Turns logits into weights. Those of row r include `added[r]`, which counts only towards the peaks. It starts with
+  // the warpgroup's barrier.
+  DEVICE void weigh(Exchange& exchange, float (&logits)[HEADS / 2], const float (&added)[2], bool is_first) {
+    float tops[OWN];
+    own_tops(tops, logits);
     bool passes = false;
 #pragma unroll
     for (int own = 0; own < OWN; own++) passes |= tops[own] > peak[own] + PEAK_SLACK;
@@ -97,7 +105,8 @@ struct Sums {
       shrink([&](int own) { return decays[own]; });
     }
 #pragma unroll
-    for (int i = 0; i < HEADS / 2; i++) total[own_of(i)] += logits[i] = fast_exp2(logits[i] - peak[own_of(i)]);
+    for (int i = 0; i < HEADS / 2; i++)
+      total[own_of(i)] += logits[i] = fast_exp2(logits[i] - peak[own_of(i)] - added[row_of(i)]);
   }
 
   template <class Decay>

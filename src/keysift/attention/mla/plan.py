@@ -52,7 +52,7 @@ class Passes(NamedTuple):
 
 
 def _block(heads: int, reading: Reading) -> int:
-    # With 32 heads, the narrow kernel has no registers left for a tile of codes.
+    # With 32 heads, mla_narrow.cu has no registers left for a tile of codes.
     return max(ceil_pow2(heads), 8) if heads <= (16 if reading is Reading.WIDENED else 32) else WIDE
 
 

@@ -4,7 +4,7 @@
 #include "device/mma.cuh"
 #include "device/wgmma.cuh"
 
-// wgmma takes nearly as long for 8 columns as for 16.
+// With 8 columns, mma.sync is faster.
 constexpr bool USES_WGMMA = HEADS > 8;
 
 // Touch `d` and `a` only after wait_for_products() and hold().
@@ -23,7 +23,8 @@ DEVICE void start_product(float (&d)[HEADS / 2], const u32 (&a)[16], const u8* s
     for (float& sum : d) sum = accumulate ? sum : 0;
 #pragma unroll
     for (int step = 0; step < 4; step++)
-      mma<KIND>(reinterpret_cast<float(&)[4]>(d), reinterpret_cast<const u32(&)[4]>(a[4 * step]), b[2 * step], b[2 * step + 1]);
+      mma<KIND>(reinterpret_cast<float(&)[4]>(d), reinterpret_cast<const u32(&)[4]>(a[4 * step]), b[2 * step],
+                b[2 * step + 1]);
   }
 }
 

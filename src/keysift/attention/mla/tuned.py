@@ -106,7 +106,7 @@ def _attend_to_codes(program: Program, job: Attention) -> Staged | None:
 
 
 def _may_gain_by_widening(program: Program, job: Attention) -> bool:
-    """mla_codes.cu is so nearly as fast that only a long chunk repays the copy."""
+    """Where mla_codes.cu can take the cache itself, only a long chunk repays a copy."""
     if job.q.shape[1] > 32 or reading(job) is not Reading.CODES or not program.gpu.has_wgmma or job.indices is None:
         return job.k.scale is not None
     return not program.length.exceeds(job.rows.query_length * job.source.width // _LEAST_NARROW_READS)
