@@ -6,8 +6,8 @@ constexpr int SLICE_SLABS = SLICE / 64;  // the macro is 64 or 128 dimensions
 constexpr int STEPS = TILE / 16;
 constexpr int ROUND = 4, ALL_THREADS = (ROUND + 1) * WARPGROUP;
 
-// Rounds that shared memory holds. With few rows, loaders fill their slots during the first pass.
-constexpr u32 SLOTS = SLICE_SLABS == 1 ? 3 : 2, WEIGHT_SLOTS = SLICE_SLABS == 1 ? 2 : 1;
+// The rounds of values that shared memory holds. With few rows, loaders fill them during the first pass.
+constexpr u32 SLOTS = SLICE_SLABS == 1 ? 5 : 2;
 
 struct Args {
   Latents latents;
@@ -26,7 +26,7 @@ struct Codes {
 struct Shared {
   Values values[SLOTS][ROUND];
   Codes codes[ROUND];
-  Handover::Tile weights[WEIGHT_SLOTS][ROUND];
+  Handover::Tile weights[ROUND];
   Barrier loaded[SLOTS], released[SLOTS];
   int scratch[ALL_THREADS / 32];
 };
@@ -129,11 +129,11 @@ DEVICE void sum(const Args& args, Shared& shared, int tiles) {
     if (threadIdx.x % WARPGROUP || bytes <= 0) return;
     Barrier& loaded = shared.loaded[round % SLOTS];
     loaded.arrive_expecting(bytes);
-    copy_bulk_once(shared.weights[round % WEIGHT_SLOTS], &args.handover[ROUND * round], bytes, loaded);
+    copy_bulk_once(shared.weights, &args.handover[ROUND * round], bytes, loaded);
   };
   wait_for_earlier_kernel();
   let_next_kernel_start();
-  for (int round = 0; round < WEIGHT_SLOTS; round++) request(round);
+  request(0);
 
   Softmax softmax;
   float sums[SLICE / 2] = {};
@@ -145,13 +145,13 @@ DEVICE void sum(const Args& args, Shared& shared, int tiles) {
     bool is_plain = count >= ROUND;
 #pragma unroll
     for (int i = 0; i < ROUND; i++) {
-      weights[i] = shared.weights[round % WEIGHT_SLOTS][i].get();
+      weights[i] = shared.weights[i].get();
       if (i >= count) weights[i].alone = {};
       decays[i] = weights[i].join(softmax), is_plain &= decays[i].x == 1 && decays[i].y == 1;
     }
     fence_async_proxy();
     is_plain = !any_named(SCORERS, WARPGROUP, !is_plain);
-    request(round + WEIGHT_SLOTS);
+    request(round + 1);
     const auto add = [&](int first, int stop) {
       pin(sums);
 #pragma unroll
