@@ -13,7 +13,7 @@ from core import test_extra_cache as extra_cache
 from core.cases import ATTENDERS, Attender, choose, choose_blocks
 from keysift.attention.mla import launches, staging
 from keysift.attention.mla import tuned as mla
-from keysift.attention.mla.plan import Passes, Plan
+from keysift.attention.mla.plan import Passes, Plan, Reading
 from keysift.device.shares import Balance
 from keysift.runtime import backend
 from keysift.runtime.operation import CALLS
@@ -67,8 +67,11 @@ def force(tuned_device, monkeypatch):
     """Gives the MLA kernels a plan, and asserts that they ran."""
     poison_allocations(monkeypatch)
 
-    def use(*forced, stages=1):
-        monkeypatch.setattr(mla, "plan_mla", lambda *shape: Plan(*forced, stages=stages))
+    def use(block, *forced, stages=1):
+        def plan(gpu, rows, heads, width, reading, *others):
+            return Plan(block, *forced, stages=2 if (block, reading) == (32, Reading.CODES) else stages)
+
+        monkeypatch.setattr(mla, "plan_mla", plan)
         CALLS.clear()
 
     with running("mla", "sparse_attention", "paged_attention"):

@@ -153,6 +153,7 @@ def test_mla_splits_only_to_fill_the_gpu(gpu):
         for each in (plan, invariant):
             is_alone = reading is Reading.CODES and each.heads == 32
             assert each.stages == 1 or is_alone or rows * -(-heads // each.heads) * each.parts <= gpu.multiprocessors
+        assert plan.stages == 2 or (plan.heads, reading) != (32, Reading.CODES)
     assert plan_mla(gpu, 1, 64, Length(2048), Reading.CODES, False, None).parts > 8
 
 

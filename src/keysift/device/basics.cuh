@@ -18,3 +18,5 @@ template <class T>
 DEVICE constexpr T clamp(T x, T low, T high) {
   return x < low ? low : x > high ? high : x;
 }
+
+DEVICE float power_of_two(int exponent) { return __uint_as_float(127 + exponent << 23); }

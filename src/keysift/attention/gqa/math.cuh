@@ -65,8 +65,8 @@ struct Queries {
         largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
       shift = clamp(127 + 14 - int(__float_as_uint(largest) >> 23), -100, 80);
     }
-    const float gain = __uint_as_float((127 + shift) << 23);
-    if (lane == 0) factors[head] = scale * __uint_as_float((127 - shift) << 23);
+    const float gain = power_of_two(shift);
+    if (lane == 0) factors[head] = scale * power_of_two(-shift);
 #pragma unroll
     for (int i = 0; i < QUERY_STEPS; i++) {
       const float4 x = raw.values(i);

@@ -7,7 +7,6 @@
 
 // It puts the `largest` magnitude between 128 and 256. The floor keeps what is divided by it finite.
 DEVICE int scale_exponent(float largest) { return clamp(int(__float_as_uint(largest) >> 23) - 127 - 7, -40, 120); }
-DEVICE float power_of_two(int exponent) { return __uint_as_float(127 + exponent << 23); }
 
 // `pair(i)` gives values 2i and 2i + 1 of a lane's 16.
 template <class Pair>

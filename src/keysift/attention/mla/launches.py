@@ -127,9 +127,8 @@ def attend_by(
         if not program.gpu.has_wgmma:
             program.launch(AmpereConfig(*shared, heads=block), grid, 256, ampere_bytes(block), **fields)  # type: ignore[misc]
         elif block < WIDE and reading(job) is Reading.CODES:
-            attenders = max(stages, block // 16)  # two blocks of 32 heads do not fit
-            codes = CodesConfig(*shared, block, attenders, out_format, codes_bytes(block, attenders))  # type: ignore[call-arg]
-            program.launch(codes, grid, 128 * (1 + attenders), codes.shared_bytes, **fields)
+            codes = CodesConfig(*shared, block, stages, out_format, codes_bytes(block, stages))  # type: ignore[call-arg]
+            program.launch(codes, grid, 128 * (1 + stages), codes.shared_bytes, **fields)
         elif block < WIDE:
             resident = narrow_resident(form.latent_dim) // stages
             shared_bytes = narrow_bytes(block, form.latent_dim, stages, job.batch_invariant)

@@ -8,6 +8,7 @@
 static_assert(QUANTISED && !MIXED && !INVARIANT);
 constexpr int THREADS = (ATTENDERS + 1) * WARPGROUP, STAGES = 2 * ATTENDERS;
 constexpr int GROUPS_IN_STAGE = SLAB_BYTES / HEAD_SLAB_BYTES;  // whose weights replace a tile's rope
+static_assert(ATTENDERS * 16 >= HEADS);
 
 struct Args {
   Latents latents;
@@ -70,7 +71,7 @@ struct RawQuery {
 
   DEVICE void store(Shared& shared) const {
     const int by = shift();
-    const float gain = __uint_as_float(127 + by << 23);
+    const float gain = power_of_two(by);
     const auto half = [&](u32 pair) {
       return TYPE == Operand::f16 ? pair : pack_f16(unpack_bf16(pair).x * gain, unpack_bf16(pair).y * gain);
     };
@@ -84,7 +85,7 @@ struct RawQuery {
       piece_at(2 * (i * LANES + lane()) + 1) = {half(low.y), half(low.w), half(high.y), half(high.w)};
     }
     if (ROPE && lane() < 8) piece_at(LATENT_DIM / 8 + lane()) = rope;
-    if (lane() == 0) shared.query_scales[head()] = __uint_as_float(127 - by << 23);
+    if (lane() == 0) shared.query_scales[head()] = power_of_two(-by);
   }
 };
 

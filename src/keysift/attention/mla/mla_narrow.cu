@@ -48,7 +48,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-enum Named { LOADED = FREE_BARRIER, RELEASED = LOADED + STAGES };  // by stage
+enum Named { LOADED = ALL_ATTENDERS + 1, RELEASED = LOADED + STAGES };  // by stage
 
 struct Attender : Sums {
   DEVICE void add(Shared& shared, int stage, const Scaling& scaling, bool is_first) {

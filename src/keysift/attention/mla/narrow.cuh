@@ -23,14 +23,13 @@ struct Task {
   }
 };
 
-// In shared memory, where the last takes the place of the stages.
 struct alignas(16) Exchange {
   float by_warp[ATTENDERS][HEADS][WARPS], factors[ATTENDERS][HEADS];
   float2 ends[ATTENDERS > 1 ? ATTENDERS * HEADS : 1];  // peaks and totals
 };
-using StagedSums = float[ATTENDERS][HEADS][LATENT_DIM + 4];  // padded against bank conflicts
+using StagedSums = float[ATTENDERS][HEADS][LATENT_DIM + 4];  // in the stages' place; padded against bank conflicts
 
-constexpr int ALL_ATTENDERS = 1, FREE_BARRIER = ATTENDERS > 1 ? 2 + ATTENDERS : 2;  // named barriers
+constexpr int ALL_ATTENDERS = 1;  // a named barrier. If there are several attenders, each has one more.
 
 DEVICE u32 attender() { return ATTENDERS > 1 ? threadIdx.x / WARPGROUP : 0; }
 DEVICE u32 own_warp() { return ATTENDERS > 1 ? threadIdx.x / 32 % WARPS : threadIdx.x / 32; }
