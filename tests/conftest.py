@@ -39,11 +39,16 @@ MARKERS = {
 
 def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="run large tests on the simulated back ends too")
+    parser.addoption("--races", action="store_true", help="let the emulator look for races in shared memory")
 
 
 def pytest_configure(config):
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
+    if config.getoption("races"):
+        import emulator
+
+        emulator.FINDS_RACES = True
 
 
 def pytest_generate_tests(metafunc):

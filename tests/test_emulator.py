@@ -10,7 +10,7 @@ from keysift.runtime.operation import Checked, Operation
 
 pytestmark = pytest.mark.skipif(not AVAILABLE, reason="needs g++ on x86-64")
 
-NONE, NO_BARRIER, DEADLOCK, MISALIGNED, OUT_OF_BOUNDS, UNWRITTEN, NO_WAIT = range(7)
+NONE, NO_BARRIER, DEADLOCK, MISALIGNED, OUT_OF_BOUNDS, UNWRITTEN, NO_WAIT, RACE = range(8)
 TOTAL = 2 * sum(range(128))
 
 
@@ -25,15 +25,21 @@ def _check(out: Buffer, fault: int):
 SAMPLE = Operation("sample", _check, lambda program, job: program.launch(Sample(), (2,), 128, 20, 2, **job), results=0)
 
 
-def run(fault):
+def run(fault, races=False):
     out = torch.zeros(8, dtype=torch.int32)
-    with emulated():
+    with emulated(races=races):
         SAMPLE(out, fault)
     return out
 
 
-def test_a_correct_kernel_runs():
-    assert run(NONE)[0] == TOTAL
+@pytest.mark.parametrize("races", [False, True])
+def test_a_correct_kernel_runs(races):
+    assert run(NONE, races)[0] == TOTAL
+
+
+def test_a_race_is_named():
+    with pytest.raises(EmulationError, match=r"a race: it \w+ byte 4 of shared memory"):
+        run(RACE, races=True)
 
 
 def test_a_missing_barrier_changes_the_result():

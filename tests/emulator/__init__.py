@@ -25,8 +25,10 @@ from keysift.runtime import driver, nvrtc
 
 HERE = Path(__file__).parent
 AVAILABLE = platform.machine() == "x86_64" and shutil.which("g++") is not None
+FINDS_RACES = False  # by default; `pytest --races` sets it
 
 _FLAGS = ("-std=c++20", "-O1", "-fPIC", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-w")
+_RACE_FLAGS = ("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0")
 _ENTRY = """
 #include "builtins.h"
 {source}
@@ -71,13 +73,14 @@ def _build(text, *options, link=()):
 
 @functools.cache
 def _runtime():
-    return _build('#include "runtime.cpp"')
+    return _build('#include "races.cpp"\n#include "runtime.cpp"')
 
 
-def _compile(build):
+def _compile(build, races):
     text = _ENTRY.format(source=build.text(), name=build.name)
     defines = [f"-D{key}={value}" for key, value in build.config.macros().items()]
-    return driver.Binary((build, _build(text, "-fsanitize=alignment,bounds", *defines, link=(_runtime(),))))
+    checks = ["-fsanitize=alignment,bounds", *_RACE_FLAGS * races]
+    return driver.Binary((build, _build(text, *checks, *defines, link=(_runtime(),))))
 
 
 def _load(binary, *needs):
@@ -96,30 +99,31 @@ def _encode_tensor_map(size, shape, strides, box, request_bytes, address):
 
 
 @contextlib.contextmanager
-def emulated(multiprocessors=4, seed=0, largest_cluster=16, gpu=None):
+def emulated(multiprocessors=4, seed=0, largest_cluster=16, gpu=None, races=False):
     """Yields a list that gains a `Launch` for each kernel run. Calls that no tuned kernel takes run in PyTorch.
 
     It has the features and the shared memory of `gpu`: by default Hopper, or the one that `KEYSIFT_ACT_AS` names.
+    With `races` it is several times slower, and fails on what races.h finds.
     """
     gpu = gpu or GPUS[int(os.environ.get("KEYSIFT_ACT_AS", "sm_90").removeprefix("sm_"))]
     launches, gpu = [], gpu._replace(multiprocessors=multiprocessors)
-    largest_cluster = min(largest_cluster, gpu.largest_cluster)
+    largest_cluster, races = min(largest_cluster, gpu.largest_cluster), races or FINDS_RACES
 
     def launch(function, config, parameters):
         (build, library), (*grid, threads, _, _, shared_bytes, _, address, count) = function, config
         attributes = {each[0]: each[2] for each in (ctypes.c_uint * 18 * count).from_address(address)}
         cluster, dependent = attributes.get(4, 1), attributes.get(6, 0)
-        shape = (*grid, threads, shared_bytes, cluster, dependent)
+        shape = (*grid, threads, shared_bytes, cluster, dependent, races)
         possible = min(grid) > 0 and max(grid[1:]) < 1 << 16 and grid[0] % cluster == 0 and cluster <= largest_cluster
         possible &= gpu.capability >= 90 or not dependent
         if not (possible and threads in range(32, 1025, 32) and shared_bytes <= gpu.shared_bytes):
             raise EmulationError(f"{build.name} cannot be launched as {shape}")
         launches.append(Launch(build.config, tuple(grid), threads, cluster))
-        if error := library.run_grid(library.entry, parameters, (ctypes.c_uint * 7)(*shape), seed + len(launches)):
+        if error := library.run_grid(library.entry, parameters, (ctypes.c_uint * 8)(*shape), seed + len(launches)):
             raise EmulationError(f"{build.name}: {error.decode()}")
 
     with (
-        mock.patch.object(nvrtc.CudaBuild, "compile", _compile),
+        mock.patch.object(nvrtc.CudaBuild, "compile", lambda build: _compile(build, races)),
         absent_gpu(
             gpu,
             ["triton"],

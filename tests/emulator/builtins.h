@@ -84,13 +84,14 @@ inline unsigned __ballot_sync(unsigned mask, int vote) { return __reduce_or_sync
 inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
 inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, !vote) == 0; }
 
-// Fibers switch only where they wait, so every update is atomic.
-#define ATOMIC(name, step)             \
-  template <class T, class U>          \
-  T atomic##name(T* at, U operand) {   \
-    const T x = *at, y = operand;      \
-    *at = step;                        \
-    return x;                          \
+// Fibers switch only where they wait, so every update is atomic. It races as a read does: only with plain writes.
+#define ATOMIC(name, step)           \
+  template <class T, class U>        \
+  T atomic##name(T* at, U operand) { \
+    const T x = *at, y = operand;    \
+    emu::races::Unwatched unwatched; \
+    *at = step;                      \
+    return x;                        \
   }
 ATOMIC(Add, x + y)
 ATOMIC(Sub, x - y)

@@ -86,7 +86,9 @@ std::string error;
 Fiber& fiber() { return *static_cast<Fiber*>(self); }
 
 void release_if_full(Barrier& barrier, int threads) {
-  if (barrier.arrived && barrier.arrived == threads) barrier = {0, 0, barrier.votes, barrier.phase + 1};
+  if (!barrier.arrived || barrier.arrived != threads) return;
+  barrier = {0, 0, barrier.votes, barrier.phase + 1};
+  races::end_phase(&barrier);
 }
 
 void release_if_full(Meeting& meeting, const Warp& warp) {
@@ -151,6 +153,7 @@ void run_cluster(Dim first, char* stacks, std::mt19937& random) {
     if (i % 32 == 0) order.push_back(&f);
   }
   cluster_barrier = {};
+  races::begin_cluster();
   for (rounds = 0; cluster_live && error.empty(); ++rounds) {
     std::shuffle(order.begin(), order.end(), random);
     bool ran = paused = false;
@@ -207,19 +210,24 @@ int block_barrier(int id, int threads, bool wait, bool vote) {
   Barrier& barrier = block.barriers[id];
   const long phase = barrier.phase;
   ++barrier.arrived, barrier.votes += vote;
+  races::arrive(&barrier);
   release_if_full(barrier, threads ? threads : block.live);
-  if (wait) wait_until([&] { return barrier.phase > phase; }, id ? "a named barrier" : "__syncthreads");
+  if (!wait) return 0;
+  wait_until([&] { return barrier.phase > phase; }, id ? "a named barrier" : "__syncthreads");
+  races::pass(&barrier);
   return barrier.result;
 }
 
 void cluster_arrive() {
   if (fiber().cluster_phase++ != cluster_barrier.phase) fail("it arrived at the cluster's barrier twice");
   ++cluster_barrier.arrived;
+  races::arrive(&cluster_barrier);
   release_if_full(cluster_barrier, cluster_live);
 }
 
 void cluster_wait() {
   wait_until([phase = fiber().cluster_phase] { return cluster_barrier.phase >= phase; }, "the cluster's barrier");
+  races::pass(&cluster_barrier);
 }
 
 unsigned char* shared_of(int rank) {
@@ -232,9 +240,10 @@ void* state(const void* tag, unsigned long bytes, bool per_block) {
   return (per_block ? blocks[self->rank].states : fiber().states).try_emplace(tag, bytes).first->second.data();
 }
 
-// `shape` is the grid, the threads, the shared bytes, the cluster size and whether the launch is dependent.
+// `shape` is the grid, the threads, the shared bytes, the cluster size, whether the launch is dependent, and whether
+// the kernel reports to races.cpp.
 extern "C" const char* run_grid(void (*entry)(const void*), const void* args, const unsigned* shape, unsigned seed) {
-  launch = {{shape[0], shape[1], shape[2]}, {shape[3], 1, 1}, shape[4], int(shape[5]), false};
+  launch = {{shape[0], shape[1], shape[2]}, {shape[3], 1, 1}, shape[4], int(shape[5]), bool(shape[7]), false};
   kernel = entry, arguments = args, error.clear();
   std::mt19937 random(seed);
   const auto stacks = std::make_unique_for_overwrite<char[]>(STACK_BYTES * shape[3] * shape[5]);

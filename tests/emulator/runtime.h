@@ -1,5 +1,6 @@
 // What the host versions of CUDA's built-ins and of the PTX wrappers are made from.
 #pragma once
+#include "races.h"
 
 namespace emu {
 
@@ -11,6 +12,7 @@ struct Launch {
   Dim grid, block;
   unsigned long shared_bytes;
   int cluster;
+  bool finds_races;
   bool waited;  // for the kernel before it
 };
 

@@ -16,6 +16,8 @@ namespace emu {
 inline void start_copy(void* to, const void* from, int bytes, int alignment) {
   if ((shared_address(to) | u64(from) | bytes) % alignment) fail("a copy is not aligned to %d bytes", alignment);
   shared_address(static_cast<u8*>(to) + bytes);
+  races::access(to, bytes, true);
+  races::Unwatched unwatched;
   __builtin_memset(to, 0xff, bytes);
 }
 
@@ -30,6 +32,7 @@ struct Copies {
   int started, landed, groups, group_ends[MOST];
 
   void land(int end) {
+    races::Unwatched unwatched;
     for (; landed < end; ++landed) {
       const auto [to, from, bytes] = ring[landed % MOST];
       from ? __builtin_memcpy(to, from, bytes) : __builtin_memset(to, 0, bytes);
@@ -75,31 +78,40 @@ struct alignas(8) Barrier {
   i64 expected : 16, missing : 16, bytes : 24;
   u64 parity : 1, has_transfers : 1, uninitialised : 1;
 
-  void init(int arrivals) { *this = {arrivals, arrivals, 0, 0, 0, 0}; }
+  void init(int arrivals) {
+    emu::races::Unwatched unwatched;
+    *this = {arrivals, arrivals, 0, 0, 0, 0};
+  }
   void invalidate() {
+    emu::races::Unwatched unwatched;
     if (has_transfers) emu::fail("a barrier is invalidated while it waits for copies");
     uninitialised = 1;
   }
-  void arrive(int count = 1) { advance(count, 0); }
+  void arrive(int count = 1) { emu::races::arrive(this), advance(count, 0); }
   void arrive_as_warp() {
     __syncwarp();
     if (threadIdx.x % 32 == 0) arrive();
   }
-  void arrive_expecting(int more) { advance(1, more); }
+  void arrive_expecting(int more) { emu::races::arrive(this), advance(1, more); }
   void arrive_after_copies() {
     emu::Copies& copies = emu::thread_state<emu::Copies>();
     await({this, &copies, copies.started});
   }
   bool has_passed(int wanted) {
+    emu::races::Unwatched unwatched;
     if (parity == wanted && has_transfers) land_transfers();
+    if (parity != wanted) emu::races::pass(this);
     return parity != wanted;
   }
   void wait(int wanted) {
-    if (uninitialised || wanted & ~1) emu::fail("a barrier is not initialised, or %d is not a parity", wanted);
+    if (emu::races::Unwatched unwatched; uninitialised || wanted & ~1)
+      emu::fail("a barrier is not initialised, or %d is not a parity", wanted);
     emu::wait_until([=, this] { return has_passed(wanted); }, "an mbarrier");
   }
 
   void await(const emu::Transfer& transfer) {
+    emu::races::Unwatched unwatched;
+    emu::races::arrive(this);
     emu::Transfers& transfers = emu::block_state<emu::Transfers>();
     transfers.list[transfers.count++] = transfer;
     has_transfers = 1;
@@ -107,9 +119,10 @@ struct alignas(8) Barrier {
 
  private:
   void advance(int arrivals, int more_bytes) {
+    emu::races::Unwatched unwatched;
     if (uninitialised || missing < arrivals) emu::fail("a barrier is not initialised, or had too many arrivals");
     missing -= arrivals, bytes += more_bytes;
-    if (!missing && !bytes) missing = expected, parity ^= 1;
+    if (!missing && !bytes) missing = expected, parity ^= 1, emu::races::end_phase(this);
   }
   void land_transfers() {
     emu::Transfers& transfers = emu::block_state<emu::Transfers>();

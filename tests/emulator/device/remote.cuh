@@ -7,6 +7,7 @@ DEVICE void publish_barriers() {}
 
 DEVICE void send(int rank, void* to, u32 word, Barrier& landed) {
   *in_block(static_cast<u32*>(to), rank) = word;
+  emu::races::Unwatched unwatched;
   Barrier& remote = *in_block(&landed, rank);
   ++remote.missing;  // bytes alone are no arrival
   remote.arrive_expecting(-4);

@@ -54,8 +54,9 @@ struct Product {
     return value;
   }
 
-  __attribute__((optimize("O3"), no_sanitize("alignment", "bounds"))) void run() const {
+  __attribute__((optimize("O3"), no_sanitize("alignment", "bounds", "thread"))) void run() const {
     if (hash() != hash_at_issue) fail("an operand changed while wgmma was reading it");
+    races::Unwatched unwatched;  // the hash has read the same
     const int per_piece = type == Operand::e4m3 ? 16 : 8, per_word = per_piece / 4;
     static float left[32][256], right[32][256], row[256];
     const auto decode = [&](const Matrix& matrix, int first, int rows, auto& to) {
