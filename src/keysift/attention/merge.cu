@@ -1,7 +1,6 @@
 // Combines the parts of split rows. A thread sums one chunk of parts for one vector, and then the chunks are summed in
 // order. An empty part or chunk changes no bits, so the result does not depend on how many of them trail a row.
 #include "attention/merge.cuh"
-#include "device/cache_hints.cuh"
 #include "device/warp.cuh"
 
 constexpr int THREADS = 128;
@@ -44,4 +43,12 @@ extern "C" __global__ __launch_bounds__(THREADS, 4) void merge(const Args args) 
     sum = round ? sum.plus(more) : more;
   } while (CHUNKS > 1 && (round += CHUNKS * CHUNK) < parts);
   if (chunk == 0 && number / VECTORS_PER_HEAD < softmaxes) sum.store(args.result, row, head, vector);
+
+  // The lanes that have read a line take its parts in turn.
+  static_assert(VECTORS % LINE_VECTORS == 0);
+  __syncwarp();
+  if (number / VECTORS_PER_HEAD >= softmaxes) return;
+#pragma unroll 1
+  for (u32 part = chunk * CHUNK + local % LINE_VECTORS; part < parts; part += CHUNKS * LINE_VECTORS)
+    args.partials.discard(part * softmaxes + softmax, vector);
 }

@@ -2,12 +2,13 @@
 // load is unconditional, and all are in flight at once.
 #pragma once
 #include "attention/result.cuh"
+#include "device/cache_hints.cuh"
 
 constexpr int DIMS = HALF_PARTS ? 8 : 4;  // in a vector
 
-// With HALF_PARTS, 256 float16 values are followed by their float32 scale, in a vector of its own.
-constexpr u32 SCALED_VECTORS = 32;
-constexpr u32 STORED_VECTORS = VECTORS_PER_HEAD + HALF_PARTS * VECTORS_PER_HEAD / SCALED_VECTORS;  // of a head
+// With HALF_PARTS, 256 float16 values are followed by their float32 scale, in a line of its own.
+constexpr u32 LINE_VECTORS = 8, SCALED_VECTORS = 32;
+constexpr u32 STORED_VECTORS = VECTORS_PER_HEAD + HALF_PARTS * VECTORS_PER_HEAD / SCALED_VECTORS * LINE_VECTORS;
 
 // One whose lse is infinite is empty, and its values may be anything.
 struct Part {
@@ -26,11 +27,23 @@ struct Partials {
   const uint4* outs;  // [softmaxes, STORED_VECTORS]
   const float* lses;
 
+  // The vectors of a head that share a scale.
+  DEVICE const uint4* group_of(u32 softmax, u32 vector) const {
+    const u32 first = HALF_PARTS ? vector / SCALED_VECTORS * (SCALED_VECTORS + LINE_VECTORS) : 0;
+    return outs + (softmax * STORED_VECTORS + first);
+  }
+  DEVICE static u32 in_group(u32 vector) { return HALF_PARTS ? vector % SCALED_VECTORS : vector; }
+
   DEVICE Part load(u32 softmax, u32 vector, bool exists) const {
-    const u32 group = HALF_PARTS ? vector / SCALED_VECTORS * (SCALED_VECTORS + 1) : 0;
-    const uint4* first = outs + (softmax * STORED_VECTORS + group);
-    const float scale = HALF_PARTS ? *reinterpret_cast<const float*>(first + SCALED_VECTORS) : 1, lse = lses[softmax];
-    return {first[HALF_PARTS ? vector % SCALED_VECTORS : vector], scale, exists ? lse : minus_infinity()};
+    const uint4* group = group_of(softmax, vector);
+    const float scale = HALF_PARTS ? *reinterpret_cast<const float*>(group + SCALED_VECTORS) : 1, lse = lses[softmax];
+    return {group[in_group(vector)], scale, exists ? lse : minus_infinity()};
+  }
+
+  // Once the line that holds `vector` has been read, keeps L2 from writing it back.
+  DEVICE void discard(u32 softmax, u32 vector) const {
+    if (VECTORS_PER_HEAD % LINE_VECTORS == 0)
+      discard_line(group_of(softmax, vector) + in_group(vector & -LINE_VECTORS));
   }
 };
 

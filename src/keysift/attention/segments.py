@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from keysift.attention.job import Attention, Result
-from keysift.attention.splits import destination, partials, result_struct, vectors_per_head
+from keysift.attention.splits import SUM_BYTES, destination, partials, result_struct, vectors_per_head
 from keysift.device.shares import MOST_STEPS, Balance, balance_struct
 from keysift.runtime.nvrtc import Config, FromAmpere
 from keysift.runtime.program import Length, Program, Struct
@@ -66,6 +66,7 @@ def segments(
         MergeSharesConfig(vectors, half_parts),
         (ceil_div(run_rows * heads * vectors, _MERGE_VECTORS), balance.shares),
         _MERGE_THREADS,
+        _MERGE_THREADS * SUM_BYTES,
         partials=partial[:2],
         continued=continued,
         run_rows=run_rows,

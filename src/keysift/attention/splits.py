@@ -18,7 +18,7 @@ FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 # As in merge.cu.
 _THREADS = 128
 _CHUNK = 8
-_SUM_BYTES = 48
+SUM_BYTES = 48
 _MOST_CHUNKS = 16
 
 
@@ -58,7 +58,7 @@ def result_struct(result: Result) -> Struct:
 def partials(program: Program, result: Result, count: int, half_parts: bool) -> Result:
     """Scratch for `count` rows' partial results: float32, or float16 with scales as in merge.cuh."""
     _, heads, dim = result.out.shape
-    form = ((count, heads, dim + dim // 32), torch.float16) if half_parts else ((count, heads, dim), torch.float32)
+    form = ((count, heads, dim + dim // 4), torch.float16) if half_parts else ((count, heads, dim), torch.float32)
     return Result(program.scratch(*form), program.scratch((count, heads), torch.float32))
 
 
@@ -83,7 +83,7 @@ def destination(program: Program, result: Result, parts: int, half_parts: bool =
         MergeConfig(chunks, min(ceil_pow2(parts), _CHUNK), vectors, half_parts),
         (ceil_div(count * heads * vectors, _THREADS // chunks),),
         _THREADS,
-        _THREADS * _SUM_BYTES,
+        _THREADS * SUM_BYTES,
         partials=partial[:2],
         parts=parts,
         softmaxes=count * heads,

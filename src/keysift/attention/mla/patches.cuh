@@ -9,7 +9,7 @@ constexpr int HALF_DIM = LATENT_DIM / 2;
 // A thread's share of one half of the dimensions, for two queries. R, below, chooses one of those.
 using Sums = float[HALF_DIM / 2];
 
-// That half for a warp's eight queries. The gap spreads them over the banks, and holds the scales of HALF_PARTS.
+// That half for a warp's eight queries. The gap spreads them over the banks.
 template <class Element>
 using Patch = Element[8][HALF_DIM + 8];
 
@@ -69,24 +69,31 @@ struct Destination {
 #pragma unroll
       for (int i = 2 * R; i < HALF_DIM / 2; i += 4) pairs[column_of(i) / 2] = {sums[i], sums[i + 1]};
     }
-    send_off(patch, half, HALF_DIM);
+    send_off(patch, half * HALF_DIM);
   }
 
   // A partial result, as merge.cuh reads it with HALF_PARTS.
   template <int R>
   DEVICE void store_with_scale(Sums& sums, int half, float factor, Patch<u16>& patch) const {
     const float scale = fit_to_f16<R>(sums) * factor;
+    const int first = half * (HALF_DIM + 64);
+    // It fills a sector, so that L2 need not read the rest of that.
+    if (exists) reinterpret_cast<float2*>(at<u16>(first + HALF_DIM))[threadIdx.x % 4] = {scale, scale};
     fill<R>(patch, sums, [](float x, float y) { return pack_f16(x, y); });
-    reinterpret_cast<float*>(patch[threadIdx.x % 32 / 4] + HALF_DIM)[threadIdx.x % 4] = scale;
-    send_off(patch, half, HALF_DIM + 8);
+    send_off(patch, first);
   }
 
   template <class Element>
-  DEVICE void send_off(const Patch<Element>& patch, int half, int count) const {
+  DEVICE Element* at(int element) const {
+    return static_cast<Element*>(result.out.data) + result.out.offset(row, head) + element;
+  }
+
+  template <class Element>
+  DEVICE void send_off(const Patch<Element>& patch, int first) const {
     fence_async_proxy();
     __syncwarp();
-    Element* out = static_cast<Element*>(result.out.data) + result.out.offset(row, head) + half * count;
-    if (exists && threadIdx.x % 4 == 0) store_bulk(out, patch[threadIdx.x % 32 / 4], sizeof(Element) * count);
+    Element* out = at<Element>(first);
+    if (exists && threadIdx.x % 4 == 0) store_bulk(out, patch[threadIdx.x % 32 / 4], sizeof(Element) * HALF_DIM);
     commit_bulk();
   }
 };
