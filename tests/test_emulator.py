@@ -42,7 +42,8 @@ def test_a_race_is_named():
         run(RACE, races=True)
 
 
-def test_a_missing_barrier_changes_the_result():
+def test_a_missing_barrier_changes_the_result(monkeypatch):
+    monkeypatch.setattr("emulator.FINDS_RACES", False)
     assert run(NO_BARRIER)[0] != TOTAL
 
 

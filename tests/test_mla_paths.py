@@ -476,17 +476,19 @@ def test_only_sequences_that_repay_it_are_copied(tuned_device, monkeypatch, path
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize(("short_of_all", "left_over"), [(5, 5), (0, 0), (-4, 0)])
+@pytest.mark.parametrize(("short_of_all", "left_over"), [(5, True), (0, False), (-4, False), (10, False)])
 def test_a_short_last_wave_of_copied_rows_is_left_over(tuned_device, monkeypatch, short_of_all, left_over):
+    """Otherwise the leftovers get a head start in its gaps."""
     scene = mixed_scene(tuned_device, WIDE_FP8.case.page_size)
     sequences = scene.rows.sequences.tolist()
     chunks = [row for row, sequence in enumerate(sequences) if sequence in (1, 2, 4)]
+    short_of_all *= len(chunks) // 30
     allot(monkeypatch, 700, wave=len(chunks) + 2 - short_of_all)  # two rows see nothing
     indices, named_tokens = choose(scene, 1, 300)
     q, kv, *_ = inputs = WIDE_FP8.case.inputs(scene, named_tokens)
     with running("allot_pages", "sparse_attention"):
         assert_right(scene, inputs, indices)
-        assert rows_in_fp8(q, kv, scene.rows, indices) == chunks[: len(chunks) - left_over]
+        assert rows_in_fp8(q, kv, scene.rows, indices) == chunks[: len(chunks) - short_of_all * left_over]
 
 
 def test_a_short_last_wave_of_one_sequence_gets_products_in_16_bits(tuned_device, monkeypatch):

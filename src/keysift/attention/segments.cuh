@@ -31,24 +31,25 @@ struct Segments {
   // A whole block finds share blockIdx.y, of the rows that are taken. Sparse ones have `width` columns.
   template <int BLOCK_WARPS, class Taken = EveryRow>
   DEVICE void find(Share& share, int (&scratch)[BLOCK_WARPS], const Rows& rows, u32 width = 0,
-                   Taken is_taken = {}) const {
-    balance.find(share, scratch, blockIdx.y, rows.count, [&](u32 row) {
+                   Taken is_taken = {}, HeadStart head = {}) const {
+    const auto steps = [&](u32 row) {
       const DraftRun run = DraftRun::at(rows, row);
       const u32 length = run.range.end - run.range.start;
       return is_taken(row) && run.rows ? int(ceil_div(SPARSE ? min(length, width) : length, STEP)) : ALREADY_COUNTED;
-    });
+    };
+    balance.find(share, scratch, blockIdx.y, rows.count, steps, head);
   }
 
   // One warp of every block calls it once, in the place of let_next_kernel_start. The fence lets the merge read its
   // part before this kernel ends. It takes about 0.5 us, so the warp should have something else to wait for.
-  DEVICE void let_merge_start(const Share& share, const Rows& rows) const {
+  DEVICE void let_merge_start(const Share& share, const Rows& rows, HeadStart head = {}) const {
     if (blockIdx.x == 0) {
       Continued run{share.begin.unit, 0, 0, 0};
       if (share.begin.step) {
         run.rows = DraftRun::at(rows, run.row).rows;
 #pragma unroll 1
         for (u32 other = lane_id(); other < gridDim.y; other += 32)
-          if (balance.cuts_same_unit(other, share, blockIdx.y)) run.shares++, run.earlier += other < blockIdx.y;
+          if (balance.cuts_same_unit(other, share, blockIdx.y, head)) run.shares++, run.earlier += other < blockIdx.y;
       }
       run.shares = __reduce_add_sync(ALL_LANES, run.shares), run.earlier = __reduce_add_sync(ALL_LANES, run.earlier);
       if (lane_id() == 0) continued[blockIdx.y] = run, __threadfence();

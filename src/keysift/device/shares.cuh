@@ -18,6 +18,22 @@ struct Share {
 
   // For units from `begin.unit` on. The vote shows the compiler that loops over them are uniform.
   DEVICE bool reaches(u32 unit) const { return __any_sync(ALL_LANES, unit < end.unit + (end.step > 0)); }
+
+  // A whole warp finds the first unit from `unit` on that `has_work`, or else one that the share does not reach.
+  template <class Test>
+  DEVICE u32 next(u32 unit, Test has_work) const {
+    for (; reaches(unit); unit += 32) {
+      const u32 own = unit + lane_id();
+      const u32 found = __ballot_sync(ALL_LANES, own < end.unit + (end.step > 0) && has_work(own));
+      if (found) return unit + __ffs(found) - 1;
+    }
+    return unit;
+  }
+};
+
+// The first `shares` start sooner than the others, by the time of so many steps.
+struct alignas(8) HeadStart {
+  u32 shares, steps;
 };
 
 // shares.py packs this. The cost of all units must be under 2^31.
@@ -27,19 +43,23 @@ struct Balance {
   i64 least_steps;  // a unit is never cut closer than this to either end
 
   // Where share `number` begins on a line whose units cost `total`, before that is moved to a cut.
-  DEVICE u32 edge(u32 number, u32 total) const {
-    return max(u32(total * (number * u64(reciprocal)) >> 32), number * u32(least_steps));
+  DEVICE u32 edge(u32 number, u32 total, HeadStart head) const {
+    const u32 lead = head.shares ? min(head.steps, total / head.shares) : 0, rest = total - head.shares * lead;
+    const u32 even = max(u32(rest * (number * u64(reciprocal)) >> 32), number * u32(least_steps));
+    return even + min(number, head.shares) * lead;
   }
 
   // Whether share `other` begins inside the same unit as `share`, which has that `number` and begins inside one.
-  DEVICE bool cuts_same_unit(u32 other, const Share& share, u32 number) const {
-    const int step = share.begin.step + edge(other, share.total) - edge(number, share.total), least = least_steps;
+  DEVICE bool cuts_same_unit(u32 other, const Share& share, u32 number, HeadStart head) const {
+    const int step = share.begin.step + edge(other, share.total, head) - edge(number, share.total, head);
+    const int least = least_steps;
     return step >= least && step <= int(share.begin.steps) - least;
   }
 
   // A whole block finds share `number`, and ends with its barrier.
   template <int BLOCK_WARPS, class Steps>
-  DEVICE void find(Share& share, int (&by_warp)[BLOCK_WARPS], u32 number, u32 units, Steps steps_of) const {
+  DEVICE void find(Share& share, int (&by_warp)[BLOCK_WARPS], u32 number, u32 units, Steps steps_of,
+                   HeadStart head = {}) const {
     const u32 start = start_cost, least = least_steps;
     const auto cost = [=](int steps) { return steps == ALREADY_COUNTED ? 0 : start + steps; };
     const u32 each = ceil_div(units, 32u * BLOCK_WARPS), first = threadIdx.x * each;
@@ -61,7 +81,7 @@ struct Balance {
     if (threadIdx.x == 0) share.total = total;
 #pragma unroll 1
     for (u32 next = number; has_units && next < number + 2; next++) {
-      u32 ahead = edge(next, total) - before, unit = first;
+      u32 ahead = edge(next, total, head) - before, unit = first;
       if (ahead >= own) continue;
       while (each > 1 && ahead >= cost(steps = steps_of(unit))) ahead -= cost(steps), unit++;
       const u32 step = max(ahead, start) - start;

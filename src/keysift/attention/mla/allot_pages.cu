@@ -2,6 +2,7 @@
 // One block does it all, with a thread for each sequence. See staging.py.
 #include "device/counter.cuh"
 #include "device/rows.cuh"
+#include "device/shares.cuh"
 
 constexpr int THREADS = 1024, UNIT = 64;  // tokens
 
@@ -10,10 +11,13 @@ struct Args {
   i64 width;                  // the most tokens that a row reads
   i64 least_reads, capacity;  // of a token, on average; in pages
   i64 wave;                   // the rows that attend to the copy at once
+  double pace;                // of leftovers, where theirs is 1
+  i64 start_cost;             // of a leftover row, in UNITs
   int* first_pages;           // [sequences + 1], in the copy
   int* copied_ends;           // [T]: 0 for a row that is left over
   int* listed_rows;           // [1 + T]: how many attend to the copy, and then those
   int* next_rows;             // [T + 1]: the first that is left over, from each on, or T
+  HeadStart* head_start;      // of the leftovers that take the gaps in a last wave
 };
 
 struct Shared {
@@ -68,12 +72,14 @@ extern "C" __global__ __launch_bounds__(THREADS) void allot_pages(const __grid_c
   int served = 0;
   for (int row = first; row < stop; row++) served += is_served(rows.range(row));
   const Counts all_served = counter(served);
-  // The rows of a last, short wave are left over too, since leftovers are shared out evenly. If those are few, they
-  // would fill the gaps in that wave at no cost, so it must be shorter.
+  // The first leftovers fill the gaps in a last, short wave. If even with them it would be too short, its own rows are
+  // left over too, since those are shared out evenly. Cutting them up wastes about a quarter.
   const int wave = args.wave, rest = all_served.in_block % wave, left = count - all_served.in_block;
-  const int taken = all_served.in_block - (rest <= (left > wave / 8 ? 2 * wave / 3 : wave / 2) ? rest : 0);
+  const float pace = args.pace;
+  const int taken = all_served.in_block - (rest + left <= 0.75f * pace * wave ? rest : 0);
   const int through = all_served.in_block - all_served.before(served);  // the served rows below `stop`
   if (own == 0) args.listed_rows[0] = taken;
+  if (own == 0 && taken == 0) *args.head_start = {};
 
   int next = count;
   for (int row = stop - 1, number = through; row >= first; row--)
@@ -83,6 +89,10 @@ extern "C" __global__ __launch_bounds__(THREADS) void allot_pages(const __grid_c
     const Range range = rows.range(row);
     if (!is_served(range) || number-- > taken) next = row;
     else args.listed_rows[1 + number] = row;
+    if (next != row && number == taken - 1) {
+      const int steps = ceil_div(min(range.end - range.start, int(args.width)), UNIT) + int(args.start_cost);
+      *args.head_start = {u32(taken % wave ? wave - taken % wave : 0), u32(pace * steps)};
+    }
     args.next_rows[row] = next;
     args.copied_ends[row] = next == row ? 0 : range.end;
   }

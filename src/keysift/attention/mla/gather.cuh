@@ -97,7 +97,7 @@ struct Gather {
     } tokens[PASSES];
 
     // A token that is not present becomes zeros, as its weight of 0 would not cancel a NaN. Codes go to the odd slabs,
-    // and each lane's own copy of the scales to slab 0. A MIXED latent's last 64 codes and its scales go side by side
+    // and the scales to the first lane's piece of slab 0. A MIXED latent's last 64 codes and its scales go side by side
     // to its spare row, which takes fewer requests than a piece for each lane.
     DEVICE void start(Stage& stage) const {
       const u32 within = threadIdx.x % 8 * 16;
@@ -113,7 +113,7 @@ struct Gather {
           if (within < 64) copy_async(rest, latent + 128 * GROUPS, present);
           if (within == 64) copy_async<8>(rest, scale, present);
         } else if constexpr (QUANTISED) {
-          copy_async(to, scale, present);
+          if (within == 0) copy_async(to, scale, present);
         }
         if (has_rope_piece()) copy_async(to + (ROPE_SLAB - MIXED) * SLAB_BYTES, rope, present);
       }
@@ -166,14 +166,17 @@ struct Gather {
 
   // Once a thread's copies have landed, it widens its own codes in place.
   DEVICE static void dequantise(Stage& stage) {
-    if (MIXED) __syncwarp();  // other lanes have filled the spare rows
+    __syncwarp();  // other lanes have copied the scales
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
       const auto rest = [&](u32 at) {
         const uint2 bytes = reinterpret_cast<const uint2*>(spare_row(stage, pass))[at];
         return uint4{bytes.x, bytes.y, 0, 0};
       };
-      widen_into(stage, pass, MIXED ? rest(8) : piece(stage, 0, pass),
+      const u32 first_piece = own_piece(pass) ^ threadIdx.x % 8 * 16;
+      const uint4 scales = MIXED ? rest(8) : *reinterpret_cast<uint4*>(stage[0] + first_piece);
+      if (!MIXED) __syncwarp();  // values take their place
+      widen_into(stage, pass, scales,
                  [&](int group) { return group < GROUPS ? piece(stage, 2 * group + 1, pass) : rest(threadIdx.x % 8); });
     }
   }

@@ -20,6 +20,7 @@ from keysift.attention.mla.plan import (
     narrow_resident,
 )
 from keysift.attention.mla.sources import LatentsConfig, latents_macros, latents_struct
+from keysift.attention.mla.staging import Leftovers
 from keysift.attention.segments import SegmentsConfig, segments
 from keysift.attention.softmax import scaling_struct
 from keysift.attention.splits import FORMATS, floats_struct, result_struct
@@ -110,10 +111,7 @@ def _tensor_maps(job: Attention) -> tuple[TensorMap, ...]:
     return tuple(TensorMap(x[:, :, 0], (1, TILE, 64)) for x in stores)
 
 
-def attend_by(
-    program: Program, job: Attention, plan: Plan, next_rows: Buffer | None = None, *, overtakes: bool = False
-) -> None:
-    """With `next_rows`, only to the rows that staging left over. It `overtakes` a launch that writes none of them."""
+def attend_by(program: Program, job: Attention, plan: Plan, leftovers: Leftovers | None = None) -> None:
     (count, heads, _), (block, parts, cluster, balance, run_rows, stages) = job.q.shape, plan
     form = FormConfig.of(job.source, job.q.dtype)
     shared = latents_macros(job, SegmentsConfig(balance is not None, run_rows), form)
@@ -137,8 +135,10 @@ def attend_by(
         else:
             # Boxes gain where several blocks share the latents, and so are bound by their products.
             maps, wave = _tensor_maps(job) if query_blocks > 1 else (), program.gpu.multiprocessors
+            next_rows, head_start = leftovers or (None, None)
+            overtakes = head_start is not None
             config = WideConfig(*shared, cluster == 2, half_parts, bool(next_rows), overtakes, bool(maps))  # type: ignore[call-arg]
-            fields = {"maps": maps or None, **fields, "wave": wave, "next_rows": next_rows}
+            fields = {"maps": maps or None, **fields, "wave": wave, "next_rows": next_rows, "head_start": head_start}
             program.launch(config, grid, 384, 227 << 10, cluster, overtakes, **fields)
 
 

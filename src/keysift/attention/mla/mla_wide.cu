@@ -16,8 +16,9 @@ struct Args {
   Floats q;
   Scaling scaling;
   Segments segments;
-  i64 wave;              // the blocks that run at once
-  const int* next_rows;  // with LEFTOVERS, it takes only those that allot_pages.cu names here
+  i64 wave;                     // the blocks that run at once
+  const int* next_rows;         // with LEFTOVERS, it takes only those that allot_pages.cu names here
+  const HeadStart* head_start;  // from there too, with OVERTAKES
 };
 
 struct Shared : Ring {
@@ -92,7 +93,7 @@ DEVICE bool hide_unseen(float (&dots)[TILE / 2], const Range (&ranges)[2], int p
 // A query that sees such a latent has a dot product that is not finite either, so it still shows the fault.
 DEVICE void clean(Stage& stage) {
 #pragma unroll 1
-  for (int at = lane_id() * 16; at < ROPE_SLAB * SLAB_BYTES; at += 32 * 16)
+  for (int at = threadIdx.x % WARPGROUP * 16; at < ROPE_SLAB * SLAB_BYTES; at += WARPGROUP * 16)
     keep_if_finite<TYPE>(*reinterpret_cast<uint4*>(stage[at / SLAB_BYTES] + at % SLAB_BYTES));
 }
 
@@ -139,8 +140,7 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
     } else {
       apply_softcap(dots, args.scaling.inner);
     }
-    scorer.weigh(softmax, dots, stage, args.scaling.outer);
-    if (RUN_ROWS > 1 && __any_sync(ALL_LANES, meets_fault)) clean(shared.stages[stage]);
+    if (scorer.weigh(softmax, dots, stage, args.scaling.outer, meets_fault)) clean(shared.stages[stage]);
     scorer.hand_over(dots, tile, tile + 1 == work.tiles);
   }
 
@@ -347,13 +347,16 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_c
   if (BOXED && threadIdx.x - 64 <= ROPE) prefetch_map(args.maps[threadIdx.x - 64]);
   if (!OVERTAKES) wait_for_earlier_kernel();
   if (!BALANCED) let_next_kernel_start();
+  HeadStart head = {};
+  if (OVERTAKES) head = {min(args.head_start->shares, gridDim.y), args.head_start->steps};
   if constexpr (BALANCED) {
     const auto is_taken = [&](u32 row) { return !LEFTOVERS || args.next_rows[row] == row; };
-    args.segments.find(shared.share, shared.scratch, args.latents.rows, SPARSE ? args.latents.width : 0, is_taken);
+    const u32 width = SPARSE ? args.latents.width : 0;
+    args.segments.find(shared.share, shared.scratch, args.latents.rows, width, is_taken, head);
     work = {shared.share.begin.unit + defers_first(shared), blockIdx.x * HEADS};
   }
   const bool has_work = begin(args, shared, work, role == 2);
-  if (BALANCED && warp_id() == SUMMING_WARPS) args.segments.let_merge_start(shared.share, args.latents.rows);
+  if (BALANCED && warp_id() == SUMMING_WARPS) args.segments.let_merge_start(shared.share, args.latents.rows, head);
   if (!has_work) return leave();
 
   if (role == 2) {

@@ -15,7 +15,7 @@ WIDE = 64  # queries in a block of mla_wide.cu
 WEIGHTS_BYTES = 80 * 128  # of a tile, in passes.cuh
 
 _MOST_RUN_QUERIES = 512
-_START_COST = 5  # of a segment, in tiles
+START_COST = 5  # of a segment, in tiles
 _LEAST_TILES = 2  # in a segment
 _MOST_NARROW_TILES = 4  # in a part, up to which blocks of 16 heads are faster than fewer and wider ones
 _LEAST_WIDE_TILES = 4  # in a part, to repay merging it
@@ -66,7 +66,7 @@ def _resident(block: int, reading: Reading) -> int:
 
 
 def _balance(gpu: Gpu, query_blocks: int) -> Balance:
-    return Balance(max(gpu.multiprocessors // query_blocks, 1), _START_COST, _LEAST_TILES)
+    return Balance(max(gpu.multiprocessors // query_blocks, 1), START_COST, _LEAST_TILES)
 
 
 def _balanced(gpu: Gpu, block: int, rows: int, heads: int, width: Length, drafts: int) -> Plan | None:

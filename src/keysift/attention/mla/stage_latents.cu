@@ -69,15 +69,23 @@ DEVICE void convert(const Args& args, Place place, u32 token) {
     for (float2 pair : pairs) largest = larger(largest, pair);
     const int exponent = __reduce_max_sync(ALL_LANES, scale_exponent(largest));
     const float inverse = power_of_two(-exponent);
+    u32 words[4];
 #pragma unroll
-    for (int i = 0; i < 4; i++)
-      vector[lane / 4 * 16 + 4 * i + lane % 4] = word_of_codes(i, inverse, [&](int at) { return pairs[at]; });
+    for (int i = 0; i < 4; i++) words[i] = word_of_codes(i, inverse, [&](int at) { return pairs[at]; });
+    reinterpret_cast<uint4*>(vector)[lane] = transpose_in_quad(words);
     vector[LATENT_WORDS + lane] = pack_bf16(unpack_operand(rope).x * inverse, unpack_operand(rope).y * inverse);
     if (lane == 0) args.scales[token] = power_of_two(exponent);
   } else {
-    const auto word = [&](int i) { return pack_operand(pairs[i].x, pairs[i].y); };
-    uint4* to = reinterpret_cast<uint4*>(vector) + 2 * lane;
-    to[0] = {word(0), word(1), word(2), word(3)}, to[1] = {word(4), word(5), word(6), word(7)};
+    // Two lanes swap halves, so that each store fills whole sectors.
+    u32 first[4], second[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const u32 low = pack_operand(pairs[i].x, pairs[i].y), high = pack_operand(pairs[4 + i].x, pairs[4 + i].y);
+      const u32 other = __shfl_xor_sync(ALL_LANES, lane % 2 ? low : high, 1);
+      first[i] = lane % 2 ? other : low, second[i] = lane % 2 ? high : other;
+    }
+    uint4* to = reinterpret_cast<uint4*>(vector) + 2 * lane - lane % 2;
+    to[0] = {first[0], first[1], first[2], first[3]}, to[2] = {second[0], second[1], second[2], second[3]};
     if (ROPE_DIM) vector[LATENT_WORDS + lane] = rope;
   }
 }

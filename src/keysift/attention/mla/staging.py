@@ -8,7 +8,7 @@ import torch
 from keysift.arguments import FP8
 from keysift.attention.job import Attention, Source
 from keysift.attention.mla.forms import FormConfig
-from keysift.attention.mla.plan import WIDE
+from keysift.attention.mla.plan import START_COST, WIDE
 from keysift.attention.plan import pages_of_each
 from keysift.attention.segments import MOST_DRAFT_ROWS, can_balance
 from keysift.attention.softmax import SoftmaxConfig
@@ -22,6 +22,8 @@ from keysift.store import Tokens
 _MOST_BYTES = 512 << 20
 # Reads of a token by a block of heads, on average, for its copy to pay: by whether the cache and the copy hold codes.
 _LEAST_READS = {(True, False): 5, (True, True): 3, (False, True): 8}
+# Likewise, the speed on the cache itself as a share of that on the copy.
+_LEFTOVER_PACE = {(True, False): 0.68, (True, True): 0.5, (False, True): 0.68}
 _LEAST_DENSE_ROWS = 32  # of a sequence
 _FEW_TOKENS = 8  # for each row: copying them takes less time than choosing among them
 _MOST_TABLE_ENTRIES = 1 << 22
@@ -49,9 +51,16 @@ class StageConfig(Config):
         return None if self.to_codes else 80
 
 
+class Leftovers(NamedTuple):
+    """From allot_pages.cu."""
+
+    next_rows: Buffer
+    head_start: Buffer | None  # if they start beside the last wave of the other rows, which are taken in turns
+
+
 class Staged(NamedTuple):
     job: Attention  # on the copy
-    next_rows: Buffer | None = None  # from allot_pages.cu. The rows that it names see nothing in `job`.
+    leftovers: Leftovers | None = None  # which see nothing in `job`
     listed_rows: Buffer | None = None  # all others, if they are taken in turns
 
 
@@ -104,8 +113,10 @@ class _Stager(NamedTuple):
 
     def allot(self, extent: _Extent, wave: int | None) -> Staged:
         (program, job, _), rows = self, self.job.rows
-        sizes = rows.sequence_count + 1, rows.size, rows.size + 1, rows.size + 1
-        first_pages, ends, listed_rows, next_rows = (program.scratch((size,), torch.int32) for size in sizes)
+        sizes = rows.sequence_count + 1, rows.size, rows.size + 1, rows.size + 1, 2
+        first_pages, ends, listed_rows, next_rows, head_start = (
+            program.scratch((size,), torch.int32) for size in sizes
+        )
         program.launch(
             AllotConfig(RowsConfig.of(rows)),
             (1,),
@@ -116,14 +127,17 @@ class _Stager(NamedTuple):
             least_reads=self.least_reads(),
             capacity=extent.pages,
             wave=wave or 1,
+            pace=_LEFTOVER_PACE[job.k.scale is not None, self.to_codes],
+            start_cost=START_COST,
             first_pages=first_pages,
             copied_ends=ends,
             listed_rows=listed_rows,
             next_rows=next_rows,
+            head_start=head_start,
         )
         source = self.copy(job.source, extent, first_pages)
         on_copy = job.over(source._replace(rows=source.rows._replace(ends=ends)))
-        return Staged(on_copy, next_rows, listed_rows if wave else None)
+        return Staged(on_copy, Leftovers(next_rows, head_start if wave else None), listed_rows if wave else None)
 
     def copy(self, source: Source, extent: _Extent, first_pages: Buffer | None = None) -> Source:
         (program, job, to_codes), (pages, each) = self, extent

@@ -147,5 +147,5 @@ def attend(program: Program, job: Attention) -> None:
         copy = _attend_to_widened(program, job)
     if copy is None:
         _attend_in_waves(program, job)
-    elif copy.next_rows:
-        attend_by(program, job, plan_leftovers(program.gpu, heads), copy.next_rows, overtakes=bool(copy.listed_rows))
+    elif copy.leftovers:
+        attend_by(program, job, plan_leftovers(program.gpu, heads), copy.leftovers)

@@ -104,12 +104,16 @@ struct Scorer {
       if (!(mine >> column_of(i) & 1)) dots[i] = minus_infinity();
   }
 
-  DEVICE void weigh(Softmax& softmax, float (&dots)[TILE / 2], int stage, float outer) {
+  // With draft rows, it gives whether any thread of the warpgroup has cast a `vote`.
+  DEVICE bool weigh(Softmax& softmax, float (&dots)[TILE / 2], int stage, float outer, bool vote = false) {
     hide_absent(dots);
     if constexpr (INVARIANT) rounded = Weights::of(dots, outer);
     const float2 decay = INVARIANT ? rounded.join(softmax) : softmax.weigh(dots, outer);
     if (threadIdx.x % 4 == 0) ring.decays[stage][own_pair()] = decay;
-    if (ROPE || RUN_ROWS > 1) sync_named(SCORERS, WARPGROUP);  // all four warps have read the stage
+    // Past either barrier, all four warps have read the stage.
+    if (RUN_ROWS > 1) return any_named(SCORERS, WARPGROUP, vote);
+    if (ROPE) sync_named(SCORERS, WARPGROUP);
+    return false;
   }
 
   // Its fence serves the next tile too, if that has come.
