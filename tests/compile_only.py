@@ -74,6 +74,13 @@ def mass_selection():
         ks.mass_select(queries(8, 4 * heads, dim), keys, paged_rows(8, 8 // draft_rows), 3072)
 
 
+def packed_scores():
+    rows, small = paged_rows(64, 64, 8192), {"max_scratch_bytes": 1 << 20}
+    ks.select(queries(64, 64, 128, FP8), store(1, 128, FP8, 1), rows, 2048, **small)
+    codes, scale = torch.empty(4, 64, 1, 32, dtype=torch.uint8), torch.empty(4, 64, 1, 1, dtype=torch.float16)
+    ks.mass_select(queries(64, 4, 128), ks.Store(codes, scale, bits=2), rows, 2048, **small)
+
+
 def minimax_selection():
     ks.msa_select(queries(512, 4, 128, FP8), store(1, 128, FP8), paged_rows(512, 1))
     ks.msa_select(queries(2, 4, 128), store(1, 128, BF16), paged_rows(2, 2))
@@ -201,6 +208,7 @@ CALLS = [
     long_prefill_selection,
     qwen_selection,
     mass_selection,
+    packed_scores,
     minimax_selection,
     widest_scores,
     sparse_gqa,

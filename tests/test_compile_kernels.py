@@ -22,6 +22,7 @@ FROM_AMPERE = {
     "topk_short",
     "topk_long",
     "expand",
+    "pack_rows",
     "sketch_logits",
     "sum_heads",
     "decode",

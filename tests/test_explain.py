@@ -135,7 +135,8 @@ def test_the_tuned_setting_allows_steps_that_have_no_tuned_kernel_and_the_cpu(tu
 @pytest.mark.usefixtures("new_loader")
 @pytest.mark.parametrize("stage", ["built", "launched"])
 def test_one_kernel_that_fails_falls_back_alone_with_one_warning(tuned_device, monkeypatch, stage):
-    scene = Scene(tuned_device, decode(300), 64)
+    # With starts and scores, `select` has no other build of its top-k to try.
+    scene = Scene(tuned_device, [(0, 5, 300)], 64)
     q, store, keys, options = INDEXERS["v32"].inputs(scene)
     if stage == "built":
         text, build = CudaBuild.text, CudaBuild.compile
@@ -148,8 +149,8 @@ def test_one_kernel_that_fails_falls_back_alone_with_one_warning(tuned_device, m
         )
     with warnings.catch_warnings(record=True, action="always") as caught, keysift.explain() as calls:
         for _ in range(2):
-            actual = keysift.select(q, store, scene.rows, 50, **options)
-            oracles.assert_equal(actual, oracles.select(scene, q, keys, 50, **options)[0])
+            actual = keysift.select(q, store, scene.rows, 50, return_scores=True, **options)
+            oracles.assert_equal(actual, oracles.select(scene, q, keys, 50, **options))
         keysift.topk(torch.zeros(1, 20_000, device=tuned_device), 50)
     assert len([each for each in caught if f"topk_short could not be {stage}" in str(each.message)]) == 1
     assert [call.kernels[0] for call in calls] == ["scores", "scores", "topk_cluster"]

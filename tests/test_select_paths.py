@@ -8,11 +8,10 @@ import oracles
 from core.cases import INDEXERS
 from keysift.device.shares import Balance
 from keysift.ranking import tuned as ranking
-from keysift.ranking.kernels import rank
 from keysift.ranking.plan import CAPACITY, Plan
 from keysift.scoring import plan
 from keysift.scoring import tuned as scoring
-from keysift.selection import matrix, sifting
+from keysift.selection import sifting
 from oracles import assert_equal
 from poison import poison_allocations
 from scenes import Scene, causal, decode
@@ -37,7 +36,7 @@ def retried(monkeypatch):
         program.call(lambda ends: rows.extend((ends > 0).tolist()), retry_ends)
 
     monkeypatch.setattr(ranking, "rank_lists", record)
-    with running("scores", "select"):
+    with running(("scores", "pack_rows"), "select"):
         yield rows
 
 
@@ -88,6 +87,7 @@ def test_decode_rows_among_chunks(tuned_device, retried, monkeypatch, name, sift
 def test_shares_of_ragged_rows(tuned_device, monkeypatch, name, rows, balance):
     poison_allocations(monkeypatch)
     monkeypatch.setattr(plan, "_balance", lambda *shape: balance)
+    monkeypatch.setattr(plan, "_FEW_UNSHARED_STAGES", 0)
     spans = [*causal((rows, 130), (rows, 1500), (1, 1), (1, 300)), (0, 0, 0), (1, 700, 900), (1000, 0, 9), (2, 0, 1)]
     scene = Scene(tuned_device, spans, INDEXERS[name].page_size, absent=0.1, wild=True, max_query_length=rows)
     with running("scores", "select"):
@@ -113,14 +113,28 @@ def test_shares_of_ragged_rows(tuned_device, monkeypatch, name, rows, balance):
 def test_top_k_reads_the_ends_of_rows_as_scoring_does(tuned_device, monkeypatch, top_k, ints):
     """Some pass max_length, are negative, or belong to no sequence."""
     poison_allocations(monkeypatch)
-    known = []
+    known, rank = [], ranking.rank
     monkeypatch.setattr(ranking, "plan_ranking", lambda *shape: top_k)
-    monkeypatch.setattr(matrix, "rank", lambda program, job: known.append(job.known_rows) or rank(program, job))
+    monkeypatch.setattr(
+        ranking, "rank", lambda program, job, wanted: known.append(job.known_rows) or rank(program, job)
+    )
     spans = [(0, 0, 30_000), (-1, 0, 21_000), (1, 0, 700), (1000, 0, 9), (1, 0, -5), (1, 0, 30)]
     scene = Scene(tuned_device, spans, 64, absent=0.1, ints=ints, max_length=21_001, max_query_length=1)
     with running("scores", "select"):
         assert_exact(scene, INDEXERS["glm"].inputs(scene), 50)
     assert known[0] is not None
+
+
+@pytest.mark.ragged
+def test_a_row_of_k_tokens_that_starts_inside_a_vector_gets_no_team(tuned_device, monkeypatch):
+    """Nothing has written its scores."""
+    poison_allocations(monkeypatch)
+    scene = Scene(tuned_device, [(0, 3, CAPACITY + 3), (1, 5, 40)], 64, absent=0.1, capacity=4 * CAPACITY)
+    q, store, keys, options = INDEXERS["v32"].inputs(scene)
+    with keysift.explain() as calls:
+        actual = keysift.select(q, store, scene.rows, CAPACITY, **options)
+    assert_equal(actual, oracles.select(scene, q, keys, CAPACITY, **options)[0])
+    assert calls[0].kernels[-1] == "topk_cluster"
 
 
 @pytest.mark.ragged
@@ -134,7 +148,7 @@ def test_l2_holds_only_the_scores_that_top_k_discards(tuned_device, monkeypatch,
     actual = keysift.select(q, store, scene.rows, k, return_scores=return_scores, **options)
     expected = oracles.select(scene, q, keys, k, **options)
     assert_equal(actual, expected if return_scores else expected[0])
-    assert [build["holds_scores"] for build in builds] == [held]
+    assert builds[-1]["holds_scores"] == held
 
 
 @pytest.mark.ragged

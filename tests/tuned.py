@@ -31,7 +31,7 @@ def tuned_device(request):
 
 @contextlib.contextmanager
 def running(kernel, *operations):
-    """Asserts that `operations` are called inside it, and that each call starts with a kernel of that name."""
+    """Asserts that `operations` are called inside it, and that each call starts with a kernel of such a name."""
     with keysift.explain() as calls:
         yield
     calls = [call for call in calls if call.name in operations]

@@ -31,6 +31,7 @@ def assert_selects(scene, heads, key_heads, dim, form, dtype=BF16, k=50, layout=
     columns, best = oracles.best(scores, k, everything >= 0)
     chosen = everything.gather(2, columns.clamp(min=0).long()).masked_fill(columns < 0, -1)
     oracles.assert_equal(keysift.mass_select(q, store, scene.rows, k, return_scores=True, **options), (chosen, best))
+    oracles.assert_equal(keysift.mass_select(q, store, scene.rows, k, **options), chosen)
 
 
 @pytest.mark.ragged

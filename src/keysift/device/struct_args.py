@@ -61,6 +61,10 @@ def strided_struct(x: Buffer | None) -> Struct:
     return x, strides[0] * size, strides[1] * size if len(strides) == 4 else 0, strides[-2] * size
 
 
+def unranked_struct(indices: Buffer | None) -> Struct:
+    return indices, indices and indices.shape[2]
+
+
 def matrix_struct(x: Buffer | None) -> Struct:
     """A pointer, and then the stride of its rows in elements."""
     return x, x and x.stride(0)

@@ -3,6 +3,7 @@
 from typing import Generic, NamedTuple
 
 from keysift.buffer import Array
+from keysift.device.packing import Packing
 from keysift.rows import BoundRows
 
 # A float32 NaN that no arithmetic yields (as int32 bits). It marks a column that is no candidate at all.
@@ -30,3 +31,6 @@ class Ranking(NamedTuple, Generic[Array]):
     # Rows with no `starts`, whose lengths are `lengths`. The kernel ahead writes none of their tensors, and lets the
     # next start only once all earlier ones have ended. So the CUDA kernels may read them while it runs.
     known_rows: BoundRows[Array] | None = None
+    # Only the CUDA kernels take these two. With the first, rows of 1 to k candidates have been written already.
+    leaves_short: bool = False
+    packing: Packing | None = None

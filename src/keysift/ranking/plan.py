@@ -17,6 +17,7 @@ _LEAST_SLICE = 4096  # of a row, for a block of a cluster
 _MOST_HELD = 16384  # scores in the registers of one
 _MOST_OWNERS = 10  # in a cluster of 16
 _MOST_HELPED_ROWS = 2048  # among more, one long row no longer outlasts the rest
+_MOST_HELPED_PACKED_ROWS = 8192  # which are mostly short
 _MOST_HELPERS = 15  # of one row: a team of team.cuh, less its owner
 
 
@@ -78,7 +79,7 @@ def _plan_clusters(gpu: Gpu, rows: int, width: int, capacity: int) -> Plan | Non
     return Plan(True, 1024, items, 1, size, clusters, capacity)
 
 
-def _plan_long(gpu: Gpu, rows: int, width: int, capacity: int, score_bytes: int) -> Plan:
+def _plan_long(gpu: Gpu, rows: int, width: int, capacity: int, score_bytes: int, packed: bool) -> Plan:
     """Helpers take the room that the rows leave or, if that is little, just under half of a wave.
 
     Where they are fewer than the rows, rows of equal lengths get none, and they soon end.
@@ -88,7 +89,7 @@ def _plan_long(gpu: Gpu, rows: int, width: int, capacity: int, score_bytes: int)
     wants_halves = not is_roomy if score_bytes == 4 else rows > gpu.multiprocessors
     resident = 2 if wants_halves and capacity == CAPACITY and gpu.shared_bytes >= 163 << 10 else 1
     wave, helpers = resident * gpu.multiprocessors, 0
-    if width > _LONGEST_SHORT_ROW and rows <= _MOST_HELPED_ROWS:
+    if width > _LONGEST_SHORT_ROW and rows <= (_MOST_HELPED_PACKED_ROWS if packed else _MOST_HELPED_ROWS):
         helpers = min(max(wave - rows, 0 if is_roomy else wave * 31 // 64), rows * _MOST_HELPERS)
     items = 32 if not helpers else 24 if resident == 2 else 16
     return Plan(True, 1024 // resident, items, resident, capacity=capacity, helpers=helpers)
@@ -100,7 +101,7 @@ def planned_width(program: Program, job: Ranking, extra: int = 0) -> int:
     return program.length.ask(lambda n: round_length(n + extra)) if isinstance(width, Late) else width + extra
 
 
-def plan_ranking(gpu: Gpu, rows: int, width: int, k: int, score_bytes: int = 4) -> Plan | None:
+def plan_ranking(gpu: Gpu, rows: int, width: int, k: int, score_bytes: int = 4, packed: bool = False) -> Plan | None:
     """`width` counts from the aligned address before a row's start. None leaves the call to the portable kernel."""
     capacity = CAPACITY if k <= CAPACITY // 2 else 2 * CAPACITY
     spare = gpu.multiprocessors - rows
@@ -108,5 +109,5 @@ def plan_ranking(gpu: Gpu, rows: int, width: int, k: int, score_bytes: int = 4) 
         return plan
     # A sample of so short a row often misses the room between a large k and the capacity.
     if width <= (_LONGEST_SHORT_ROW if k > CAPACITY // 4 and spare >= 0 else 2 * capacity):
-        return _plan_short(gpu, rows, width)
-    return _plan_long(gpu, rows, width, capacity, score_bytes) if k <= MOST_K else None
+        return _plan_short(gpu, rows, max(width, min(2 * k, _LEAST_SLICE)))  # with threads enough to write the result
+    return _plan_long(gpu, rows, width, capacity, score_bytes, packed) if k <= MOST_K else None

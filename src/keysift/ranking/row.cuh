@@ -7,6 +7,7 @@
 #include "device/cache_hints.cuh"
 #include "device/integers.cuh"
 #include "device/numbers.cuh"
+#include "device/packing.cuh"
 #include "ranking/marks.cuh"
 #include "ranking/tile.cuh"
 
@@ -45,8 +46,11 @@ struct Job {
   Integers<OUT_ROWS_BYTES> out_rows;
   i64 index_rows;
   Integers<WANTED_BYTES> wanted;  // a row that has 0 here is left as it is
+  Packing packing;
 
-  DEVICE const Score* row(u32 number) const { return scores + number * score_stride; }
+  DEVICE const Score* row(u32 number) const {
+    return scores + (PACKED ? packing.origin(number) : number * score_stride);
+  }
 
   // Asks L2 for a row's first EARLY_SLOTS, beside its length. Loads would hold up a row that needs none of them.
   DEVICE void prefetch(u32 number) const {
@@ -77,6 +81,8 @@ struct Extent {
     // The minimum changes nothing, but spares the sifting loop a register.
     safe_end = min((-end & 3) > int(width) - high ? end & ~3 : end, end);
   }
+
+  DEVICE bool is_written(const Job& job) const { return LEAVES_SHORT && end && end - begin <= int(job.k); }
 };
 
 DEVICE int wanted_end(const Job& job, u32 row) { return job.wanted.load(row, 1) ? Extent(job, row).end : 0; }
@@ -85,11 +91,8 @@ DEVICE int wanted_end(const Job& job, u32 row) { return job.wanted.load(row, 1) 
 struct Header {
   decltype(Job::sequences)::Type sequence;
   decltype(Job::offsets)::Type added;
-  u32 first_score;
 
-  DEVICE Header(const Job& job, u32 row)
-      : sequence(job.sequences.load(row, row)), added(job.offsets.load(row)),
-        first_score(ALIGNED && SKIPS_ABSENT && job.width ? __ldcg(job.row(row)) : 0) {
+  DEVICE Header(const Job& job, u32 row) : sequence(job.sequences.load(row, row)), added(job.offsets.load(row)) {
     __syncwarp();  // or ptxas starts these loads only once the extent has come
   }
 };
@@ -101,14 +104,14 @@ struct Row : Header, Extent {
   DEVICE Row(const Job& job, u32 row) : Header(job, row), Extent(job, row), job(job), row(row) {}
   DEVICE Row(const Job& job, u32 row, const Extent& extent) : Header(job, row), Extent(extent), job(job), row(row) {}
 
-  // A block's first look at its row. With KNOWN_LENGTHS this waits for the kernel ahead, after `meanwhile(end)`.
-  // Without, the block must have waited, and `meanwhile` does not run.
+  // A block's first look at its row. With KNOWN_LENGTHS this waits for the kernel ahead, after `meanwhile(end)`,
+  // unless the row needs nothing of that. Without, the block must have waited, and `meanwhile` does not run.
   template <class Work>
   static DEVICE Row open(const Job& job, u32 row, bool is_owner, Work meanwhile) {
     if constexpr (KNOWN_LENGTHS) {
       const Extent extent(job, row);
       meanwhile(extent.end);
-      wait_for_earlier_kernel();
+      if (row == 0 || !extent.is_written(job)) wait_for_earlier_kernel();
       return {job, row, extent};
     }
     if (is_owner) job.prefetch(row);
@@ -149,17 +152,8 @@ struct Row : Header, Extent {
     return tile.before(stop - at) & (ALIGNED ? ~0u : ~tile.before(begin - at));
   }
 
-  // Whether all candidates win, so that no other score need be read.
-  DEVICE bool keeps_all() const {
-    if (end - begin > int(job.k)) return false;
-    return !SKIPS_ABSENT || !end || (ALIGNED ? first_score : base[begin]) == UNSCORED_BITS;
-  }
-
-  DEVICE void write_all() const {
-    write(end - begin, [&](int at) { return begin + at; });
-    if (DISCARD && !VALUES) __syncthreads();  // every warp has read the first score
-    release(0, end);
-  }
+  // Whether all candidates win, so that no score need be read.
+  DEVICE bool keeps_all() const { return end - begin <= int(job.k) && (!SKIPS_ABSENT || !end); }
 
   // Once no other block reads the row, keeps L2 from writing back the lines that start in the slots `first` to `stop`.
   DEVICE void release(int first, int stop) const {

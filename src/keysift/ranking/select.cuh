@@ -67,7 +67,10 @@ __device__ __noinline__ void rank_by_keys(const Job& job, u32 row);
 // Ranks a row of at most COUNT slots a thread, and writes its result. The histogram must have been reset.
 template <int COUNT, bool BY_VALUES = TRIES_VALUES, class Shared>
 DEVICE void rank_short_row(const Row& row, Shared& shared) {
-  if (BY_VALUES == TRIES_VALUES && row.keeps_all()) return row.write_all();  // only a first try asks
+  if constexpr (BY_VALUES == TRIES_VALUES) {  // only a first try asks
+    if (row.is_written(row.job)) return;
+    if (row.keeps_all()) return row.write(row.end - row.begin, [&](int at) { return row.begin + at; });
+  }
   Held<COUNT> held;
   held.tile.fit(held.slots = row.end);
   if (held.busy()) row.load(held.tile, 0, row.end);

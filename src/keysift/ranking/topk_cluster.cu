@@ -6,8 +6,8 @@
 constexpr int LONGEST_ALONE = 8192;
 
 struct Args {
-  Job job;
   i64 rows, depth;
+  Job job;
 };
 
 struct ClusterShared : Shared {
@@ -79,6 +79,7 @@ DEVICE void sift_and_rank(Shared& shared, Cluster& cluster, const Row& row, int 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_cluster(const __grid_constant__ Args args) {
+  if (args.job.packing.leaves_idle()) return;
   ClusterShared& shared = afresh(shared_memory<ClusterShared>());
   let_next_kernel_start();
   shared.histogram.reset();
@@ -93,7 +94,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_cluster(con
     if (DEALT && !team.rank && end > LONGEST_ALONE) team = find_team(args.job, rows);
   };
   const Row row = Row::open(args.job, number, !team.rank, find_helpers);
-  if (row.end > LONGEST_ALONE) {  // ptxas puts the other branch first, where its code arrives soonest
+  // ptxas puts the other branch first, where its code arrives soonest.
+  if (row.end > LONGEST_ALONE && !row.is_written(args.job)) {
     if (!KNOWN_LENGTHS) find_helpers(row.end);
     Cluster cluster{shared.mailbox, shared.tallies(), team};
     const int share = team.share(row.end), first = team.rank * share, stop = min(first + share, row.end);

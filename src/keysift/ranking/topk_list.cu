@@ -11,6 +11,7 @@ struct Args {
   float* values;
   i64 rows, k;
   int* retry_ends;  // 0 for a row that is done, and the row's end if its list may lack a winner
+  Packing packing;
 };
 
 struct Shared {
@@ -91,6 +92,7 @@ DEVICE void rank(const Args& args, Shared& shared, i64 row) {
 
 // A block takes up to 32 rows, so that a launch with no lists to rank soon ends.
 extern "C" __global__ void __launch_bounds__(THREADS, 2) topk_list(const __grid_constant__ Args args) {
+  if (args.packing.leaves_idle()) return;
   let_next_kernel_start();
   wait_for_earlier_kernel();
   const u32 row = lane_id() * gridDim.x + blockIdx.x;

@@ -5,12 +5,13 @@
 constexpr int LONGEST_HELD = 16384;  // in registers, with no sifting
 
 struct Args {
-  Job job;
   i64 depth, helpers;
   Post* posts;
+  Job job;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const __grid_constant__ Args args) {
+  if (args.job.packing.leaves_idle()) return;
   Shared& shared = afresh(shared_memory<Shared>());
   let_next_kernel_start();
   shared.histogram.reset();

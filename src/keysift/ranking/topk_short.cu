@@ -12,6 +12,7 @@ struct Shared {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_short(const __grid_constant__ Args args) {
+  if (args.job.packing.leaves_idle()) return;
   Shared& shared = afresh(shared_memory<Shared>());
   let_next_kernel_start();
   shared.histogram.reset();

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from keysift.buffer import Buffer
+from keysift.device.packing import PackingConfig, packing_struct
 from keysift.device.struct_args import element_bytes, matrix_struct
 from keysift.ranking.job import Ranking
 from keysift.ranking.plan import CAPACITY, MOST_K, Plan, plan_ranking, planned_width, sample_depth
@@ -23,6 +24,7 @@ _POST_HEAD = 16  # words, as in helpers.cuh
 class JobConfig(Config):
     """The macros of row.cuh. A tensor of 0 bytes is missing."""
 
+    packing: PackingConfig
     lengths_bytes: int = 0
     starts_bytes: int = 0
     offsets_bytes: int = 0
@@ -36,11 +38,13 @@ class JobConfig(Config):
     discard: bool = False
     early_slots: int = 0
     known_lengths: bool = False
+    leaves_short: bool = False
 
     @classmethod
     def of(cls, job: Ranking, wanted: Buffer | None, asks_early: bool) -> "JobConfig":
         aligned, is_known = job.starts is None and _has_whole_vectors(job), job.known_rows is not None
         return cls(
+            PackingConfig.of(job.packing),
             lengths_bytes=element_bytes(job.lengths),
             starts_bytes=element_bytes(job.starts),
             offsets_bytes=element_bytes(job.offsets),
@@ -54,6 +58,7 @@ class JobConfig(Config):
             discard=_may_discard(job),
             early_slots=_EARLY_SLOTS * (asks_early and aligned and job.lengths is not None and not is_known),
             known_lengths=is_known,
+            leaves_short=job.leaves_short,
         )
 
 
@@ -106,6 +111,7 @@ def _job_struct(job: Ranking, wanted: Buffer | None) -> Struct:
         job.out_rows,
         job.indices.shape[0],
         wanted,
+        *packing_struct(job.packing),
     )
 
 
@@ -120,7 +126,8 @@ def _may_discard(job: Ranking) -> bool:
 
 def _plan(program: Program, job: Ranking) -> Plan | None:
     width = planned_width(program, job, 0 if _has_whole_vectors(job) else 3)
-    return plan_ranking(program.gpu, job.scores.shape[0], width, job.indices.shape[1], job.scores.dtype.itemsize)
+    rows, k, packed = job.scores.shape[0], job.indices.shape[1], PackingConfig.of(job.packing).packed
+    return plan_ranking(program.gpu, rows, width, k, job.scores.dtype.itemsize, packed)
 
 
 def discards(program: Program, job: Ranking) -> bool:
@@ -143,16 +150,16 @@ def rank(program: Program, job: Ranking, wanted: Buffer | None = None) -> None:
     block, depth = (plan.threads, plan.shared_bytes), sample_depth(k, plan.capacity)
     if plan.clusters:
         config, grid = ClusterConfig(*shape, form, plan.capacity, rows > plan.clusters), (plan.cluster, plan.clusters)
-        program.launch(config, grid, *block, plan.cluster, job=_job_struct(job, wanted), rows=rows, depth=depth)
+        program.launch(config, grid, *block, plan.cluster, rows=rows, depth=depth, job=_job_struct(job, wanted))
     elif plan.long:
         program.launch(
             LongConfig(*shape, form, plan.capacity, helped=plan.helpers > 0),
             (plan.helpers + rows,),
             *block,
-            job=_job_struct(job, wanted),
             depth=depth,
             helpers=plan.helpers,
             posts=program.scratch((plan.helpers, post_words), torch.int64) if plan.helpers else None,
+            job=_job_struct(job, wanted),
         )
     else:
         program.launch(ShortConfig(*shape, form), (rows,), *block, job=_job_struct(job, wanted))
@@ -167,7 +174,7 @@ def rank_lists(program: Program, job: Ranking, lists: Buffer, sizes: Buffer, ret
     plan, rows = Plan(True, 512, CAPACITY // 512, 2), sizes.shape[0]
     wave = plan.resident * program.gpu.multiprocessors
     program.launch(
-        ListConfig(*_shape(torch.float32, plan), JobConfig()),
+        ListConfig(*_shape(torch.float32, plan), JobConfig(PackingConfig.of(job.packing))),
         (min(rows, ceil_div(rows, _MOST_LISTS * wave) * wave),),
         plan.threads,
         plan.shared_bytes,
@@ -180,4 +187,5 @@ def rank_lists(program: Program, job: Ranking, lists: Buffer, sizes: Buffer, ret
         rows=rows,
         k=job.indices.shape[1],
         retry_ends=retry_ends,
+        packing=packing_struct(job.packing),
     )

@@ -137,11 +137,6 @@ class Program:
         return min(self._used or BACKENDS[-1:], key=BACKENDS.index)
 
     @property
-    def last_backend(self) -> Backend:
-        """Of the kernel that took the last job."""
-        return self._used[-1]
-
-    @property
     def reason(self) -> str | None:
         return "; ".join(dict.fromkeys(each.reason for each in self.fallbacks)) or None
 

@@ -4,6 +4,7 @@ import enum
 from typing import Generic, NamedTuple
 
 from keysift.buffer import Array, Buffer
+from keysift.device.packing import Packing
 from keysift.rows import BoundRows
 from keysift.runtime.program import Program
 from keysift.store import Tokens
@@ -57,9 +58,9 @@ class Scoring(NamedTuple, Generic[Array]):
     # With it, a column that is not there holds ABSENT_BITS (but a touched block holds -inf); without, -inf.
     ranges: Array | None = None
     discarded: bool = False  # the next kernel reads `out` and drops it from L2, which may hold it until then
-    # A row with up to this many columns may get any score on all that are there, since all of them will be chosen.
-    # It needs TOKENS, `ranges` and an `out` for whole rows, which are padded to COLUMN_ALIGNMENT.
-    unranked: int = 0
+    # A selection's contiguous int32 [T, G, k]. With it, a row of 1 to k TOKENS gets its positions there, and no scores.
+    unranked: Array | None = None
+    packing: Packing | None = None  # only the CUDA kernel takes this, and the last
 
     @property
     def starts_at_zero(self) -> bool:

@@ -47,6 +47,7 @@ _MOST_DRAFT_ROWS = 8
 # Starting on a tile of rows costs about as much as this many stages.
 _ITEM_STAGES = 3
 _FEW_STAGES = 5  # that balancing may spare a block, if one tile has all the work
+_FEW_UNSHARED_STAGES = 4  # for each block
 
 
 class TunedPlan(NamedTuple):
@@ -109,6 +110,9 @@ def tuned_plan(
     tile_rows = min(ceil_pow2(query_length), (_SET_QUERIES << doubles) // heads)
     if (query_length, tile_rows, key_bytes) == (3, 2, 128) and gpu.has_wgmma:
         tile_rows = 1  # or a quarter of the products would be padding
+    # Where all blocks have next to nothing to do, four teams of 64 queries end sooner than rows that share their keys.
+    if gpu.has_wgmma and count * groups * length <= _FEW_UNSHARED_STAGES * gpu.multiprocessors:
+        query_length = tile_rows = min(tile_rows, max(64 // heads, 1))
     rows = max(tile_rows, 8 // heads)
     # A third set hides more of the sums over heads, but there is no room for it beside keys of 256 bytes.
     sets = min(ceil_div(query_length, tile_rows), 3 if key_bytes == 128 and gpu.has_wgmma else 2 - doubles)

@@ -1,6 +1,7 @@
 // Index scores. Producer warps stream keys through a ring. Each consumer warpgroup holds one of SETS tiles of queries
 // and, as one of TEAMS, its share of the keys.
 #include "device/afresh.cuh"
+#include "device/packing.cuh"
 #include "scoring/writer.cuh"
 #if WGMMA
 #include "scoring/products.cuh"
@@ -20,6 +21,7 @@ struct Args {
   int* ranges;
   Sifting sifting;
   i64 least_stages;  // with MAY_SKIP, rows that have fewer in all are not scored
+  Packing packing;
 };
 
 // What consumers have once they have taken the producers' spare registers, or 0 if they need none.
@@ -32,6 +34,7 @@ struct Shared {
   Threshold thresholds[CONSUMERS / 32];
   int stages_by_warp[2][THREADS / 32];
   Share share;
+  int origins[PACKED ? ROWS_PER_LANE * 32 : 1];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -50,9 +53,11 @@ DEVICE void begin_item(const Args& args, Shared& shared, const Item& item, int s
   };
   // A BALANCED block has read the ends before, so it can afford to see whether any row needs its queries.
   if (!BALANCED) sync_named(TILE_BARRIER, CONSUMERS), load_queries();
+  const int origin = row < rows ? args.packing.origin((item.first_row + row) * GROUPS + item.group) : 0;
   const Span span = span_of(args.rows, args.window, item.first_row, row);
   if (BALANCED && any_named(TILE_BARRIER, CONSUMERS, span.sequence >= 0)) load_queries();
   if (row < ROWS_PER_LANE * 32) shared.spans[row] = span;
+  if (PACKED && row < ROWS_PER_LANE * 32) shared.origins[row] = origin;
   if (args.ranges && item.begin == 0 && row < rows)
     write_range(args, item.first_row + row, item.group, span.low, span.high);
   if (LIST_CAPACITY && warp_id() < rows) {
@@ -99,7 +104,8 @@ DEVICE auto writer_for(const Args& args, const Shared& shared, const Item& item,
   return writer;
 #else
   float* out = args.out + flat_row * args.row_stride + item.group * args.group_stride - args.window.first;
-  return MatrixWriter{out, args.row_stride, shared.spans + row, rows, args.ranges != nullptr};
+  if (PACKED) out += shared.origins[row];
+  return MatrixWriter{out, args.row_stride, shared.origins + row, shared.spans + row, rows, args.ranges != nullptr};
 #endif
 }
 
@@ -180,38 +186,19 @@ DEVICE void skip(const Args& args) {
   }
 }
 
-// Whether all tokens of a range, which is not empty, are there. A whole warp calls it.
-DEVICE bool is_whole(const Rows& rows, const Range& range) {
-  const int step = PAGE_SIZE ? PAGE_SIZE : range.end - range.start, last = range.end - 1;
-  bool whole = true;
-#pragma unroll 1
-  for (i64 position = range.start + i64(lane_id()) * step; position < i64(last) + step; position += 32 * i64(step))
-    whole &= rows.locate(range.sequence, min(position, i64(last)), true).present();
-  return __all_sync(ALL_LANES, whole);
-}
-
-// The producers end first. Each warp then fills some of the rows that were not scored.
-DEVICE void fill_unranked(const Args& args) {
-  const u32 warps = PRODUCER_WARPS * gridDim.x, count = u32(args.rows.count) * GROUPS;
-  for (u32 at = warp_id() % PRODUCER_WARPS * gridDim.x + blockIdx.x; at < count; at += warps) {
-    const Range range = args.rows.range(at / GROUPS);
-    if (range.end == 0 || range.end - range.start > args.window.unranked) continue;
-    float* out = args.out + at / GROUPS * args.row_stride + at % GROUPS * args.group_stride;
-    if (is_whole(args.rows, range)) {
-      for (u32 four = u32(range.start) / 4 + lane_id(); 4 * four < range.end; four += 32)
-        reinterpret_cast<uint4*>(out)[four] = {UNSCORED_BITS, UNSCORED_BITS, UNSCORED_BITS, UNSCORED_BITS};
-      continue;
-    }
-#pragma unroll 1
-    for (int position = range.start + lane_id(); position < range.end; position += 32)
-      out[position] = args.rows.locate(range.sequence, position, true).present() ? 0 : absent_score();
-  }
+// The producers end first, and so take the first rows. `warp` counts from theirs.
+DEVICE void write_unranked(const Args& args, u32 warp) {
+  const u32 count = u32(args.rows.count) * GROUPS;
+  if (COLUMNS != TOKENS || LIST_CAPACITY || !args.window.unranked.k) return;
+  for (u32 unit = warp * gridDim.x + blockIdx.x; unit < count; unit += THREADS / 32 * gridDim.x)
+    args.window.unranked.write(unit, args.rows, args.rows.range(unit / GROUPS));
 }
 
 // A consumer warp, idle at the start, asks for this many boxes sooner than the producers can. More gain nothing.
 constexpr u32 EARLY_BOXES = 4;
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_constant__ Args args) {
+  if (SPARE && args.packing.leaves_idle()) return;
   // The first warp is about to read the rows, so other warps ask for these.
   if (threadIdx.x == 64) prefetch_line(args.rows.ends.data);
   if (SEQUENCES_BYTES && threadIdx.x == 64) prefetch_line(args.rows.sequences.data);
@@ -221,10 +208,10 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_con
   if (!ROUND_ROBIN && warpgroup == SETS * TEAMS)
     BALANCED ? prefetch_all_lookups(args.rows) : prefetch_lookups(args.rows, args.schedule.item(shared.share, 0));
   if (BOX > 0 && threadIdx.x == 96) prefetch_map(args.map);
-  wait_for_earlier_kernel();
+  if (!PACKED) wait_for_earlier_kernel();
   if (ROUND_ROBIN && threadIdx.x - 32 < EARLY_BOXES)
     producer.prefetch(args.schedule.item(shared.share, 0), threadIdx.x - 32);
-  let_next_kernel_start();
+  if (!PACKED) let_next_kernel_start();
   if (MAY_SKIP && count_stages(args.rows, shared) < args.least_stages) return skip(args);
   // The first warps have rows to read.
   if (const u32 slot = CONSUMERS / 32 - 1 - warp_id(); slot < 4) {
@@ -232,18 +219,20 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_con
       for (u32 own = slot; own < STAGES; own += 4) shared.ring.init(own);
     fence_async_proxy();
   }
-  if (!BALANCED && warpgroup < SETS * TEAMS) arrive_named(RING_BARRIER, THREADS);
   if constexpr (BALANCED) {
     const auto steps = [&](u32 tile) { return steps_of_tile(args.rows, args.window, tile); };
     const Schedule& schedule = args.schedule;
     schedule.balance.find(shared.share, shared.stages_by_warp[1], blockIdx.x / GROUPS, schedule.tiles, steps);
   }
+  if (PACKED && !args.packing.wait_for_plan()) return;
+  if (!BALANCED && warpgroup < SETS * TEAMS) arrive_named(RING_BARRIER, THREADS);
   if (warpgroup < SETS * TEAMS) {
     if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
     consume(args, shared, warpgroup);
+    write_unranked(args, PRODUCER_WARPS + warp_id());
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<56>();
     producer.run(args.schedule, shared.share);
-    if (COLUMNS == TOKENS && !LIST_CAPACITY && args.window.unranked) fill_unranked(args);
+    write_unranked(args, warp_id() - CONSUMERS / 32);
   }
 }

@@ -8,6 +8,7 @@ import torch
 
 from keysift.arguments import FP8, listed
 from keysift.buffer import Buffer
+from keysift.device.packing import PackingConfig, packing_struct
 from keysift.device.shares import balance_struct
 from keysift.device.struct_args import (
     RowsConfig,
@@ -16,6 +17,7 @@ from keysift.device.struct_args import (
     require_aligned,
     rows_struct,
     strided_struct,
+    unranked_struct,
 )
 from keysift.runtime.backend import L2_BYTES
 from keysift.runtime.driver import TensorMap
@@ -38,6 +40,7 @@ _NO_MAP = (0,) * 16
 class ScoresConfig(FromAmpere):
     source = "scoring/scores.cu"
     batch: RowsConfig
+    packing: PackingConfig
     wgmma: bool
     widens: bool  # e4m3 to float16
     operand: str
@@ -157,6 +160,7 @@ def score(program: Program, job: Scoring, sifting: Sifting | None = None, *, lea
     read_once = query.rows.query_length <= tiles.tile_rows and count * groups * job.planned_width * key_bytes > L2_BYTES
     config = ScoresConfig(
         RowsConfig.of(query.rows),
+        packing=PackingConfig.of(job.packing),
         wgmma=gpu.has_wgmma,
         widens=widens,
         operand=OPERANDS[q.dtype],
@@ -200,7 +204,7 @@ def score(program: Program, job: Scoring, sifting: Sifting | None = None, *, lea
             query.keep_last,
             job.blocks,
             job.blocks and job.blocks.shape[2],
-            job.unranked,
+            *unranked_struct(job.unranked),
         ),
         schedule=(
             tiles.tiles,
@@ -217,4 +221,5 @@ def score(program: Program, job: Scoring, sifting: Sifting | None = None, *, lea
         ranges=job.ranges,
         sifting=_sifting_struct(sifting),
         least_stages=ceil_div(least_scores, STAGE_KEYS),
+        packing=packing_struct(job.packing),
     )

@@ -1,7 +1,7 @@
 // How the Hopper scoring kernel's work is dealt out. The producer and the consumers each derive the same schedule.
 #pragma once
-#include "device/rows.cuh"
 #include "device/shares.cuh"
+#include "device/unranked.cuh"
 
 // As `Columns` in job.py.
 enum Columns { TOKENS, TOUCHED_BLOCKS, WHOLE_BLOCKS, LISTED_TOKENS, SAMPLED_TOKENS };
@@ -13,7 +13,7 @@ struct Window {
   i64 first, width, keep_first, keep_last;
   const int* blocks;
   i64 block_count;
-  i64 unranked;  // as in job.py
+  Unranked unranked;
 };
 
 // One row. `low` and `high` are columns. The others count entries, which differ from columns only in a list.
@@ -39,7 +39,7 @@ DEVICE Span span_of(const Rows& rows, const Window& window, int first_row, int i
   if constexpr (COLUMNS == LISTED_TOKENS) low = 0, high = end ? int(window.block_count) * BLOCK_SIZE : 0;
   const int stop = int(window.first + window.width);
   low = clamp(low, int(window.first), stop), high = clamp(high, low, stop);
-  return {high - low > int(window.unranked) ? range.sequence : -1, low, high, start, end, head_end, tail_start};
+  return {high - low > int(window.unranked.k) ? range.sequence : -1, low, high, start, end, head_end, tail_start};
 }
 
 // A share of the columns of one tile of rows, for one key head. `begin` and `end` are fractions, in units of 2^-32.

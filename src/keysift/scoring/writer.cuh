@@ -25,8 +25,9 @@ DEVICE void store_score(float& to, float score) {
 struct MatrixWriter {
   float* out;  // at column 0 of its first row
   i64 row_stride;
-  const Span* spans;  // from its first row
-  u32 rows;           // a bit for each of its rows that it writes
+  const int* origins;  // from its first row, as are the spans. They count only if it is PACKED.
+  const Span* spans;
+  u32 rows;  // a bit for each of its rows that it writes
   bool marks_absent;
 
   DEVICE void write(const Scores& scores, int column, bool plain, const int* entries, int) const {
@@ -48,10 +49,12 @@ struct MatrixWriter {
   DEVICE void each(int column, Visit visit) const {
     float* at = out + column;
 #pragma unroll
-    for (int i = 0; i < ROWS_PER_THREAD; i++, at += 4 * row_stride)
+    for (int i = 0; i < ROWS_PER_THREAD; i++, at += 4 * row_stride) {
+      if (PACKED && i) at = out + column + (i64(origins[4 * i]) - origins[0]);
 #pragma unroll
       for (int key = 0; key < KEYS_PER_THREAD; key++)
         if (rows >> i & 1) visit(i, key, at[8 * key]);
+    }
   }
 };
 

@@ -10,7 +10,7 @@ from keysift.quant.pooling import new_pooled, pool
 from keysift.runtime.program import Program
 from keysift.scoring.job import Columns
 from keysift.selection.job import Expansion, Selection
-from keysift.selection.kernels import EXPAND, SIFT
+from keysift.selection.kernels import EXPAND, FLAT
 from keysift.selection.matrix import best_columns
 from keysift.sizes import pieces
 
@@ -18,7 +18,7 @@ from keysift.sizes import pieces
 def flat(program: Program, job: Selection) -> None:
     if job.query.rows.size:
         job = job._replace(query=job.query.readable(program))
-        if program.attempt(SIFT, job) is not None:
+        if all(program.attempt(kernel, job) is not None for kernel in FLAT):
             best_columns(program, job)
 
 

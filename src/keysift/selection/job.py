@@ -5,6 +5,7 @@ from typing import Generic, NamedTuple
 import torch
 
 from keysift.buffer import Array, Buffer
+from keysift.device.packing import Packing
 from keysift.ranking.job import Ranking
 from keysift.rows import BoundRows
 from keysift.runtime.backend import L2_BYTES
@@ -23,6 +24,7 @@ class Selection(NamedTuple):
     block_topk: int = 0
     pooled: Tokens | None = None
     block_offsets: Buffer | None = None
+    packing: Packing | None = None
 
     @property
     def ranking_bytes(self) -> int:
@@ -30,9 +32,9 @@ class Selection(NamedTuple):
         return self.scratch_bytes // 32
 
     @property
-    def unranked(self) -> int:
-        """The most tokens that a row can have for its scores not to matter."""
-        return self.indices.shape[2] if self.values is None else 0
+    def unranked(self) -> Buffer | None:
+        """Where rows that keep all their tokens may be written with no scoring."""
+        return self.indices if self.values is None else None
 
     def cut(self, part: slice) -> "Selection":
         values = self.values and self.values[part]
@@ -65,6 +67,7 @@ def ranking_of(job: Scoring, indices: Buffer, values: Buffer | None, scratch_byt
     ranking = ranking_in(job.out.flatten(2), job.ranges, job.starts_at_zero, indices, values)
     is_in_l2 = job.out.nbytes <= 2 * L2_BYTES  # for the most part
     ranking = ranking._replace(skip_absent=True, discardable=is_in_l2, scratch_bytes=scratch_bytes)
+    ranking = ranking._replace(leaves_short=job.unranked is not None, packing=job.packing)
     if job.blocks is None:
         return ranking._replace(offsets=None if job.starts_at_zero else job.ranges[2])
     # The list of blocks is a page table from columns to positions.

@@ -1,7 +1,7 @@
 """The kernels that only the selectors have, in order of preference."""
 
 from keysift.runtime.program import Kernel, Program, in_torch
-from keysift.selection import eager, sifting, tuned
+from keysift.selection import eager, flat, sifting, tuned
 from keysift.selection.job import Expansion
 
 
@@ -11,7 +11,8 @@ def _portable(program: Program, job: Expansion) -> None:
     portable.expand_blocks(program, job)
 
 
-SIFT = Kernel("cuda", sifting.flat)  # where it declines, the matrix of scores may still have tuned kernels
+# Where these decline, either step may still have a tuned kernel.
+FLAT = [Kernel("cuda", sifting.select), Kernel("cuda", flat.select)]
 EXPAND: list[Kernel[Expansion]] = [
     Kernel("cuda", tuned.expand_blocks),
     Kernel("triton", _portable),

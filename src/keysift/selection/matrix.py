@@ -18,15 +18,12 @@ from keysift.sizes import ceil_div, pieces, round_length
 
 
 def _score_and_rank(
-    program: Program, job: Scoring, indices: Buffer, values: Buffer | None, ranking_bytes: int = 0, whole: bool = False
+    program: Program, job: Scoring, indices: Buffer, values: Buffer | None, ranking_bytes: int = 0
 ) -> None:
-    """With `whole`, `job.out` has room for all of a row's columns."""
     job = with_ranges(program, job)
     ranking = ranking_of(job, indices, values, ranking_bytes)
     program.run(SCORE, job._replace(discarded=discards(program, ranking)))
-    follows_rows = whole and job.columns == Columns.TOKENS and job.starts_at_zero and job.out.shape[1] == 1
-    is_known = follows_rows and program.last_backend == "cuda"
-    rank(program, ranking._replace(known_rows=job.query.rows if is_known else None))
+    rank(program, ranking)
 
 
 def _score_and_rank_in_windows(
@@ -58,7 +55,6 @@ def best_columns(
         cut, out = job.cut(part), scratch[: part.stop - part.start]
         scoring = Scoring(cut.query, job.keys, out, piece.columns, columns, block_size, blocks and blocks[part])
         if piece.columns >= width:
-            scoring = scoring._replace(unranked=job.unranked if columns == Columns.TOKENS else 0)
-            _score_and_rank(program, scoring, cut.indices, cut.values, job.ranking_bytes, whole=True)
+            _score_and_rank(program, scoring, cut.indices, cut.values, job.ranking_bytes)
         else:
             _score_and_rank_in_windows(program, scoring, width, cut.indices, cut.values)

@@ -1,6 +1,7 @@
 """Exact selection on Hopper that keeps the scores of long rows out of memory. See docs/kernels/select.md."""
 
 import math
+from functools import partial
 
 import torch
 
@@ -12,8 +13,9 @@ from keysift.runtime.backend import L2_BYTES
 from keysift.runtime.program import Program, require
 from keysift.scoring import tuned as scoring
 from keysift.scoring.job import Columns, Scoring
+from keysift.selection import flat
 from keysift.selection.job import Selection, ranking_of, with_ranges
-from keysift.selection.plan import Pieces, plan_pieces
+from keysift.selection.plan import plan_pieces
 from keysift.sizes import ceil_div, pieces, round_length
 
 _L2_SCORES = L2_BYTES // 4
@@ -33,35 +35,26 @@ def _depth(k: int) -> int:
     return math.ceil(expected + 6 * math.sqrt(expected) + 8)
 
 
+def _least_scores(rows: int) -> int:
+    """That so many rows must have in all, to be sifted."""
+    return min(max(_L2_SCORES + 1, rows * _LEAST_LENGTH), scoring.MOST_COUNTED)
+
+
 def _sift_and_rank(program: Program, job: Selection, width: int, retry_ends: Buffer) -> None:
     """Only the GPU knows the lengths. If they are short after all, every row is left to the retry."""
     count, _, k = job.indices.shape
-    least = min(max(_L2_SCORES + 1, count * _LEAST_LENGTH), scoring.MOST_COUNTED)
+    least, plain = _least_scores(count), partial(Scoring, job.query, job.keys, packing=job.packing)
     blocks, scores = (program.scratch((count, 1, _depth(k)), dtype) for dtype in (torch.int32, torch.float32))
     sifting = scoring.Sifting(blocks, scores, _STRIDE, None, program.scratch((count, 32), torch.int32))
     samples = program.scratch((count, 1, ceil_div(width // _STRIDE, 32) * 32), torch.float32)
-    sample = with_ranges(
-        program, Scoring(job.query, job.keys, samples, samples.shape[2], Columns.SAMPLED_TOKENS, _STRIDE)
-    )
+    sample = with_ranges(program, plain(samples, samples.shape[2], Columns.SAMPLED_TOKENS, _STRIDE))
     scoring.score(program, sample, sifting, least_scores=least)
     ranking.rank(program, ranking_of(sample, blocks, scores))
 
     lists = program.scratch((count, CAPACITY, 2), torch.int32)
-    sift = with_ranges(program, Scoring(job.query, job.keys, scores.as_strided((count, 1, width), (0, 0, 0)), width))
+    sift = with_ranges(program, plain(scores.as_strided((count, 1, width), (0, 0, 0)), width))
     scoring.score(program, sift, sifting._replace(lists=lists), least_scores=least)
     ranking.rank_lists(program, ranking_of(sift, job.indices, job.values), lists, sifting.sizes, retry_ends)
-
-
-def _retry(program: Program, job: Selection, piece: Pieces) -> None:
-    """Through a matrix of scores. Nearly always, either every end is 0 or none is, as the rows are short."""
-    count = job.query.rows.size
-    scratch = program.scratch((min(piece.rows, count), 1, piece.columns), torch.float32)
-    for cut in map(job.cut, pieces(count, piece.rows)):
-        again = with_ranges(program, Scoring(cut.query, job.keys, scratch[: cut.query.rows.size], piece.columns))
-        best = ranking_of(again, cut.indices, cut.values, job.ranking_bytes)._replace(discardable=True)
-        again = again._replace(discarded=ranking.discards(program, best), unranked=job.unranked)
-        scoring.score(program, again, least_scores=1)
-        ranking.rank(program, best, cut.query.rows.ends)
 
 
 def _least_limit(rows: BoundRows) -> int:
@@ -72,7 +65,7 @@ def _least_limit(rows: BoundRows) -> int:
     return max(least, min(_LEAST_MIXED_SCORES // rows.size, _LEAST_DECODE_LIMIT)) if rows.sequence_count > 1 else least
 
 
-def flat(program: Program, job: Selection) -> None:
+def select(program: Program, job: Selection) -> None:
     count, groups, k = job.indices.shape
     require(groups == 1 and job.query.q.shape[1] > 16 and program.length.exceeds(_least_limit(job.query.rows)))
     scoring.require_covered(job.query, job.keys)
@@ -81,9 +74,9 @@ def flat(program: Program, job: Selection) -> None:
     piece = plan_pieces(count, 1, max(width // _STRIDE, 2 * CAPACITY), k, min(job.scratch_bytes, _MOST_LIST_BYTES))
     retry_piece = plan_pieces(piece.rows, 1, width, k, job.scratch_bytes)
     require(k <= CAPACITY // 4 and piece.rows >= min(count, _LEAST_PIECE) and retry_piece.columns >= width)
+    job = flat.try_packed(program, job, retry_piece, _least_scores(count) - 1)
     for cut in map(job.cut, pieces(count, piece.rows)):
         retry_ends = program.scratch((cut.query.rows.size,), torch.int32)
         _sift_and_rank(program, cut, width, retry_ends)
-        _retry(
-            program, cut._replace(query=cut.query._replace(rows=cut.query.rows._replace(ends=retry_ends))), retry_piece
-        )
+        again = cut._replace(query=cut.query._replace(rows=cut.query.rows._replace(ends=retry_ends)))
+        flat.in_pieces(program, again, retry_piece, is_retry=True)

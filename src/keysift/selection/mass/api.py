@@ -2,22 +2,19 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from keysift.arguments import FLOATS, expect_number, expect_optional
 from keysift.buffer import Buffer
-from keysift.ranking.kernels import rank
 from keysift.rows import Rows
 from keysift.runtime.operation import Checked, Operation
 from keysift.runtime.program import Program
 from keysift.runtime.signature import AnyTokens
 from keysift.selection.api import check_select
-from keysift.selection.job import Selection, ranking_in
-from keysift.selection.mass.job import Weighing
-from keysift.selection.mass.kernels import weigh
+from keysift.selection.job import Selection
+from keysift.selection.mass.job import Softmax
+from keysift.selection.mass.kernels import select
 from keysift.selection.plan import DEFAULT_SCRATCH_BYTES
-from keysift.sizes import pieces, round_length
 from keysift.store import Store
 
 _Task = tuple[Selection, float | None, float | None, Buffer | None]
@@ -80,23 +77,9 @@ def _check(
 
 def _prepare(program: Program, task: _Task) -> None:
     job, scale, softcap, sink = task
-    (count, groups, _), (_, heads, dim) = job.indices.shape, job.query.q.shape
-    if not count:
-        return
-    scale = float(scale or dim**-0.5)
-    job, sink = job._replace(query=job.query.readable(program)), program.dense(sink)
-    width = program.length.ask(round_length)
-    # The rest is for each softmax's partial sums, the ranking kernel's own scratch and the allocator's rounding.
-    row_floats = (heads + groups) * width + heads * dim
-    for part in pieces(count, (job.scratch_bytes - job.scratch_bytes // 8) // (4 * row_floats)):
-        piece, size = job.cut(part), (part.stop - part.start) * groups
-        q, _, rows, _, batch_invariant, *keep = piece.query
-        mass, ranges = program.scratch((size, width), torch.float32), program.scratch((2, size), torch.int32)
-        weigh(
-            program, Weighing(q, job.keys, rows, scale, softcap, sink, keep[0], keep[1], batch_invariant, mass, ranges)
-        )
-        ranking = ranking_in(mass, ranges, rows.starts is None, piece.indices, piece.values)
-        rank(program, ranking._replace(skip_absent=True, discardable=True, scratch_bytes=job.ranking_bytes))
+    if job.query.rows.size:
+        softmax = Softmax(float(scale or job.query.q.shape[2] ** -0.5), softcap, program.dense(sink))
+        select(program, job._replace(query=job.query.readable(program)), softmax)
 
 
 _MASS_SELECT = Operation("mass_select", _check, _prepare, results=2, detaches=True)

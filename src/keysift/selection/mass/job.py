@@ -3,8 +3,15 @@
 from typing import Generic, NamedTuple
 
 from keysift.buffer import Array, Buffer
+from keysift.device.packing import Packing
 from keysift.rows import BoundRows
 from keysift.store import Tokens
+
+
+class Softmax(NamedTuple):
+    scale: float
+    softcap: float | None
+    sink: Buffer | None
 
 
 class Weighing(NamedTuple):
@@ -19,8 +26,10 @@ class Weighing(NamedTuple):
     keep_first: int
     keep_last: int
     batch_invariant: bool
-    out: Buffer  # contiguous float32 [T * G, width], whose width is a multiple of 256
+    out: Buffer  # float32 [T * G, width], contiguous or packed, whose width is a multiple of 256
     ranges: Buffer  # int32 [2, T * G], written: the start and the length of each row of `out`
+    unranked: Buffer | None = None  # as for `Scoring`. Only the kernels for sketches take this, and the next.
+    packing: Packing | None = None
 
 
 class Spreading(NamedTuple, Generic[Array]):

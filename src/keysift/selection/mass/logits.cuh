@@ -2,12 +2,24 @@
 // partial softmax for each aligned chunk. Rounding a logit costs far less than the sketch itself does.
 #pragma once
 #include "device/numbers.cuh"
-#include "device/warp.cuh"
+#include "device/packing.cuh"
+#include "device/unranked.cuh"
 
 constexpr int CHUNK = 256;  // tokens
 constexpr int HEADS = KEY_HEADS * GROUP;
-constexpr u32 INFINITE_BITS = 0x7f800000, UNSEEN_BITS = 0xff800000, UNSEEN_HALF = 0xfc00;
+constexpr u32 INFINITE_BITS = 0x7f800000, UNSEEN_HALF = 0xfc00;
 constexpr float LOG2_E = 1.44269504f;
+
+// Where logits and partial sums lie. A head has `width` columns for each row or, if they are PACKED, for all of them.
+struct Layout {
+  i64 width;
+  Unranked unranked;  // such rows need neither
+  Packing packing;
+
+  DEVICE u32 chunks() const { return u32(width) / CHUNK; }
+  // The chunk of a head's columns that would hold a row's position 0.
+  DEVICE int origin(u32 row) const { return packing.origin(row * KEY_HEADS) / CHUNK; }
+};
 
 // The sum of 2^logit is `sum` x 2^peak.
 struct alignas(8) PartialSum {

@@ -7,9 +7,9 @@ struct Args {
   Balance balance;
   Strided codes, scales;
   QuerySource q;
-  uint4* logits;  // eights, [T, HEADS, width / 8]
+  uint4* logits;  // eights
   PartialSum* partial_sums;
-  i64 width;
+  Layout layout;
   double scale;  // to base 2 or, if CAPPED, to the argument of the tanh
   double cap;    // in base 2
   i64 early_pages, code_bytes, scale_bytes;  // see prefetch_pages
@@ -68,12 +68,13 @@ DEVICE void weigh_stages(const Args& args, Ring& ring, const Queries (&all)[QUER
       const Queries& queries = all[at];
       u32(&own)[4] = pairs[at];
       hide_unseen(own, STARTS_BYTES ? queries.start - position : 0, ring.is_present() ? queries.end - position : 0);
-      const u64 index = u64(queries.head) * u32(args.width) + position;
-      args.logits[index / 8] = {own[0], own[1], own[2], own[3]};
+      const u32 chunk = queries.origin + position / CHUNK;
+      const bool has_room = queries.has_room(position);
+      if (has_room) args.logits[u64(chunk) * (CHUNK / 8) + position % CHUNK / 8] = {own[0], own[1], own[2], own[3]};
       sums[at].add(own);
       if (stage % CHUNK_STAGES < CHUNK_STAGES - 1) continue;
       sums[at].add_across_lanes(4);
-      if (lane_id() < 4) args.partial_sums[index / CHUNK] = sums[at];
+      if (has_room && lane_id() < 4) args.partial_sums[chunk] = sums[at];
       sums[at] = {};
     }
   }
@@ -91,7 +92,8 @@ DEVICE void prefetch_pages(const Args& args) {
   const u64 sequence = SEQUENCES_BYTES ? __ldcg(rows.sequences.data + row) : row;
   if (sequence >= rows.sequence_count) return;
   const u64 page = __ldcg(rows.table_row(sequence) + column);
-  if (page >= rows.store_size || column * PAGE_SIZE >= __ldcg(rows.ends.data + row)) return;
+  const auto end = __ldcg(rows.ends.data + row);
+  if (page >= rows.store_size || column * PAGE_SIZE >= end || end <= args.layout.unranked.k) return;
   prefetch_to_l2(args.codes.base + page * args.codes.page_stride, args.code_bytes);
   prefetch_to_l2(args.scales.base + page * args.scales.page_stride, args.scale_bytes);
 }
@@ -104,22 +106,24 @@ struct Shared {
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) sketch_logits(const __grid_constant__ Args args) {
   Shared& shared = shared_memory<Shared>();
+  if (SPARE && args.layout.packing.leaves_idle()) return;
   prefetch_pages(args);
   const u32 first_head = blockIdx.x * BLOCK_HEADS;
   const Seat seat(args.codes, args.scales, first_head);
-  wait_for_earlier_kernel();
-  let_next_kernel_start();
+  if (!PACKED) wait_for_earlier_kernel(), let_next_kernel_start();
   args.balance.find(shared.share, shared.by_warp, blockIdx.y, args.rows.count, [&](u32 row) {
     const DraftRun run = DraftRun::at(args.rows, row);
-    return run.rows ? ceil_div(run.range.end, CHUNK) - run.range.start / CHUNK : ALREADY_COUNTED;
+    const bool has_work = run.rows && !args.layout.unranked.covers(run.range);
+    return has_work ? ceil_div(run.range.end, CHUNK) - run.range.start / CHUNK : ALREADY_COUNTED;
   });
   const Share share = shared.share;
+  if (PACKED && !args.layout.packing.wait_for_plan()) return;
   for (u32 row = share.begin.unit; share.reaches(row); row++) {
     const DraftRun run = DraftRun::at(args.rows, row);
     const int origin = run.range.start / CHUNK;
     const int first = origin + (row == share.begin.unit ? share.begin.step : 0) + warp_id() / BLOCK_HEADS;
     const int stop = row == share.end.unit ? origin + share.end.step : ceil_div(run.range.end, CHUNK);
-    if (!run.rows || first >= stop) continue;
+    if (!run.rows || args.layout.unranked.covers(run.range) || first >= stop) continue;
     Ring ring{shared.slots, args.rows, args.codes, args.scales, seat, run.range, u32(first)};
     ring.stages = ceil_div(stop - first, TEAMS) * CHUNK_STAGES;
     ring.look_up(0);
@@ -128,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) sketch_logits
     Queries queries[QUERY_TILES];
 #pragma unroll
     for (int at = 0; at < QUERY_TILES; at++)
-      queries[at].load(args.q, args.rows, run, row, first_head + seat.head(), 4 * at, args.scale);
+      queries[at].load(args.q, args.rows, args.layout, run, row, first_head + seat.head(), 4 * at, args.scale);
     weigh_stages(args, ring, queries);
   }
 }

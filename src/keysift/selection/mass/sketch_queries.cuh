@@ -95,12 +95,14 @@ struct Queries {
   int centre;    // what codes in the middle of their range would give, twice over
   float factor;  // from twice a product to a logit, but for the key's scale
   int start, end;
-  u32 head;  // among all rows' heads
+  int origin;  // the chunk of all logits that would hold its position 0
 
-  DEVICE void load(const QuerySource& q, const Rows& rows, const DraftRun& run, u32 first_row, int key_head,
-                   int first_query, float scale) {
-    const auto head_of = [=](int at) { return (first_row + at / GROUP) * HEADS + key_head * GROUP + at % GROUP; };
+  DEVICE void load(const QuerySource& q, const Rows& rows, const Layout& layout, const DraftRun& run, u32 first_row,
+                   int key_head, int first_query, float scale) {
     const int count = run.rows * GROUP, held = min(first_query + lane_id() / 8, count - 1);
+    const int own = min(first_query + lane_id() % 4, count - 1), holder = lane_id() % 4 * 8;
+    const u32 row = first_row + own / GROUP, head = key_head * GROUP + own % GROUP;
+    origin = (PACKED ? head : row * HEADS + head) * layout.chunks() + layout.origin(row);
     Values all;
     all.load(q.data + (first_row + held / GROUP) * q.row_stride + (key_head * GROUP + held % GROUP) * q.head_stride);
     const auto& values = all.held;
@@ -125,10 +127,14 @@ struct Queries {
     }
     for (int step = 1; step < 4; step *= 2) total += __shfl_xor_sync(ALL_LANES, total, step);
 
-    const int own = min(first_query + lane_id() % 4, count - 1), holder = lane_id() % 4 * 8;
     centre = __shfl_sync(ALL_LANES, total, holder) * int(TOP_CODE);
     factor = __shfl_sync(ALL_LANES, unit, holder) * (scale / 2);
-    const Range range = rows.range(first_row + own / GROUP);
-    start = range.start, end = range.end, head = head_of(own);
+    const Range range = rows.range(row);
+    start = range.start, end = range.end;
+  }
+
+  // Whether its row has room for the chunk that holds `position`. Another row of the run may see more.
+  DEVICE bool has_room(u32 position) const {
+    return !PACKED || RUN_ROWS == 1 || (int(position | CHUNK - 1) >= start && int(position & -CHUNK) < end);
   }
 };

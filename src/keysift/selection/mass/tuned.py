@@ -6,14 +6,15 @@ from dataclasses import dataclass
 import torch
 
 from keysift.buffer import Buffer
+from keysift.device.packing import PackingConfig, packing_struct
 from keysift.device.shares import MOST_STEPS, Balance, balance_struct
-from keysift.device.struct_args import RowsConfig, require_addressable, rows_struct, strided_struct
+from keysift.device.struct_args import RowsConfig, require_addressable, rows_struct, strided_struct, unranked_struct
 from keysift.quant.job import Rotating
 from keysift.quant.kernels import ROTATE
 from keysift.rotation import SIGN_MODULUS, SIGN_OFFSET
 from keysift.runtime.backend import Gpu
 from keysift.runtime.nvrtc import FromAmpere
-from keysift.runtime.program import Program, require
+from keysift.runtime.program import Program, Struct, require
 from keysift.selection.mass.job import Weighing
 from keysift.sizes import ceil_div, ceil_pow2
 
@@ -27,6 +28,7 @@ _MOST_WARPS = 8
 _MOST_STAGES = 5  # which also keeps a third block off a multiprocessor
 _MOST_QUERIES = 16  # for one warp, which holds them in registers
 _MOST_QUERY_WORDS = 32  # of one lane
+_SUM_START_COST = 4  # steps
 _EARLY_BYTES = 20 << 20
 _MOST_FOR_ONE_BLOCK = 2 << 20  # scores, up to which blocks that start early beat more of them
 _MOST_ROWS = 8192  # every block reads the ends of all
@@ -36,6 +38,7 @@ _MOST_ROWS = 8192  # every block reads the ends of all
 class LogitsConfig(FromAmpere):
     source = "selection/mass/sketch_logits.cu"
     batch: RowsConfig
+    packing: PackingConfig
     dim: int
     bits: int
     key_heads: int
@@ -64,6 +67,7 @@ class LogitsConfig(FromAmpere):
 class SumConfig(FromAmpere):
     source = "selection/mass/sum_heads.cu"
     batch: RowsConfig
+    packing: PackingConfig
     key_heads: int
     group: int
     has_sink: bool
@@ -73,13 +77,16 @@ def _stage_bytes(key_bytes: int) -> int:
     return _STAGE * (max(ceil_pow2(key_bytes), 16) + 4)
 
 
+def most_rows(key_heads: int, width: int) -> int:
+    """In one job."""
+    return min((MOST_STEPS - 1) // (key_heads * (width // _CHUNK + 1)), _MOST_ROWS)
+
+
 def _require_covered(job: Weighing, most_queries: int) -> None:
-    keys, (count, heads, _) = job.keys, job.q.shape
+    keys, heads = job.keys, job.q.shape[1]
     require(keys.paged and keys.page_size % _TILE == 0, f"keys are not in pages of a multiple of {_TILE} tokens")
     require(keys.dim <= 256 and keys.dim % 16 == 0, f"keys hold {keys.format}, and not up to 256 in multiples of 16")
     require(heads // keys.heads <= most_queries, f"q has over {most_queries} heads for each head of keys")
-    require(count <= _MOST_ROWS, f"rows has over {_MOST_ROWS} rows")
-    require(count * keys.heads * (job.out.shape[1] // _CHUNK + 1) < MOST_STEPS, "rows has too many positions")
     require_addressable(job.rows, "keys", keys, alignment=4)
     assert keys.scale is not None
     require(keys.scale.stride(0) % 2 == 0, "the pages of keys.scale are not a multiple of 4 bytes apart")
@@ -113,6 +120,7 @@ def _logits_config(gpu: Gpu, job: Weighing) -> LogitsConfig:
     copy_bytes = 16 if key_bytes % 16 == 0 and keys.data.is_aligned() else 4
     return LogitsConfig(
         RowsConfig.of(rows),
+        PackingConfig.of(job.packing),
         dim=keys.dim,
         bits=keys.bits,
         key_heads=keys.heads,
@@ -154,21 +162,25 @@ def _page_bytes(x: Buffer) -> int:
     return count * size if span == count and is_aligned else 0
 
 
+def _layout_struct(job: Weighing, logits: Buffer) -> Struct:
+    return logits.shape[2], *unranked_struct(job.unranked), *packing_struct(job.packing)
+
+
 def _sum_heads(program: Program, job: Weighing, logits: Buffer, partial_sums: Buffer, sink: Buffer | None) -> None:
-    (units, width), key_heads = job.out.shape, job.keys.heads
+    (units, width), key_heads, packing = job.out.shape, job.keys.heads, PackingConfig.of(job.packing)
     blocks = program.gpu.multiprocessors * (1 if units * width <= _MOST_FOR_ONE_BLOCK else 2)
     shares = _shares(blocks, units, ceil_div(width, _SUM_STEP))
     program.launch(
-        SumConfig(RowsConfig.of(job.rows), key_heads, job.q.shape[1] // key_heads, sink is not None),
+        SumConfig(RowsConfig.of(job.rows), packing, key_heads, job.q.shape[1] // key_heads, sink is not None),
         (shares,),
         _SUM_THREADS,
         _SHARED_BYTES,
         rows=rows_struct(job.rows, job.keys),
-        balance=balance_struct(Balance(shares, 1)),
+        balance=balance_struct(Balance(shares, _SUM_START_COST)),
         logits=logits,
         partial_sums=partial_sums,
         sink=sink,
-        width=width,
+        layout=_layout_struct(job, logits),
         keep_first=job.keep_first,
         keep_last=job.keep_last,
         out=job.out,
@@ -184,8 +196,9 @@ def weigh(program: Program, job: Weighing) -> None:
         program.call(torch.Tensor.copy_, sink := program.scratch(sink.shape, torch.float32), job.sink)
     q, scale = _queries(program, job), job.scale * (dim**-0.5 if config.rotates else 1)
 
-    logits = program.scratch((count, heads, width), torch.float16)
-    partial_sums = program.scratch((count, heads, width // _CHUNK, 2), torch.float32)
+    lines, columns = (1, job.packing.columns) if job.packing and job.packing.origins else (count, width)
+    logits = program.scratch((lines, heads, columns), torch.float16)
+    partial_sums = program.scratch((lines, heads, columns // _CHUNK, 2), torch.float32)
     head_sets = keys.heads // config.block_heads
     resident = min(config.resident, 2, max(program.gpu.shared_bytes // config.shared_bytes, 1))
     shares = _shares(max(resident * program.gpu.multiprocessors // head_sets, 1), count, width // _CHUNK)
@@ -201,7 +214,7 @@ def weigh(program: Program, job: Weighing) -> None:
         q=(q, q.stride(0) * q.dtype.itemsize, q.stride(1) * q.dtype.itemsize),
         logits=logits,
         partial_sums=partial_sums,
-        width=width,
+        layout=_layout_struct(job, logits),
         scale=scale / job.softcap if job.softcap else scale * _LOG2_E,
         cap=(job.softcap or 0) * _LOG2_E,
         **_early_pages(job),
