@@ -168,3 +168,29 @@ def test_several_rows_to_a_thread_of_the_plan(hopper_gpu, fitted, length, fits):
     actual = keysift.select(q, store, scene.rows, 2048, max_scratch_bytes=64 << 20, **options)
     assert_equal(actual, oracles.select(scene, q, keys, 2048, **options)[0])
     assert fitted == [fits]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("operation", ["select", "mass_select"])
+def test_calls_in_one_graph_reach_their_own_verdicts(hopper_gpu, operation):
+    """They share scratch, and each replay gives every call other lengths."""
+    scene = Scene(hopper_gpu, decode(*[WIDE] * 12), 64, capacity=WIDE)
+    q, store, _, options = INDEXERS["v32"].inputs(scene)
+    if operation == "mass_select":
+        q, store, options = normal(12, 2, 64, dtype=BF16, device=hopper_gpu), scene.sketch(1, 64, 2)[0], {}
+    all_ends = torch.ones(6, 12, dtype=torch.int32, device=hopper_gpu)
+
+    def select_each(**room):
+        batches = [keysift.Rows(ends, page_table=scene.rows.page_table) for ends in all_ends]
+        return [getattr(keysift, operation)(q, store, rows, 500, **options, **room) for rows in batches]
+
+    with keysift.explain() as calls:
+        select_each(**SMALL)
+    assert calls[0].kernels[0] == "pack_rows"
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = select_each(**SMALL)
+    for _ in range(30):
+        longest = torch.tensor([1000, 8000, WIDE])[torch.randint(3, (6, 1))]
+        all_ends.copy_(torch.rand(6, 12) * longest)
+        graph.replay()
+        assert_same_bits(replayed, select_each())

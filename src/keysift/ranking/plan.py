@@ -13,6 +13,7 @@ from keysift.sizes import ceil_div, ceil_pow2, round_length
 CAPACITY = 8192
 MOST_K = CAPACITY  # with a list twice as long
 _LONGEST_SHORT_ROW = 32768
+_ENOUGH_TO_WRITE = 4096  # slots, whose threads soon write a result that is wider than the row
 _LEAST_SLICE = 4096  # of a row, for a block of a cluster
 _MOST_HELD = 16384  # scores in the registers of one
 _MOST_OWNERS = 10  # in a cluster of 16
@@ -109,5 +110,5 @@ def plan_ranking(gpu: Gpu, rows: int, width: int, k: int, score_bytes: int = 4, 
         return plan
     # A sample of so short a row often misses the room between a large k and the capacity.
     if width <= (_LONGEST_SHORT_ROW if k > CAPACITY // 4 and spare >= 0 else 2 * capacity):
-        return _plan_short(gpu, rows, max(width, min(2 * k, _LEAST_SLICE)))  # with threads enough to write the result
+        return _plan_short(gpu, rows, max(width, min(2 * k, _ENOUGH_TO_WRITE)))
     return _plan_long(gpu, rows, width, capacity, score_bytes, packed) if k <= MOST_K else None

@@ -155,6 +155,11 @@ struct Row : Header, Extent {
   // Whether all candidates win, so that no score need be read.
   DEVICE bool keeps_all() const { return end - begin <= int(job.k) && (!SKIPS_ABSENT || !end); }
 
+  DEVICE void write_all() const {
+    write(end - begin, [&](int at) { return begin + at; });
+    if (!SKIPS_ABSENT) release(0, end);  // any other is empty
+  }
+
   // Once no other block reads the row, keeps L2 from writing back the lines that start in the slots `first` to `stop`.
   DEVICE void release(int first, int stop) const {
     if constexpr (DISCARD) {

@@ -69,7 +69,7 @@ template <int COUNT, bool BY_VALUES = TRIES_VALUES, class Shared>
 DEVICE void rank_short_row(const Row& row, Shared& shared) {
   if constexpr (BY_VALUES == TRIES_VALUES) {  // only a first try asks
     if (row.is_written(row.job)) return;
-    if (row.keeps_all()) return row.write(row.end - row.begin, [&](int at) { return row.begin + at; });
+    if (row.keeps_all()) return row.write_all();
   }
   Held<COUNT> held;
   held.tile.fit(held.slots = row.end);

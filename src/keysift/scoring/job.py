@@ -58,9 +58,10 @@ class Scoring(NamedTuple, Generic[Array]):
     # With it, a column that is not there holds ABSENT_BITS (but a touched block holds -inf); without, -inf.
     ranges: Array | None = None
     discarded: bool = False  # the next kernel reads `out` and drops it from L2, which may hold it until then
-    # A selection's contiguous int32 [T, G, k]. With it, a row of 1 to k TOKENS gets its positions there, and no scores.
+    # Only the CUDA kernel takes these two. The first is a selection's contiguous int32 [T, G, k]. With it, a row of
+    # 1 to k TOKENS gets its positions there, and no scores.
     unranked: Array | None = None
-    packing: Packing | None = None  # only the CUDA kernel takes this, and the last
+    packing: Packing | None = None
 
     @property
     def starts_at_zero(self) -> bool:

@@ -28,7 +28,8 @@ class Weighing(NamedTuple):
     batch_invariant: bool
     out: Buffer  # float32 [T * G, width], contiguous or packed, whose width is a multiple of 256
     ranges: Buffer  # int32 [2, T * G], written: the start and the length of each row of `out`
-    unranked: Buffer | None = None  # as for `Scoring`. Only the kernels for sketches take this, and the next.
+    # These two are as for `Scoring`. Only the kernels for sketches take them.
+    unranked: Buffer | None = None
     packing: Packing | None = None
 
 
