@@ -28,6 +28,8 @@ AVAILABLE = platform.machine() == "x86_64" and shutil.which("g++") is not None
 FINDS_RACES = False  # by default; `pytest --races` sets it
 
 _FLAGS = ("-std=c++20", "-O1", "-fPIC", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-w")
+# A failed check ends the launch. Code that need not resume after one compiles a fifth faster.
+_CHECK_FLAGS = ("-fsanitize=alignment,bounds", "-fno-sanitize-recover=alignment,bounds")
 _RACE_FLAGS = ("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0")
 _ENTRY = """
 #include "builtins.h"
@@ -79,7 +81,7 @@ def _runtime():
 def _compile(build, races):
     text = _ENTRY.format(source=build.text(), name=build.name)
     defines = [f"-D{key}={value}" for key, value in build.config.macros().items()]
-    checks = ["-fsanitize=alignment,bounds", *_RACE_FLAGS * races]
+    checks = [*_CHECK_FLAGS, *_RACE_FLAGS * races]
     return driver.Binary((build, _build(text, *checks, *defines, link=(_runtime(),))))
 
 

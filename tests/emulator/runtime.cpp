@@ -260,8 +260,10 @@ struct Location {
   const char* file;
   unsigned line;
 };
-extern "C" void __ubsan_handle_type_mismatch_v1(Location* at) { fail("misaligned access at %s:%u", at->file, at->line); }
-extern "C" void __ubsan_handle_out_of_bounds(Location* at, long index) {
+extern "C" void __ubsan_handle_type_mismatch_v1_abort(Location* at) {
+  fail("misaligned access at %s:%u", at->file, at->line);
+}
+extern "C" void __ubsan_handle_out_of_bounds_abort(Location* at, long index) {
   fail("index %ld is out of bounds at %s:%u", index, at->file, at->line);
 }
 
