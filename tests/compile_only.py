@@ -156,6 +156,8 @@ def dense_prefill():
 def sparse_prefill():
     kv = ks.KVCache(store(2, 128, FP8, 2), store(2, 128, FP8, 2))
     ks.sparse_attention(queries(1024, 32, 128), kv, paged_rows(1024, 1), indices(1024)[..., :16], block_size=128)
+    kv, q = ks.KVCache(store(2, 256, BF16), store(2, 256, BF16)), queries(1024, 24, 256)
+    ks.sparse_attention(q, kv, paged_rows(1024, 1), indices(1024), gate=q)
 
 
 def masked_decode():

@@ -15,6 +15,7 @@ from keysift.attention.mla import tuned as mla
 from keysift.attention.mla.plan import Reading, plan_mla, rows_in_last_wave, rows_past_half_wave
 from keysift.attention.plan import PARTIAL_BYTES, invariant_splits, plan_splits
 from keysift.attention.prefill import tuned as prefill
+from keysift.attention.prefill.sharing import plan_waves
 from keysift.attention.segments import MergeSharesConfig
 from keysift.rows import BoundRows
 from keysift.runtime.backend import Gpu
@@ -191,6 +192,15 @@ def test_pieces_of_a_selection_fit_its_scratch():
 def _rows(count, sequences):
     ends = torch.empty(count)
     return BoundRows(ends, None, ends if sequences else None, None, torch.empty(sequences), 0, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("stretches", "width", "split", "parts"),
+    [(410, 2051, 14, 4), (205, 2051, 7, 4), (410, 600, 0, 1), (384, 2051, 0, 1), (396, 2051, 0, 1), (40, 2051, 0, 1)],
+)
+def test_only_a_short_last_wave_of_long_unions_is_split(stretches, width, split, parts):
+    last_wave = [(slice(0, split), parts)] if split else []
+    assert plan_waves(H100, stretches, 2, width) == [*last_wave, (slice(split, stretches), 1)]
 
 
 def test_prefill_plans_cover_every_row_and_split_only_to_fill_the_gpu():

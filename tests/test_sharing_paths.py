@@ -1,5 +1,7 @@
 """The sparse prefill in which neighbouring rows read their choices together, forced."""
 
+import math
+
 import pytest
 import torch
 
@@ -32,6 +34,15 @@ def _only_sharing(tuned_device, monkeypatch):
     CALLS.clear()
     with running("unite", "sparse_attention"):
         yield
+
+
+@pytest.fixture
+def never_left(monkeypatch):
+    """Every stretch of one sequence is united, and the decode kernel does not run."""
+    monkeypatch.setattr(sharing, "_WORTH", 1000.0)
+    monkeypatch.setattr(sharing.gqa, "attend", lambda *arguments: None)
+    yield
+    CALLS.clear()
 
 
 def rows_for(device):
@@ -77,6 +88,21 @@ def test_rows_that_share_their_blocks_are_not_left_to_the_decode_kernel(tuned_de
     CALLS.clear()
 
 
+@every_case
+def test_stretches_of_a_last_wave_are_split(tuned_device, monkeypatch, case, size, by_head):
+    """Among them are some that are left to the decode kernel, and some with fewer tiles than parts."""
+    monkeypatch.setattr(sharing, "plan_waves", lambda gpu, n, *_: [(slice(0, n - 2), 3), (slice(n - 2, n), 1)])
+    count = rows_for(tuned_device)
+    spans = causal((count // 2, count + 600), (count, count))
+    scene = Scene(tuned_device, spans, case.page_size, absent=0.05, max_query_length=count)
+    blocks, named_tokens = choose_blocks(scene, case.kv_heads if by_head else 1, max(200 // size, 3), size)
+    gate = normal(len(scene.spans), case.heads, case.dim, dtype=case.dtype, device=tuned_device)
+    with keysift.explain() as calls:
+        assert_right(scene, case, size, blocks, named_tokens, gate=gate, sink=torch.randn_like(gate[0, :, 0]))
+    assert calls[0].kernels == ["unite", "prefill", "merge", "prefill", "decode"]
+    CALLS.clear()
+
+
 def test_a_last_stretch_of_one_row_is_not_left_either(tuned_device, monkeypatch):
     monkeypatch.setattr(sharing.gqa, "attend", lambda *arguments: None)
     case, count = Attender(32, 2, 128, BF16, "bf16", 16), rows_for(tuned_device) // 8 * 8 + 1
@@ -86,17 +112,54 @@ def test_a_last_stretch_of_one_row_is_not_left_either(tuned_device, monkeypatch)
 
 
 @every_case
-def test_values_that_are_not_finite_reach_only_the_rows_that_chose_them(tuned_device, case, size, by_head):
+@pytest.mark.parametrize("spoilt", ["k", "v"])
+def test_what_is_not_finite_reaches_only_the_rows_that_chose_it(tuned_device, never_left, case, size, by_head, spoilt):
     count = rows_for(tuned_device)
     scene = Scene(tuned_device, causal((count, count + 256)), SINGLE)
     q, kv, keys, values = case.inputs(scene)
     blocks = torch.arange(256 // size, device=tuned_device).repeat(count, 1, 1)
     blocks[:, 0, 0], blocks[11, 0, 0], blocks[40, 0, 0] = -1, 0, 0
     before = keysift.sparse_attention(q, kv, scene.rows, blocks, block_size=size)
-    kv.v.data[0, :, 5], kv.v.data[0, :, 70 % case.dim] = torch.nan, torch.inf
+    expected, _ = oracles.attention(scene, q, keys, values, oracles.positions_of(blocks, size))
+    data = getattr(kv, spoilt).data
+    data[0, :, 5], data[0, :, 70 % case.dim] = torch.nan, torch.inf
     after = keysift.sparse_attention(q, kv, scene.rows, blocks, block_size=size)
     clean = blocks[:, 0, 0] < 0
-    expected, _ = oracles.attention(scene, q, keys, values, oracles.positions_of(blocks, size))
+    assert after[~clean].isnan().all()
     assert_attention_close((after[clean], None), (expected[clean], None), q.dtype)
-    assert after[~clean][..., 5].isnan().all()
     assert_same_bits(after[60:], before[60:])
+
+
+@every_case
+@pytest.mark.parametrize("rise", [30, 70, 300])
+def test_a_logit_far_above_those_of_the_first_tile(tuned_device, never_left, case, size, by_head, rise):
+    """In units of log2: a weight holds the first, the second passes a total's limit, and the third overflows."""
+    count = rows_for(tuned_device)
+    scene = Scene(tuned_device, causal((count, count + 512)), SINGLE)
+    q, kv, keys, values = case.inputs(scene)
+    q[..., 0], kv.k.data[..., 0], keys[..., 0] = 16, 0, 0
+    kv.k.data[300, :, 0] = rise * math.log(2) * case.dim**0.5 / 16
+    keys[..., 300, :, 0] = kv.k.data[300, :, 0]
+    blocks = torch.arange(384 // size, device=tuned_device).repeat(count, 1, 1)
+    blocks[::2, 0, 300 // size] = -1
+    sink = torch.full((q.shape[1],), 8.0, device=tuned_device)
+    actual = keysift.sparse_attention(q, kv, scene.rows, blocks, block_size=size, sink=sink, return_lse=True)
+    expected = oracles.attention(scene, q, keys, values, oracles.positions_of(blocks, size), sink=sink)
+    assert_attention_close(actual, expected, q.dtype)
+
+
+@pytest.mark.parametrize("direct", [True, False], ids=["direct", "by ranks"])
+@pytest.mark.parametrize(
+    ("heads", "size", "chosen", "page_size"), [(12, 1, 150, 24), (12, 4, 9, PACKED), (6, 12, 10, 16), (2, 1, 40, 64)]
+)
+def test_tokens_that_only_half_of_a_stretch_chose(tuned_device, never_left, heads, size, chosen, page_size, direct):
+    """They make the wings of tiles. With 6 heads a row lies in both halves, and with 2 the halves are not full."""
+    count, case = (
+        4 * rows_for(tuned_device) // (3 if heads > 2 else 1),
+        Attender(heads, 1, 256, BF16, "bf16", page_size),
+    )
+    scene = Scene(
+        tuned_device, causal((count, count + (900 if direct else 20_000 * min(size, 3)))), page_size, absent=0.05
+    )
+    blocks = torch.rand(count, 1, 900 // size, device=tuned_device).argsort()[..., :chosen]
+    assert_right(scene, case, size, blocks, scene.seen())

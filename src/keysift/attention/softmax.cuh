@@ -1,5 +1,5 @@
 // The running softmax of a warpgroup whose wgmma rows are queries, so that each thread has a share of two of them.
-// The macros OPERAND (bf16 or f16), SOFTCAP and GATE (0 or 1) configure it.
+// The macros OPERAND (bf16 or f16), SOFTCAP (0 or 1) and GATE_BYTES (0 without a gate) configure it.
 #pragma once
 #include "attention/result.cuh"
 #include "device/warp.cuh"
@@ -60,9 +60,9 @@ struct alignas(16) Softmax {
   float peak[2] = {NO_PEAK, NO_PEAK};
   float total[2] = {0, 0};  // of this thread's columns, until gather()
 
-  // Turns a tile's dot products into weights, and gives the factors by which earlier sums must shrink.
+  // For a tile's dot products. It gives the factors by which earlier sums must shrink.
   template <int COUNT>
-  DEVICE float2 weigh(float (&dots)[COUNT], float outer) {
+  DEVICE float2 raise_peaks(const float (&dots)[COUNT], float outer) {
     const float tops[] = {__fmul_rn(own_top(dots, 0), outer), __fmul_rn(own_top(dots, 1), outer)};
     float decay[] = {1, 1};
     // Shuffles queue behind copies and the tensor cores' reads, and a vote does not.
@@ -71,12 +71,24 @@ struct alignas(16) Softmax {
       for (int r = 0; r < 2; r++)
         decay[r] = raise_peak(peak[r], top_of_row(tops[r])), total[r] = __fmul_rn(total[r], decay[r]);
     }
+    return {decay[0], decay[1]};
+  }
+
+  template <int COUNT>
+  DEVICE void turn_into_weights(float (&dots)[COUNT], float outer) {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
       dots[i] = fast_exp2(fmaf(dots[i], outer, -peak[row_of(i)]));
       total[row_of(i)] += dots[i];
     }
-    return {decay[0], decay[1]};
+  }
+
+  // Both of those.
+  template <int COUNT>
+  DEVICE float2 weigh(float (&dots)[COUNT], float outer) {
+    const float2 decay = raise_peaks(dots, outer);
+    turn_into_weights(dots, outer);
+    return decay;
   }
 
   DEVICE void gather() {
@@ -116,7 +128,7 @@ template <int R, int COUNT>
 DEVICE void finish_sums(const Result& result, float (&sums)[COUNT], i64 row, int head, int first_dim, float factor,
                         bool wanted) {
   const int in_quad = threadIdx.x % 4;
-  const bool gated = GATE && result.gate && wanted && factor != 0;
+  const bool gated = wanted && factor != 0;
   if (__any_sync(ALL_LANES, wanted && factor == 0)) {
 #pragma unroll
     for (int i = 2 * R; i < COUNT; i += 4)
@@ -124,13 +136,26 @@ DEVICE void finish_sums(const Result& result, float (&sums)[COUNT], i64 row, int
   }
 #pragma unroll
   for (int i = 2 * R; i < COUNT; i += 4) sums[i] *= factor, sums[i + 1] *= factor;
-  if (gated) {
-    const i64 at = result.gate.offset(row, head) + first_dim + 2 * in_quad;
+  if (!GATE_BYTES || !result.gate) return;
+  const u8* logits = result.gate.at(result.gate.offset(row, head) + first_dim);
+  const auto apply = [&](int i, float2 logit) { sums[i] *= sigmoid(logit.x), sums[i + 1] *= sigmoid(logit.y); };
+  // The format is a macro, since a branch between two loads would make the second wait for the first.
+  if constexpr (GATE_BYTES == 4) {
 #pragma unroll
-    for (int i = 2 * R; i < COUNT; i += 4) {
-      const float2 logit = result.gate.load2(at + column_of(i));
-      sums[i] *= sigmoid(logit.x), sums[i + 1] *= sigmoid(logit.y);
-    }
+    for (int i = 2 * R; i < COUNT; i += 4)
+      apply(i, gated ? reinterpret_cast<const float2*>(logits)[i / 4 * 4 + in_quad] : float2{});
+    return;
+  }
+  uint4 pieces[COUNT / 16];
+#pragma unroll
+  for (int i = 0; i < COUNT / 16; i++)
+    pieces[i] = gated ? reinterpret_cast<const uint4*>(logits)[4 * i + in_quad] : uint4{};
+#pragma unroll
+  for (int i = 0; i < COUNT / 16; i++) {
+    u32 words[] = {pieces[i].x, pieces[i].y, pieces[i].z, pieces[i].w};
+    transpose_in_quad(words);
+#pragma unroll
+    for (int j = 0; j < 4; j++) apply(16 * i + 4 * j + 2 * R, result.gate.unpack(words[j]));
   }
 }
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from keysift.attention.job import Attention
+from keysift.device.struct_args import element_bytes
 from keysift.runtime.nvrtc import Config
 from keysift.runtime.program import require
 
@@ -17,7 +18,7 @@ OPERANDS = {torch.bfloat16: "bf16", torch.float16: "f16"}
 class SoftmaxConfig(Config):
     operand: str
     softcap: bool
-    gate: bool
+    gate_bytes: int = 0
 
     @classmethod
     def of(cls, job: Attention) -> "SoftmaxConfig":
@@ -26,7 +27,7 @@ class SoftmaxConfig(Config):
         # Maxima are taken before scaling, so the scale must be positive. Both must be ordinary float32 numbers.
         for name, value in (("scale", job.scale), ("softcap", job.softcap)):
             require(value is None or 1e-15 < value < 1e15, f"{name} is {value}, and not between 1e-15 and 1e15")
-        return cls(OPERANDS[job.q.dtype], job.softcap is not None, job.result.gate is not None)
+        return cls(OPERANDS[job.q.dtype], job.softcap is not None, element_bytes(job.result.gate))
 
 
 def scaling_struct(job: Attention) -> int:

@@ -57,14 +57,17 @@ struct Barrier {
   }
 };
 
-// Copies 4, 8 or 16 aligned bytes from global to shared memory. If not `present`, it writes zeros and reads nothing.
+// Copies 4, 8 or 16 aligned bytes from global to shared memory. If `present` is 0, it writes zeros and reads nothing.
 template <int BYTES = 16>
-DEVICE void copy_async(void* to, const void* from, bool present = true) {
-  const u32 address = shared_address(to), read = present ? BYTES : 0;
+DEVICE void copy_async(void* to, const void* from, u32 present = 1) {
+  const u32 address = shared_address(to);
   if constexpr (BYTES == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(read) : "memory");
+    asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(address),
+                 "l"(from), "r"(present)
+                 : "memory");
   else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(read), "n"(BYTES)
+    asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, p;}" ::"r"(address),
+                 "l"(from), "r"(present), "n"(BYTES)
                  : "memory");
 }
 

@@ -10,6 +10,12 @@ struct Run {
   int common_start, common_end;  // what all of them see, leaving out those that see nothing
   int first_tile, tiles;
 
+  // Of `count` tiles from `first`.
+  DEVICE void take_part(int first, u32 count, u32 parts) {
+    const u32 each = ceil_div(count, parts), skipped = min(part * each, count);
+    first_tile = first + skipped, tiles = min(each, count - skipped);
+  }
+
   template <int TOKENS>
   DEVICE bool all_see(int tile) const {
     return tile * TOKENS >= common_start && tile * TOKENS <= common_end - TOKENS;
@@ -40,10 +46,7 @@ struct Runs {
       run.common_start = max(run.common_start, __reduce_max_sync(ALL_LANES, live ? range.start : 0));
       run.common_end = min(run.common_end, __reduce_min_sync(ALL_LANES, live ? range.end : FAR));
     }
-    const u32 tiles = run.end ? (run.end - 1) / TOKENS + 1 - run.start / TOKENS : 0, each = ceil_div(tiles, u32(parts));
-    const u32 skipped = min(part * each, tiles);
-    run.first_tile = run.start / TOKENS + skipped;
-    run.tiles = min(each, tiles - skipped);
+    run.take_part(run.start / TOKENS, run.end ? (run.end - 1) / TOKENS + 1 - run.start / TOKENS : 0, parts);
     return run;
   }
 

@@ -16,6 +16,12 @@ struct Descriptor {
 
   // The operand that lies `bytes` further on: 32 for the next step along the rows, 2048 for the next 16 rows.
   DEVICE Descriptor operator+(int bytes) const { return {low + (bytes >> 4), high}; }
+  // For a loop. Each step's descriptor would otherwise be worked out ahead of it, or added up in 64 bits.
+  DEVICE Descriptor opaque() const {
+    u32 hidden = low;
+    asm volatile("" : "+r"(hidden));
+    return {hidden, high};
+  }
   DEVICE u64 bits() const { return u64(high) << 32 | low; }
 };
 

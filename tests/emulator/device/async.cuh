@@ -137,7 +137,7 @@ struct alignas(8) Barrier {
 };
 
 template <int BYTES = 16>
-DEVICE void copy_async(void* to, const void* from, bool present = true) {
+DEVICE void copy_async(void* to, const void* from, u32 present = 1) {
   emu::Copies& copies = emu::thread_state<emu::Copies>();
   if (copies.started - copies.landed == copies.MOST) emu::fail("nothing has waited for %d copies", copies.MOST);
   emu::start_copy(to, from, BYTES, BYTES);

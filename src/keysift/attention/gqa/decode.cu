@@ -13,7 +13,7 @@ struct Args {
   Segments segments;
   const u8* gate_ahead;  // a gate that the merge will read
   i64 gate_row_bytes, gate_head_bytes, gate_bytes;
-  const int* done;  // for each DONE_ROWS rows and KV head, whether another kernel has attended to them
+  const int* done;  // for each DONE_ROWS rows and KV head, whether the kernel ahead attends to them
 };
 
 struct Shared {
@@ -152,13 +152,16 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
     const u32 first = (blockIdx.x * WARPS + warp) * TILE, step = gridDim.x * WARPS * TILE;
     Stream stream{buffers, args.keys, args.values, list, kv_head, first, step, u32(args.width)};
     stream.prefetch_lookups(args.rows, row);
-    wait_for_earlier_kernel();
+    // With DONE_ROWS the kernel ahead writes other rows, and has waited for all else before it let this one start. Only
+    // the last block waits for it, so that this kernel never ends first.
+    if (!DONE_ROWS) wait_for_earlier_kernel();
     let_next_kernel_start();
-    if constexpr (DONE_ROWS > 0)
-      if (args.done[u32(row) / max(DONE_ROWS, 1) * (args.segments.whole.heads / GROUP) + kv_head]) return;
-    const Range range = args.rows.range(row);
-    if constexpr (!SPARSE) stream.first += range.start / TILE * TILE, stream.stop = range.end;
-    attend(args, shared, warp, stream, row, range, queries, [] {});
-    combine(shared.warps, shared.inbox, {args.segments.whole, blockIdx.x / CLUSTER * args.rows.count + row, queries});
+    if (!DONE_ROWS || !args.done[u32(row) / max(DONE_ROWS, 1) * (args.segments.whole.heads / GROUP) + kv_head]) {
+      const Range range = args.rows.range(row);
+      if constexpr (!SPARSE) stream.first += range.start / TILE * TILE, stream.stop = range.end;
+      attend(args, shared, warp, stream, row, range, queries, [] {});
+      combine(shared.warps, shared.inbox, {args.segments.whole, blockIdx.x / CLUSTER * args.rows.count + row, queries});
+    }
+    if (DONE_ROWS && blockIdx.y + 1 == gridDim.y && blockIdx.z + 1 == gridDim.z) wait_for_earlier_kernel();
   }
 }

@@ -215,7 +215,7 @@ struct Softmax {
     __syncwarp();
 #pragma unroll
     for (int row = 0; row < OWN_ROWS; row++)
-      if ((lanes | lanes >> TILE) & seen[row]) totals[row] = __uint_as_float(0x7fc00000);
+      if ((lanes | lanes >> TILE) & seen[row]) totals[row] = not_a_number();
   }
 
   DEVICE void add_values(const Logits& weights, Buffers& buffers, Tile<VECTOR_BYTES>& values) {

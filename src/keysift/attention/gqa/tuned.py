@@ -149,6 +149,7 @@ def attend(program: Program, job: Attention, done: Done | None = None) -> None:
                 32 * plan.warps,
                 plan.shared_bytes,
                 plan.cluster,
+                done is not None,
                 rows=rows_struct(piece.rows, k),
                 indices=piece.indices,
                 index_row_stride=indices and indices.stride(0),

@@ -146,7 +146,7 @@ struct Sums {
   template <class Put>
   DEVICE void write(Exchange& exchange, StagedSums& staged, Result result, const Task& task, Put put) {
     result.out.format = OUT_FORMAT;  // so that the stores need no branch
-    if (!GATE) result.gate = {};
+    if (!GATE_BYTES) result.gate = {};
     find_factors(exchange, result, task.segment.target, task.first_head);
 #pragma unroll
     for (int slab = 0; slab < ROPE_SLAB; slab++)

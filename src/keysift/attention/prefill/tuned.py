@@ -19,6 +19,7 @@ from keysift.sizes import ceil_div
 _DIMS = (64, 128, 256)
 QUERIES = 128  # in one block
 _THREADS = 384
+WINGED_TILE, _WING = 64, 16  # tokens
 _LEAST_QUERIES = 33  # of one sequence and KV head; a block of decode.cu takes fewer
 _LEAST_SPAN = 1024  # tokens in one part
 _TILE_STEPS = 2  # of segments.cuh. Starting on a run costs about a tile, and no piece of one is shorter.
@@ -32,6 +33,8 @@ class PrefillConfig(Config):
     segments: SegmentsConfig
     dim: int
     index_block: int  # 0 for dense attention
+    wing: int
+    stretch: int  # the most rows that a union has
     index_bytes: int = 0  # it reads unions, and never the lists
 
 
@@ -65,23 +68,31 @@ def require_covered(job: Attention) -> None:
     require_operands(job)
 
 
+def wing(job: Attention) -> int:
+    """The tokens at each end of a union's tile that only one warpgroup reads. Smaller heads' stages have no room."""
+    return _WING if job.indices is not None and job.k.dim == max(_DIMS) and job.block_size < WINGED_TILE else 0
+
+
+def split(group: int, stretch: int) -> int:
+    """The second warpgroup's first query, where there are wings. They are longest if it halves the rows."""
+    return min(ceil_div(stretch, 2) * group, QUERIES // 2)
+
+
 def launch(
     program: Program, job: Attention, stretches: Stretches, unions: Struct = (0,) * 5, balance: Balance | None = None
 ) -> None:
-    k, index_block = job.k, 0 if job.indices is None else job.block_size
-    shape = SegmentsConfig(balance is not None, stretches.rows if balance else 1)
+    k, listing = job.k, (0, 0, 1) if job.indices is None else (job.block_size, wing(job), stretches.rows)
+    group, shape = job.q.shape[1] // k.heads, SegmentsConfig(balance is not None, stretches.rows if balance else 1)
     with segments(program, job.result, stretches.parts, balance, shape.run_rows) as destinations:
         program.launch(
-            PrefillConfig(RowsConfig.of(job.rows), SoftmaxConfig.of(job), shape, k.dim, index_block),
+            PrefillConfig(RowsConfig.of(job.rows), SoftmaxConfig.of(job), shape, k.dim, *listing),
             (k.heads, balance.shares) if balance else (stretches.blocks,),
             _THREADS,
             program.gpu.shared_bytes,
             runs=stretches.struct(job.rows, k),
             k=strided_struct(k.data),
             v=strided_struct(job.values.data),
-            q=floats_struct(job.q),
-            group=job.q.shape[1] // k.heads,
-            scaling=scaling_struct(job),
+            queries=(*floats_struct(job.q), group, split(group, stretches.rows), scaling_struct(job)),
             segments=destinations,
             unions=unions,
         )

@@ -1,6 +1,7 @@
 // Copies 8-bit keys and values into 16 bits for prefill.cu, unless it has no stretch to take. With a table, the copy
 // has `positions` tokens for each sequence, and otherwise those of the store. A thread widens two pieces of 8 codes,
 // half a vector apart, so that each store of a warp fills whole sectors.
+#include "attention/prefill/unions.cuh"
 #include "attention/softmax.cuh"
 #include "device/rows.cuh"
 
@@ -14,7 +15,7 @@ struct Args {
   Rows rows;
   Source k, v;
   i64 heads, positions, tokens;
-  const int* counts;  // of the unions
+  const Size* sizes;
   i64 unions;
   uint4* copies;  // [2, tokens, heads, DIM]
   int* table;
@@ -46,7 +47,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void widen_kv(const __grid_cons
   wait_for_earlier_kernel();
   let_next_kernel_start();
   bool is_needed = false;
-  for (u32 at = threadIdx.x; at < args.unions; at += THREADS) is_needed |= args.counts[at] > 0;
+  for (u32 at = threadIdx.x; at < args.unions; at += THREADS) is_needed |= args.sizes[at].entries > 0;
   if (!__syncthreads_or(is_needed)) return;
   const u32 heads = args.heads, count = u32(args.tokens) * heads * PIECES;
 #pragma unroll 2

@@ -29,10 +29,10 @@ class WidenConfig(Config):
     half_scales: bool
 
 
-def widened(program: Program, job: Attention, counts: Buffer) -> Attention:
+def widened(program: Program, job: Attention, sizes: Buffer) -> Attention:
     """The job on a copy of its 8-bit stores, whose format the decode kernel must cover. It declines if none pays.
 
-    Nothing is copied unless one of the unions' `counts` is positive.
+    Nothing is copied unless one of the unions' `sizes` is positive.
     """
     k, v, rows, form = job.k, job.values, job.rows, job.k.format
     most = min(_MOST_BYTES // (4 * k.heads * k.dim), rows.size * job.source.width // _LEAST_READS)
@@ -56,8 +56,8 @@ def widened(program: Program, job: Attention, counts: Buffer) -> Attention:
         heads=k.heads,
         positions=tokens // max(rows.sequence_count, 1),
         tokens=tokens,
-        counts=counts,
-        unions=counts.numel(),
+        sizes=sizes,
+        unions=sizes.numel(),
         copies=copies,
         table=table,
     )

@@ -74,7 +74,7 @@ def _latents(job: AttentionGradients | HeadSums) -> tuple[LatentsConfig, Source]
         wanted = Format(job.q.dtype, dim)
         require(store.format == wanted, f"{name} holds {store.format}, and training's tuned kernels need {wanted}")
         require_addressable(job.rows, name, store)
-    softmax, cutting = SoftmaxConfig(OPERANDS[job.q.dtype], softcap=False, gate=False), SegmentsConfig(False, 1)
+    softmax, cutting = SoftmaxConfig(OPERANDS[job.q.dtype], softcap=False), SegmentsConfig(False, 1)
     source, index_bytes = Source(job.k, None, job.rope, job.rows, job.indices, False, 1), element_bytes(job.indices)
     rows, joined = RowsConfig.of(job.rows), JoinedConfig.of(source)
     return LatentsConfig(rows, softmax, cutting, index_bytes, 1, FormConfig(), ExtraConfig(), joined, False), source
