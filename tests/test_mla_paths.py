@@ -153,6 +153,17 @@ def test_turns_go_through_two_caches(tuned_device, take_turns, width, other_widt
     extra_cache.assert_right(*inputs, sink=torch.randn(path.case.heads, device=tuned_device))
 
 
+@pytest.mark.parametrize("path", [WIDE, ON_GPU["wide-f16"]], ids=["bf16", "f16"])
+def test_peaks_that_rise_late_in_turns(tuned_device, take_turns, path):
+    """By so little that the weights still fit, by more, and by so much that they overflow."""
+    take_turns(1)
+    scene = Scene(tuned_device, [(0, 0, 300)] * 2, path.case.page_size)
+    q, kv, keys, values = path.case.inputs(scene)
+    for head, (position, size) in enumerate([(299, 0.3), (130, 0.7), (70, 5), (0, 0.6)]):
+        q[:, 16 * head] = size * keys[0, position, 0]
+    assert_right(scene, (q, kv, keys, values), torch.arange(300, device=tuned_device).expand(2, 1, -1))
+
+
 @pytest.mark.parametrize("path", [WIDE, NO_ROPE], ids=["bf16", "no-rope"])
 def test_turns_change_no_bits(tuned_device, monkeypatch, path):
     """A batch-invariant row may meet either kernel."""
@@ -188,12 +199,12 @@ def test_two_passes_change_no_bits(tuned_device, monkeypatch, path, is_sparse):
     options |= {"return_lse": True, "batch_invariant": True}
     name, arguments = ("sparse_attention", [indices]) if is_sparse else ("paged_attention", [])
     results, whole = [], "mla_wide" if path.block == 64 else "mla_narrow"
-    for kernel, passes in ((whole, None), ("mla_weights", Passes(1, 4, 22)), ("mla_weights", Passes(5, 8, 24))):
+    for passes in (None, Passes(1, 4, 22), Passes(5, 8, 24), Passes(2, 16, 22)):
         monkeypatch.setattr(mla, "plan_passes", lambda *shape, passes=passes: passes)
         monkeypatch.setattr(mla, "rows_at_once", lambda gpu, rows, *others: rows)
         monkeypatch.setattr(mla, "rows_in_last_wave", lambda *shape: 0)
         CALLS.clear()
-        with running(kernel, name):
+        with running("mla_weights" if passes else whole, name):
             results.append(getattr(keysift, name)(q, kv, scene.rows, *arguments, **options))
         assert_same_bits(results[0], results[-1])
     assert_attention_close(results[0], expected, q.dtype)
@@ -563,6 +574,28 @@ def test_products_in_fp8(tuned_device, monkeypatch, path):
     assert ((actual - expected).norm(dim=-1) <= 0.07 * expected.norm(dim=-1)).all()
     torch.testing.assert_close(lse.double(), expected_lse, atol=0.03, rtol=0.003)
     out.assert_intact()
+
+
+@pytest.mark.parametrize("spread", [0, 1, 6])
+def test_products_in_fp8_on_tokens_that_share_their_scale_or_not(tuned_device, monkeypatch, spread):
+    """The last 100 tokens' sizes differ by up to `spread` powers of two either way, and peaks rise among the others."""
+    copy_eagerly(monkeypatch)
+    count = backend.gpu(tuned_device).multiprocessors
+    scene = Scene(tuned_device, [(0, 0, 448)] * count, SINGLE)
+    q, latents = normal(count, 64, 576, dtype=BF16, device=tuned_device), torch.randn(448, 1, 576, device=tuned_device)
+    latents[-100:] *= 2 ** (spread * (2 * torch.rand(100, 1, 1, device=tuned_device) - 1))
+    q /= 2**spread  # or logits reach hundreds, where the tensor cores' sums of fp8 products are too coarse
+    q[..., -1], latents[:, 0, -1] = 8, torch.arange(448, device=tuned_device) // 150 * 12.0
+    latents = latents.to(BF16)
+    kv, indices = keysift.KVCache(latents[..., :512], rope=latents[..., 512:]), torch.arange(448, device=tuned_device)
+    with keysift.explain() as calls:
+        arguments = q, kv, scene.rows, indices.expand(count, 1, -1)
+        actual, lse = keysift.sparse_attention(*arguments, precision="fp8", return_lse=True)
+    assert calls[0].kernels == ["stage_latents", "mla_fp8"]
+    q, keys = rounded_to_e4m3(q), rounded_to_e4m3(latents.double()[None])
+    expected, expected_lse = oracles.attention(scene, q, keys, keys[..., :512], arguments[3])
+    assert ((actual - expected).norm(dim=-1) <= 0.07 * expected.norm(dim=-1)).all()
+    torch.testing.assert_close(lse.double(), expected_lse, atol=0.03, rtol=0.003)
 
 
 @pytest.mark.parametrize("position", [0, 300])

@@ -5,8 +5,10 @@
 #pragma once
 #include "device/numbers.cuh"
 
+DEVICE int exponent_of(float magnitude) { return int(__float_as_uint(magnitude) >> 23) - 127; }
+
 // It puts the `largest` magnitude between 128 and 256. The floor keeps what is divided by it finite.
-DEVICE int scale_exponent(float largest) { return clamp(int(__float_as_uint(largest) >> 23) - 127 - 7, -40, 120); }
+DEVICE int scale_exponent(float largest) { return clamp(exponent_of(largest) - 7, -40, 120); }
 
 // `pair(i)` gives values 2i and 2i + 1 of a lane's 16.
 template <class Pair>

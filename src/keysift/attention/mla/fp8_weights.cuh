@@ -47,15 +47,11 @@ DEVICE float take_query(const QueryStage& from, int r, u32 (&codes)[LATENT_DIM /
 }
 
 // A weight includes its token's scale, so that it multiplies codes. Peaks are those of such weights, and totals are of
-// the weights without it.
-struct Weigher {
-  float outer[2];
-  Softmax softmax;
-  float dots[TILE / 2], scales[TILE / 4];
+// the weights without it. This and the next give logits and weights so, for a thread's dot product `i`.
+struct OwnScales {
+  float scales[TILE / 4];
 
-  DEVICE float scale(int i) const { return scales[i / 4 * 2 + i % 2]; }
-
-  DEVICE void load_scales(const float* of_tile) {
+  DEVICE explicit OwnScales(const float* of_tile) {
 #pragma unroll
     for (int i = 0; i < TILE / 8; i++) {
       const float2 two = reinterpret_cast<const float2*>(of_tile)[4 * i + lane_id() % 4];
@@ -63,17 +59,55 @@ struct Weigher {
     }
   }
 
-  DEVICE void scale_dots(bool has_gaps) {
+  // This comes before the rest. A token that is not there has a scale of 0.
+  DEVICE void apply(float (&dots)[TILE / 2], bool has_gaps) const {
 #pragma unroll
-    for (int i = 0; i < TILE / 2; i++) dots[i] *= scale(i);
+    for (int i = 0; i < TILE / 2; i++) dots[i] *= of(i);
     if (!has_gaps) return;
 #pragma unroll
-    for (int i = 0; i < TILE / 2; i++) dots[i] = scale(i) ? dots[i] : minus_infinity();
+    for (int i = 0; i < TILE / 2; i++) dots[i] = of(i) ? dots[i] : minus_infinity();
   }
+
+  DEVICE float of(int i) const { return scales[i / 4 * 2 + i % 2]; }
+  DEVICE float top(const float (&dots)[TILE / 2], int r, float outer) const {
+    float own = minus_infinity();
+#pragma unroll
+    for (int i = 0; i < TILE / 2; i++)
+      if (row_of(i) == r) own = fmaxf(own, fmaf(dots[i], outer, exponent_of(of(i))));
+    return own;
+  }
+  DEVICE float weight(int i, float dot, float outer, float peak, float& total) const {
+    const float bare = fast_exp2(fmaf(dot, outer, -peak));
+    total += bare;
+    return bare * of(i);
+  }
+  DEVICE float bare(float total) const { return total; }
+};
+
+// Where all tokens of a tile share their scale, a weight takes two multiplications fewer.
+struct SharedScale {
+  float scale;
+
+  DEVICE float top(const float (&dots)[TILE / 2], int r, float outer) const {
+    return fmaf(own_top(dots, r), outer * scale, exponent_of(scale));
+  }
+  DEVICE float weight(int, float dot, float outer, float peak, float& total) const {
+    const float scaled = fast_exp2(fmaf(dot, outer * scale, exponent_of(scale) - peak));
+    total += scaled;
+    return scaled;
+  }
+  DEVICE float bare(float total) const { return total * power_of_two(-exponent_of(scale)); }
+};
+
+struct Weigher {
+  float outer[2];
+  Softmax softmax;
+  float dots[TILE / 2];
 
   // Writes the weights under the present peaks, and gives whether one reached the end of e4m3's range. A word holds
   // tokens 2c, 2c + 1, 2c + 8 and 2c + 9 of 16, as those of the transposed codes do.
-  DEVICE bool write(u8* slab, float (&totals)[2]) const {
+  template <class Scales>
+  DEVICE bool write(const Scales& scales, u8* slab, float (&totals)[2]) const {
     const int matrix_row = swizzled(warp_id() % 4 * 16 + lane_id() % 16, lane_id() / 16);
     u32 words[4], carries = 0;
     totals[0] = totals[1] = 0;
@@ -84,32 +118,32 @@ struct Weigher {
 #pragma unroll
       for (int j = 0; j < 4; j++) {
         const int i = word / 2 * 8 + j / 2 * 4 + 2 * r + j % 2;
-        const float weight = fast_exp2(fmaf(dots[i], outer[r], -softmax.peak[r]));
-        totals[r] += weight, four[j] = weight * scale(i);
+        four[j] = scales.weight(i, dots[i], outer[r], softmax.peak[r], totals[r]);
       }
       words[word % 4] = pack_e4m3(four), carries |= words[word % 4] + 0x02020202;
       if (word % 4 == 3) store_matrices(slab + (matrix_row ^ word / 4 * 32), words);
     }
+    pin(totals);  // or they are added up later, and the weights spill
     return __any_sync(ALL_LANES, carries & 0x80808080);
   }
 
-  DEVICE float raise(int r) {
-    float own = minus_infinity();
-#pragma unroll
-    for (int i = 0; i < TILE / 2; i++)
-      if (row_of(i) == r) own = fmaxf(own, fmaf(dots[i], outer[r], int(__float_as_uint(scale(i)) >> 23) - 127));
+  template <class Scales>
+  DEVICE float raise(const Scales& scales, int r) {
+    const float own = scales.top(dots, r, outer[r]);
     const float top = top_of_row(own), least = -top_of_row(-own), before = softmax.peak[r];
     if (top > before + MOST_WEIGHT) softmax.peak[r] = top - (least > top - FLAT ? FLAT_HEADROOM : HEADROOM);
     return fast_exp2(before - softmax.peak[r]);
   }
 
   // Peaks seldom move after a row's first tile, so they are looked for only if the weights do not fit.
-  DEVICE void weigh(u8* slab, float* decays) {
+  template <class Scales>
+  DEVICE void weigh(const Scales& scales, u8* slab, float* decays, bool is_first) {
     float totals[2], decay[] = {1, 1};
-    if (write(slab, totals)) decay[0] = raise(0), decay[1] = raise(1), write(slab, totals);
+    if (is_first || write(scales, slab, totals))
+      decay[0] = raise(scales, 0), decay[1] = raise(scales, 1), write(scales, slab, totals);
 #pragma unroll
     for (int r = 0; r < 2; r++) {
-      softmax.total[r] = fmaf(softmax.total[r], decay[r], totals[r]);
+      softmax.total[r] = fmaf(softmax.total[r], decay[r], scales.bare(totals[r]));
       if (lane_id() % 4 == 0) decays[own_head(r)] = decay[r];
     }
   }

@@ -4,6 +4,7 @@
 #include "attention/mla/fp8_weights.cuh"
 #include "attention/mla/gather.cuh"
 #include "device/afresh.cuh"
+#include "device/ring.cuh"
 
 constexpr int STAGES = 5, CODE_SLABS = LATENT_DIM / TILE_ROW_BYTES;
 constexpr int THREADS = 4 * WARPGROUP, WARPS = WARPGROUP / 32;
@@ -23,29 +24,16 @@ struct Shared {
   u8 query_rope[SLAB_BYTES];
   alignas(16) float scales[STAGES][TILE];  // 0 for a token that is not there
   alignas(8) float decays[STAGES][HEADS], factors[STAGES][HEADS];
-  alignas(4) u8 notes[STAGES][WARPS];
+  int ends_row[STAGES];
   Barrier loaded[STAGES], weighed[STAGES], released[STAGES];
   Columns columns[WARPS];
   int scratch[2][WARPS];
 };
 static_assert(sizeof(Shared) <= 227 << 10);
 
-struct Step {
-  u32 stage = 0, parity = 0;
-
-  DEVICE Step next() const { return stage + 1 == STAGES ? Step{0, parity ^ 1} : Step{stage + 1, parity}; }
-};
+using Step = RingStep<STAGES>;
 
 enum Named { SCORERS = 1 };
-
-// What the loading warps say of a tile.
-struct Notes {
-  enum Bits { ENDS_ROW = 1, HAS_GAPS = 2 };
-  u32 bytes;
-
-  DEVICE Notes(const Shared& shared, Step step) : bytes(*reinterpret_cast<const u32*>(shared.notes[step.stage])) {}
-  DEVICE bool any(Bits bit) const { return __any_sync(ALL_LANES, bytes & bit * 0x01010101); }
-};
 
 DEVICE void finish(const Result& result, Softmax softmax, u32 row, float* factors) {
   softmax.gather();
@@ -74,10 +62,12 @@ DEVICE void score_row(const Args& args, Shared& shared, u32 row, Step& step) {
   fence_async_proxy();
   sync_named(SCORERS, WARPGROUP);
 
-  for (;; step = step.next()) {
+  for (bool is_first = true;; step = step.next(), is_first = false) {
     const Descriptor keys = describe(shared.stages[step.stage]), query_rope = describe(shared.query_rope);
-    const Notes notes(shared, step);
-    weigher.load_scales(shared.scales[step.stage]);
+    const float2 two = reinterpret_cast<const float2*>(shared.scales[step.stage])[lane_id()];
+    const float first = shared.scales[step.stage][0];
+    const bool last = shared.ends_row[step.stage];
+    const OwnScales scales(shared.scales[step.stage]);
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < LATENT_DIM / 32; i++)
@@ -87,14 +77,17 @@ DEVICE void score_row(const Args& args, Shared& shared, u32 row, Step& step) {
     for (int i = 0; i < 4; i++)
       wgmma<Operand::bf16>(weigher.dots, query_rope + 32 * i, keys + (CODE_SLABS * SLAB_BYTES + 32 * i));
     wgmma_commit();
-    const bool ends_row = notes.any(Notes::ENDS_ROW);
+    const bool ends_row = __any_sync(ALL_LANES, last), has_gaps = __any_sync(ALL_LANES, fminf(two.x, two.y) == 0);
+    const bool shares_scale = __all_sync(ALL_LANES, (two.x == first) & (two.y == first) & (first != 0));
     if (!ends_row) shared.loaded[step.next().stage].wait(step.next().parity);  // so that one fence serves both
     wgmma_wait<0>();
     pin(weigher.dots);
 
-    weigher.scale_dots(notes.any(Notes::HAS_GAPS));
+    if (!shares_scale) scales.apply(weigher.dots, has_gaps);
     sync_named(SCORERS, WARPGROUP);  // all four warps have read the rope slab
-    weigher.weigh(shared.stages[step.stage][CODE_SLABS], shared.decays[step.stage]);
+    u8* slab = shared.stages[step.stage][CODE_SLABS];
+    if (shares_scale) weigher.weigh(SharedScale{first}, slab, shared.decays[step.stage], is_first);
+    else weigher.weigh(scales, slab, shared.decays[step.stage], is_first);
     fence_async_proxy();
     if (ends_row) break;
     shared.weighed[step.stage].arrive_as_warp();
@@ -119,8 +112,7 @@ DEVICE void request(const Latents& latents, Shared& shared, int stage, Place own
   const float* scale = reinterpret_cast<const float*>(latents.scale.base) + max(own_token, 0);
   if (lane_id() < Lanes::TOKENS)
     copy_async<4>(&shared.scales[stage][Lanes::first_token() + lane_id()], scale, own.present());
-  const bool has_gaps = __any_sync(ALL_LANES, !own.present());
-  if (lane_id() == 0) shared.notes[stage][warp_id() % WARPS] = ends_row * Notes::ENDS_ROW | has_gaps * Notes::HAS_GAPS;
+  if (threadIdx.x % WARPGROUP == 0) shared.ends_row[stage] = ends_row;
   shared.loaded[stage].arrive_after_copies(), shared.loaded[stage].arrive_as_warp();
 }
 
@@ -173,11 +165,11 @@ DEVICE void sum_row(const Result& result, Shared& shared, u32 row, Step& at) {
   Sums sums = {};
   for (at = at.next().next();; at = at.next()) {  // past the queries
     shared.loaded[at.stage].wait(at.parity);
-    const Notes notes(shared, at);
+    const bool ends_row = shared.ends_row[at.stage];
     shared.weighed[at.stage].wait(at.parity);
     rescale(sums, shared.decays[at.stage]);
     add_tile(sums, shared.stages[at.stage][0], shared.stages[at.stage][CODE_SLABS]);
-    if (notes.any(Notes::ENDS_ROW)) break;
+    if (__any_sync(ALL_LANES, ends_row)) break;  // the vote shows that it is uniform
     shared.released[at.stage].arrive_as_warp();
   }
   write(result, row, shared.factors[at.stage], sums);

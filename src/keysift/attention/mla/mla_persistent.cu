@@ -49,7 +49,7 @@ DEVICE void score(const Args& args, Shared& shared, const Turns& turns) {
     ring.loaded[stage].wait(step / STAGES % 2);
     if (threadIdx.x % 4 == 0) ring.decays[stage][own_pair()] = factors;
     if (!turns.has(turn)) return ring.weighed[stage].arrive_as_warp();
-    Scorer scorer(ring);
+    Scorer scorer(ring, step + 1);
     keep_query_rope(ring, stage), scorer.take_queries(stage);
     ring.weighed[stage].arrive_as_warp();
 
@@ -57,10 +57,13 @@ DEVICE void score(const Args& args, Shared& shared, const Turns& turns) {
     const u32 first = ++step, stop = first + shared.agenda.tiles(turn);
     for (; step < stop; step++) {
       float dots[TILE / 2];
-      scorer.multiply(dots, step, step > first);
+      scorer.multiply(dots, step > first);
       apply_softcap(dots, args.scaling.inner);
-      scorer.weigh(softmax, dots, step % STAGES, args.scaling.outer);
-      scorer.hand_over(dots, step, step + 1 == stop);
+      if constexpr (INVARIANT)
+        scorer.weigh(softmax, dots, args.scaling.outer), scorer.store_weights([&](int i) { return dots[i]; });
+      else
+        scorer.weigh_under_old_peaks(softmax, dots, args.scaling.outer, step == first);
+      scorer.hand_over(step + 1 == stop);
     }
   }
 }

@@ -2,7 +2,7 @@
 // in rounds of four tiles, as one warpgroup would spend a single tile's time on waiting. Four more load a tile each.
 #include "attention/mla/passes.cuh"
 
-constexpr int SLICE_SLABS = SLICE / 64;  // the macro is 64 or 128 dimensions
+constexpr int SLICE_SLABS = ceil_div(SLICE, 64);  // the macro is 32, 64 or 128 dimensions
 constexpr int STEPS = TILE / 16;
 constexpr int ROUND = 4, ALL_THREADS = (ROUND + 1) * WARPGROUP;
 
@@ -71,7 +71,7 @@ struct Taken {
     __syncwarp();
 #pragma unroll
     for (int pass = 0; pass < Lanes::PASSES; pass++) {
-      pieces[pass] = reinterpret_cast<const Piece*>(from.codes[token_in(pass)])[lane_id() % 8];
+      pieces[pass] = reinterpret_cast<const Piece*>(from.codes[token_in(pass)])[lane_id() % min(SLICE / 8, 8)];
       scales[pass] = from.scales[token_in(pass)][blockIdx.x * SLICE / 128];
     }
     __syncwarp();
@@ -152,6 +152,7 @@ DEVICE void sum(const Args& args, Shared& shared, int tiles) {
     fence_async_proxy();
     is_plain = !any_named(SCORERS, WARPGROUP, !is_plain);
     request(round + 1);
+    const Descriptor values = describe(shared.values[slot], SLAB_BYTES).opaque();
     const auto add = [&](int first, int stop) {
       pin(sums);
 #pragma unroll
@@ -160,7 +161,7 @@ DEVICE void sum(const Args& args, Shared& shared, int tiles) {
 #pragma unroll
       for (int at = first * STEPS; at < stop * STEPS; at++)
         wgmma<TYPE, true>(sums, weights[at / STEPS].words + at % STEPS * 4,
-                          describe(shared.values[slot][at / STEPS], SLAB_BYTES) + at % STEPS * 16 * TILE_ROW_BYTES);
+                          values + (at / STEPS * sizeof(Values) + at % STEPS * 16 * TILE_ROW_BYTES));
       wgmma_commit();
       wgmma_wait<0>();
       pin(sums);

@@ -59,10 +59,10 @@ DEVICE void score(const Args& args, Shared& shared, const Columns& columns, int 
   shared.weighed[LAST_SLOT].arrive_as_warp();
   for (int tile = 0; tile < tiles; tile++) {
     float dots[TILE / 2];
-    scorer.multiply(dots, tile, false);
+    scorer.multiply(dots, false);
     apply_softcap(dots, args.scaling.inner);
     scorer.hide_absent(dots);
-    shared.weighed[tile % SLOTS].arrive_as_warp();
+    shared.weighed[scorer.step.stage].arrive_as_warp(), scorer.advance();
     args.handover[tile_in_row(columns, tile)].put(Weights::of(dots, args.scaling.outer));
   }
 }

@@ -130,9 +130,8 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
 
   Softmax softmax;
   for (int tile = 0; tile < work.tiles; tile++) {
-    const int stage = tile % STAGES;
     float dots[TILE / 2];
-    scorer.multiply(dots, tile, tile > 0);
+    scorer.multiply(dots, tile > 0);
     bool meets_fault = false;
     if (RUN_ROWS > 1 && (tile < plain_tiles.x || tile >= plain_tiles.y)) {
       const int position = shared.columns.own().first + tile * TILE;
@@ -140,8 +139,9 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
     } else {
       apply_softcap(dots, args.scaling.inner);
     }
-    if (scorer.weigh(softmax, dots, stage, args.scaling.outer, meets_fault)) clean(shared.stages[stage]);
-    scorer.hand_over(dots, tile, tile + 1 == work.tiles);
+    if (scorer.weigh(softmax, dots, args.scaling.outer, meets_fault)) clean(shared.stages[scorer.step.stage]);
+    scorer.store_weights([&](int i) { return dots[i]; });
+    scorer.hand_over(tile + 1 == work.tiles);
   }
 
   softmax.gather();

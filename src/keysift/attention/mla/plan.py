@@ -186,7 +186,7 @@ def plan_leftovers(gpu: Gpu, heads: int) -> Plan:
 def plan_passes(gpu: Gpu, rows: int, heads: int, width: Length) -> Passes | None:
     """They pay while all blocks of the second run at once."""
     blocks = rows * ceil_div(heads, WIDE)
-    slices = 8 if 8 * blocks <= gpu.multiprocessors else 4
+    slices = next((count for count in (16, 8) if count * blocks <= gpu.multiprocessors), 4)
     if slices * blocks > gpu.multiprocessors or not width.exceeds(_LEAST_PASS_TILES * TILE):
         return None
     most = PARTIAL_BYTES // (blocks * WEIGHTS_BYTES)

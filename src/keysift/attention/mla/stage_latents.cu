@@ -36,13 +36,13 @@ DEVICE Place origin_of(const Args& args, u32 token) {
   return place;
 }
 
-DEVICE void convert(const Args& args, Place place, u32 token) {
+using Pairs = float2[8];  // a lane's values
+
+DEVICE void read(Pairs& pairs, const Args& args, Place place) {
   const u32 lane = lane_id();
   const uint4* source = reinterpret_cast<const uint4*>(args.k.at(place, 0));
-  const u32 rope = ROPE_DIM ? reinterpret_cast<const u32*>(args.rope.at(place, 0))[lane] : 0;
   const bool is_rotated = MIXED && lane >= CODED_LANES;
   if (is_rotated) source = reinterpret_cast<const uint4*>(args.rope.at(place, 0)) - 2 * CODED_LANES;
-  float2 pairs[8];
   if (QUANTISED && !is_rotated) {
     const uint4 x = __ldcs(source + lane);
     const u32 words[] = {x.x, x.y, x.z, x.w};
@@ -60,14 +60,35 @@ DEVICE void convert(const Args& args, Place place, u32 token) {
 #pragma unroll
     for (int i = 0; i < 8; i++) pairs[i] = unpack_operand(words[i]);
   }
+}
+
+DEVICE int scale_exponent(const Pairs& pairs) {
+  float largest = 0;
+#pragma unroll
+  for (float2 pair : pairs) largest = larger(largest, pair);
+  return __reduce_max_sync(ALL_LANES, scale_exponent(largest));
+}
+
+// Latents are normalised, and so mostly about as large as any one of them: here the last that the middle row sees.
+DEVICE int usual_exponent(const Args& args) {
+  const Range range = args.rows.range(u32(args.rows.count) / 2);
+  const Place place = args.rows.locate(range.sequence, range.end - 1, range.end);
+  if (!place.present()) return 0;
+  Pairs pairs;
+  read(pairs, args, place);
+  return scale_exponent(pairs);
+}
+
+DEVICE void convert(const Args& args, Place place, u32 token, int usual) {
+  const u32 lane = lane_id(), rope = ROPE_DIM ? reinterpret_cast<const u32*>(args.rope.at(place, 0))[lane] : 0;
+  Pairs pairs;
+  read(pairs, args, place);
 
   constexpr int LATENT_WORDS = TO_CODES ? 128 : 256;
   u32* vector = args.vectors + token * (LATENT_WORDS + ROPE_DIM / 2);
   if constexpr (TO_CODES) {
-    float largest = 0;
-#pragma unroll
-    for (float2 pair : pairs) largest = larger(largest, pair);
-    const int exponent = __reduce_max_sync(ALL_LANES, scale_exponent(largest));
+    // mla_fp8.cu is faster on tokens that share their scale.
+    const int own = scale_exponent(pairs), exponent = (u32(own - usual + 1) <= 2 ? usual : own) + 1;
     const float inverse = power_of_two(-exponent);
     u32 words[4];
 #pragma unroll
@@ -94,6 +115,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void stage_latents(co
   wait_for_earlier_kernel();
   let_next_kernel_start();
   const u32 tokens = args.first_pages ? args.first_pages[args.rows.sequence_count] * PAGE_DIVISOR : args.tokens;
+  const int usual = TO_CODES ? usual_exponent(args) : 0;
   for (u32 token = blockIdx.x * WARPS + warp_id(); token < tokens; token += gridDim.x * WARPS)
-    if (const Place place = origin_of(args, token); place.present()) convert(args, place, token);
+    if (const Place place = origin_of(args, token); place.present()) convert(args, place, token, usual);
 }

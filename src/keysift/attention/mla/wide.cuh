@@ -6,6 +6,7 @@
 #include "attention/mla/patches.cuh"
 #include "device/afresh.cuh"
 #include "device/fragments.cuh"
+#include "device/ring.cuh"
 
 constexpr int HEADS = WIDE, STAGES = 3;
 constexpr int QUERY_STAGE = STAGES - 1;  // a block of one row passes the queries through it, before its first tile
@@ -18,6 +19,9 @@ constexpr int HELD_STEPS = LATENT_DIM / 16 - 1;
 // The sums of a tile start only when all of the next tile's products are under way. They then fill the tensor cores
 // during that tile's softmax, and do not delay it. With codes to widen, the summing warps have no time to wait.
 constexpr bool HOLDS = !QUANTISED;
+
+// The most that a thread's weights of one query and tile may add up to, before its peak is raised. float16 holds it.
+constexpr float MOST_WEIGHT = 1 << 14;
 
 enum Named { SCORERS = 1, TOTALS_READY };
 
@@ -51,20 +55,25 @@ struct Scorer {
   // Where this lane points ldmatrix and stmatrix for the first 16 columns. Later steps flip the bits of 32 * step.
   const int matrix_row = swizzled(threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 16, threadIdx.x % 32 / 16);
   u32 queries[LATENT_DIM / 4];
-  Weights rounded;  // with INVARIANT, from `weigh` to `hand_over`
+  Weights rounded;  // with INVARIANT, from `weigh` to `store_weights`
   u64 present;      // a bit for each token of the tile, from `multiply` to `hide_absent`
+  RingStep<STAGES> step;
+  u32 last_stage = 0;
   bool next_is_loaded = false;
 
-  DEVICE explicit Scorer(RingOf<STAGES>& ring) : ring(ring) {}
+  DEVICE explicit Scorer(RingOf<STAGES>& ring, u32 first_step = 0)
+      : ring(ring), step(RingStep<STAGES>::at(first_step)) {}
+
+  DEVICE void advance() { last_stage = step.stage, step = step.next(); }
 
   // The queries' latent parts pass through a stage. This ends with the warpgroup's barrier.
   DEVICE void take_queries(int stage) {
 #pragma unroll
-    for (int step = 0; step <= HELD_STEPS; step++) {
+    for (int i = 0; i <= HELD_STEPS; i++) {
       // The pieces are shuffled here, since in the copy each would become a request of its own.
-      const u32 low = true_piece(2 * step), high = true_piece(2 * step + 1);
+      const u32 low = true_piece(2 * i), high = true_piece(2 * i + 1);
       const int row = high - low == 1 ? matrix_row : matrix_row ^ threadIdx.x % 32 / 16 * 48;
-      load_matrices(queries + 4 * step, ring.stages[stage][low / 8] + (row ^ low % 8 * 16));
+      load_matrices(queries + 4 * i, ring.stages[stage][low / 8] + (row ^ low % 8 * 16));
     }
     store_matrices(ring.query_last_step[threadIdx.x % 32 / 16][matrix_row / TILE_ROW_BYTES], queries + 4 * HELD_STEPS);
     fence_async_proxy();
@@ -72,13 +81,13 @@ struct Scorer {
   }
 
   // With `holds_last`, the sums of the tile before are still to be let go.
-  DEVICE void multiply(float (&dots)[TILE / 2], int step, bool holds_last) {
-    const int stage = step % STAGES, last = (step + STAGES - 1) % STAGES;
+  DEVICE void multiply(float (&dots)[TILE / 2], bool holds_last) {
+    const u32 stage = step.stage, last = last_stage;
     const bool holds = HOLDS && holds_last && threadIdx.x % 32 == 0;
     if (!next_is_loaded) {
       if (holds) ring.weighed[last].arrive();
       __syncwarp();
-      ring.loaded[stage].wait(step / STAGES % 2);
+      ring.loaded[stage].wait(step.parity);
       fence_async_proxy();
     }
     const Descriptor keys = describe(ring.stages[stage]), query_rope = describe(ring.query_rope);
@@ -104,33 +113,64 @@ struct Scorer {
       if (!(mine >> column_of(i) & 1)) dots[i] = minus_infinity();
   }
 
-  // With draft rows, it gives whether any thread of the warpgroup has cast a `vote`.
-  DEVICE bool weigh(Softmax& softmax, float (&dots)[TILE / 2], int stage, float outer, bool vote = false) {
+  // With draft rows, it gives whether any thread of the warpgroup has cast a `vote`. `store_weights` must follow.
+  DEVICE bool weigh(Softmax& softmax, float (&dots)[TILE / 2], float outer, bool vote = false) {
     hide_absent(dots);
     if constexpr (INVARIANT) rounded = Weights::of(dots, outer);
-    const float2 decay = INVARIANT ? rounded.join(softmax) : softmax.weigh(dots, outer);
-    if (threadIdx.x % 4 == 0) ring.decays[stage][own_pair()] = decay;
+    store_decay(INVARIANT ? rounded.join(softmax) : softmax.weigh(dots, outer));
     // Past either barrier, all four warps have read the stage.
     if (RUN_ROWS > 1) return any_named(SCORERS, WARPGROUP, vote);
     if (ROPE) sync_named(SCORERS, WARPGROUP);
     return false;
   }
 
-  // Its fence serves the next tile too, if that has come.
-  DEVICE void hand_over(const float (&weights)[TILE / 2], int tile, bool is_last) {
-    const int stage = tile % STAGES;
-    const bool has_come = ring.loaded[(tile + 1) % STAGES].has_passed((tile + 1) / STAGES % 2);
+  DEVICE void store_decay(float2 decay) const {
+    if (threadIdx.x % 4 == 0) ring.decays[step.stage][own_pair()] = decay;
+  }
+
+  // `weight(i)` is for the thread's dot product `i`.
+  template <class Weight>
+  DEVICE void store_weights(Weight weight) const {
 #pragma unroll
-    for (int step = 0; step < TILE / 16; step++) {
+    for (int quarter = 0; quarter < TILE / 16; quarter++) {
       u32 words[4];
 #pragma unroll
-      for (int i = 0; i < 4; i++) words[i] = pack_operand(weights[8 * step + 2 * i], weights[8 * step + 2 * i + 1]);
-      u8* row = ring.stages[stage][ROPE_SLAB] + (matrix_row ^ step * 32);
-      store_matrices(row, INVARIANT ? rounded.words + 4 * step : words);
+      for (int i = 0; i < 4; i++) {
+        const float even = weight(8 * quarter + 2 * i);
+        words[i] = pack_operand(even, weight(8 * quarter + 2 * i + 1));
+      }
+      u8* row = ring.stages[step.stage][ROPE_SLAB] + (matrix_row ^ quarter * 32);
+      store_matrices(row, INVARIANT ? rounded.words + 4 * quarter : words);
     }
+  }
+
+  // In the place of `weigh` and `store_weights`, for whole rows. Peaks seldom move after a first tile, so they are
+  // looked for only if the weights turn out too large.
+  DEVICE void weigh_under_old_peaks(Softmax& softmax, float (&dots)[TILE / 2], float outer, bool is_first) const {
+    hide_absent(dots);
+    if (ROPE) sync_named(SCORERS, WARPGROUP);
+    float totals[2];
+    const auto write = [&] {
+      store_weights([&](int i) {
+        const float weight = fast_exp2(fmaf(dots[i], outer, -softmax.peak[row_of(i)]));
+        totals[row_of(i)] = column_of(i) ? totals[row_of(i)] + weight : weight;
+        return weight;
+      });
+      return __any_sync(ALL_LANES, fmaxf(totals[0], totals[1]) > MOST_WEIGHT);
+    };
+    float2 decay = {1, 1};
+    if (is_first || write()) decay = softmax.raise_peaks(dots, outer), write();
+    softmax.total[0] += totals[0], softmax.total[1] += totals[1];
+    store_decay(decay);
+  }
+
+  // Its fence serves the next tile too, if that has come.
+  DEVICE void hand_over(bool is_last) {
+    advance();
+    const bool has_come = ring.loaded[step.stage].has_passed(step.parity);
     fence_async_proxy();
     next_is_loaded = __all_sync(ALL_LANES, has_come);
-    if (!HOLDS || is_last) ring.weighed[stage].arrive_as_warp();
+    if (!HOLDS || is_last) ring.weighed[last_stage].arrive_as_warp();
     else __syncwarp();
   }
 };
