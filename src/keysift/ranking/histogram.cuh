@@ -32,8 +32,9 @@ struct alignas(16) Crossing {
 };
 
 // The scores of a crossing's bin, if they are few enough to be compared with each other.
-struct CloseCalls {
-  static constexpr int LANES = THREADS > 512 ? 8 : 4, MOST = THREADS / LANES;  // the lanes that place one
+template <int BLOCK>
+struct CloseCallsOf {
+  static constexpr int LANES = BLOCK > 512 ? 8 : 4, MOST = BLOCK / LANES;  // the lanes that place one
 
   // `place` has the block's rank from bit 15, the warp from bit 10, and then the slot in that warp.
   struct alignas(8) Entry {
@@ -42,22 +43,23 @@ struct CloseCalls {
   };
 
   Entry own[MOST], of_team[MOST];
-  u32 wins[THREADS];
+  u32 wins[BLOCK];
   u32 own_size;
   int first_in_team, earlier_winners;
 };
 
 // A block's shared memory. Its bins are zero before a round, and again once its crossing is found.
-struct Histogram {
-  static constexpr int BINS = 1 << DIGIT_BITS, OWN_BINS = BINS / THREADS;
+template <int BLOCK>
+struct HistogramOf {
+  static constexpr int BINS = 1 << DIGIT_BITS, OWN_BINS = BINS / BLOCK;
 
   struct alignas(OWN_BINS < 4 ? 4 * OWN_BINS : 16) Bins {
     int counts[OWN_BINS];
   };
 
   union {
-    Bins bins[THREADS];  // from the highest scores down
-    CloseCalls close;    // no round can follow them
+    Bins bins[BLOCK];           // from the highest scores down
+    CloseCallsOf<BLOCK> close;  // no round can follow them
   };
   int spare_bin;  // takes the keys that are out of a round's range, which is cheaper than branching round them
   Crossing crossing;
@@ -66,8 +68,11 @@ struct Histogram {
   // A barrier must follow.
   DEVICE void reset() { bins[threadIdx.x] = {}; }
   DEVICE void tally(u32 bin) { atomicAdd(reinterpret_cast<int*>(bins) + bin, 1); }
+
+  static_assert(sizeof(close) <= sizeof(bins));
 };
-static_assert(sizeof(CloseCalls) <= sizeof(Histogram::bins));
+using CloseCalls = CloseCallsOf<THREADS>;
+using Histogram = HistogramOf<THREADS>;
 
 // A thread's winners, and their counts.
 struct Marks {
@@ -80,9 +85,10 @@ struct Marks {
 struct OneBlock {
   static constexpr bool SHARES_ROW = false;
 
-  DEVICE Crossing find(Histogram& histogram, int wanted, Counter& count) const {
+  template <int BLOCK>
+  DEVICE Crossing find(HistogramOf<BLOCK>& histogram, int wanted, BlockCounter<BLOCK / 32>& count) const {
     __syncthreads();
-    const Histogram::Bins own = histogram.bins[threadIdx.x];
+    const auto own = histogram.bins[threadIdx.x];
     histogram.reset();
     int sum = 0;
 #pragma unroll
@@ -90,7 +96,7 @@ struct OneBlock {
     const Counts counts = count(sum);
     wanted -= counts.before_warp;
     if (wanted > 0 && wanted <= counts.in_warp)
-      Crossing::find(histogram.crossing, wanted, threadIdx.x * Histogram::OWN_BINS, own.counts, sum);
+      Crossing::find(histogram.crossing, wanted, threadIdx.x * histogram.OWN_BINS, own.counts, sum);
     __syncthreads();
     return histogram.crossing;
   }

@@ -14,15 +14,15 @@ struct Ruler {
 
   // From a sample of each thread's, with one barrier. The sample takes the middle of the bins or, if the row has so few
   // `losers` that the kth may lie far below it, only the first.
-  DEVICE Ruler(u32 sample, int losers, Counter::Shared& by_warp) {
+  DEVICE Ruler(u32 sample, int losers, Counter::Shared& by_warp, int warps) {
     const bool is_finite = fabsf(__uint_as_float(sample)) < number_of_key(INFINITY_KEY);
     const u32 key = key_of_number(sample);
     const u32 highest = __reduce_max_sync(ALL_LANES, is_finite ? key : 0);
     const u32 lowest = __reduce_min_sync(ALL_LANES, is_finite ? key : ~0u);
     if (lane_id() == 0) by_warp[0][warp_id()] = highest, by_warp[1][warp_id()] = lowest;
     __syncthreads();
-    const float high = number_of_key(__reduce_max_sync(ALL_LANES, u32(by_warp[0][lane_id() % WARPS])));
-    const float low = number_of_key(__reduce_min_sync(ALL_LANES, u32(by_warp[1][lane_id() % WARPS])));
+    const float high = number_of_key(__reduce_max_sync(ALL_LANES, u32(by_warp[0][lane_id() % warps])));
+    const float low = number_of_key(__reduce_min_sync(ALL_LANES, u32(by_warp[1][lane_id() % warps])));
     const float bottom = losers < 128 ? 0.75f : 0.125f, top = 0.875f;
     factor = __fdividef(top - bottom, high - low), offset = fmaf(-low, factor, bottom);
   }
@@ -38,18 +38,19 @@ struct Ruler {
 };
 
 // Gives the winners among the close calls to their threads, and adds them to the counts that `count` has been given.
-template <class Blocks>
-DEVICE void settle(CloseCalls& close, const Crossing& crossing, Counter& count, Blocks& blocks) {
+template <int BLOCK, class Blocks>
+DEVICE void settle(CloseCallsOf<BLOCK>& close, const Crossing& crossing, BlockCounter<BLOCK / 32>& count,
+                   Blocks& blocks) {
   const int number = threadIdx.x / close.LANES, lane = threadIdx.x % close.LANES;
   if constexpr (Blocks::SHARES_ROW) blocks.send_close_calls(close);
   if (warp_id() * (32 / close.LANES) >= crossing.size) return;
   if constexpr (Blocks::SHARES_ROW) blocks.wait_for_close_calls();
-  const CloseCalls::Entry* entries = Blocks::SHARES_ROW ? close.of_team : close.own;
-  const CloseCalls::Entry own = entries[number];
+  const auto* entries = Blocks::SHARES_ROW ? close.of_team : close.own;
+  const auto own = entries[number];
   int better = 0;
 #pragma unroll 1
   for (int at = lane; at < crossing.size; at += close.LANES) {
-    const CloseCalls::Entry other = entries[at];
+    const auto other = entries[at];
     if (other.score > own.score | (other.score == own.score & other.place < own.place)) ++better;
   }
 #pragma unroll
@@ -63,17 +64,18 @@ DEVICE void settle(CloseCalls& close, const Crossing& crossing, Counter& count, 
 }
 
 // Items that are no candidates are NaN. If it gives up, the histogram is as it was.
-template <int COUNT, class Blocks>
-DEVICE bool mark_by_values(Marks& marks, Histogram& histogram, const Tile<COUNT>& scores, int slots, int k,
-                           Counter& count, Blocks& blocks) {
+template <int COUNT, int BLOCK, class Blocks>
+DEVICE bool mark_by_values(Marks& marks, HistogramOf<BLOCK>& histogram, const Tile<COUNT, BLOCK>& scores, int slots,
+                           int k, BlockCounter<BLOCK / 32>& count, Blocks& blocks) {
   const bool busy = scores.warp_slot() < slots;
-  const Ruler ruler(blocks.sample(busy ? scores.items[0] : ABSENT_BITS), blocks.slots(slots) - k, histogram.totals);
+  const u32 sample = blocks.sample(busy ? scores.items[0] : ABSENT_BITS);
+  const Ruler ruler(sample, blocks.slots(slots) - k, histogram.totals, BLOCK / 32);
   if (!ruler.is_usable()) return false;
   if (busy) scores.each([&](int i) { histogram.tally(ruler.bin(scores.items[i])); });
   const Crossing crossing = blocks.find(histogram, k, count);
-  if (crossing.bin == ruler.LAST_BIN || crossing.size > CloseCalls::MOST) return false;
+  if (crossing.bin == ruler.LAST_BIN || crossing.size > histogram.close.MOST) return false;
 
-  CloseCalls& close = histogram.close;
+  auto& close = histogram.close;
   if constexpr (Blocks::SHARES_ROW) blocks.expect_close_calls(close, crossing);
   u32 wins = 0, calls = 0;
   Ruler again = ruler;

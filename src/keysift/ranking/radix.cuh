@@ -5,8 +5,8 @@
 DEVICE bool either_is_nan(float a, float b) { return !(a < b || a >= b); }
 
 // Every row's last warp has items to hide while the others wait, so that step is kept apart from the rare NaNs.
-template <int COUNT>
-DEVICE void turn_into_keys(Tile<COUNT>& tile, u32 candidates) {
+template <int COUNT, int BLOCK>
+DEVICE void turn_into_keys(Tile<COUNT, BLOCK>& tile, u32 candidates) {
   u32(&items)[COUNT] = tile.items;
   bool has_nan = false;
   tile.each([&](int i) {
@@ -30,9 +30,9 @@ struct Window {
 
 // Slots from `slots` on hold NO_KEY, which never wins. A `hint` saves a round if the `k`th key is in it. It must not
 // lie above that key.
-template <int COUNT, class Blocks>
-DEVICE Marks mark_by_keys(Histogram& histogram, const Tile<COUNT>& keys, int slots, int k, Counter& count, Window hint,
-                          Blocks& blocks) {
+template <int COUNT, int BLOCK, class Blocks>
+DEVICE Marks mark_by_keys(HistogramOf<BLOCK>& histogram, const Tile<COUNT, BLOCK>& keys, int slots, int k,
+                          BlockCounter<BLOCK / 32>& count, Window hint, Blocks& blocks) {
   const bool busy = keys.warp_slot() < slots;
 
   // Keys above `high` win, and so do the first `last.wanted` of those from `high - span` to `high`.

@@ -119,8 +119,8 @@ struct Row : Header, Extent {
   }
 
   // The float32 bits of the scores from slot `at`, a multiple of 4. Items that are no candidates hold anything.
-  template <int COUNT>
-  DEVICE void load(Tile<COUNT>& tile, int at, int stop) const {
+  template <class Items>
+  DEVICE void load(Items& tile, int at, int stop) const {
     const int first = at + tile.slot(0), left = min(min(stop, safe_end) - first, tile.warp_slots());
 #pragma unroll
     for (int i = 0; i < tile.VECTORS; ++i) {
@@ -147,8 +147,8 @@ struct Row : Header, Extent {
   }
 
   // Which items of a tile at slot `at` are candidates below slot `stop`.
-  template <int COUNT>
-  DEVICE u32 candidates(const Tile<COUNT>& tile, int at, int stop) const {
+  template <class Items>
+  DEVICE u32 candidates(const Items& tile, int at, int stop) const {
     return tile.before(stop - at) & (ALIGNED ? ~0u : ~tile.before(begin - at));
   }
 
@@ -161,25 +161,26 @@ struct Row : Header, Extent {
   }
 
   // Once no other block reads the row, keeps L2 from writing back the lines that start in the slots `first` to `stop`.
+  template <int BLOCK = THREADS>
   DEVICE void release(int first, int stop) const {
     if constexpr (DISCARD) {
       if (VALUES) __syncthreads();  // writing them reads the row
       const u64 from = u64(base + first) + (first ? 127 : 0) & ~127ull;
-      for (u64 line = from + threadIdx.x * 128; line < u64(base + stop); line += THREADS * 128)
+      for (u64 line = from + threadIdx.x * 128; line < u64(base + stop); line += BLOCK * 128)
         discard_line(reinterpret_cast<const void*>(line));
     }
   }
 
   // Writes the result: the slots `slot_of(0)` to `slot_of(found - 1)`, and then padding.
-  template <class SlotOf>
+  template <int BLOCK = THREADS, class SlotOf>
   DEVICE void write(int found, SlotOf slot_of) const {
-    write(0, found, job.k, slot_of);
+    write<BLOCK>(0, found, job.k, slot_of);
   }
 
   // The same for only its places `from` to `stop`.
-  template <class SlotOf>
+  template <int BLOCK = THREADS, class SlotOf>
   DEVICE void write(int from, int found, int stop, SlotOf slot_of) const {
-    constexpr int BATCH = THREADS > 512 ? 2 : 4;  // a batch's lookups wait for memory together
+    constexpr int BATCH = BLOCK > 512 ? 2 : 4;  // a batch's lookups wait for memory together
     const u32 page_size = job.page_size;
     const int columns = u64(sequence) < u64(job.table_rows) ? job.table_columns : 0;
     const i64 target = OUT_ROWS_BYTES ? job.out_rows.load(row) : i64(row);
@@ -189,11 +190,11 @@ struct Row : Header, Extent {
     const int largest = offset == OVERFLOWED ? -1 : LARGEST_INT - max(offset, 0);
     int* indices = job.indices + target * job.index_stride;
 #pragma unroll 1
-    for (int first = from + threadIdx.x; first < stop; first += BATCH * THREADS) {
+    for (int first = from + threadIdx.x; first < stop; first += BATCH * BLOCK) {
       int numbers[BATCH];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
-        const int at = first + i * THREADS;
+        const int at = first + i * BLOCK;
         numbers[i] = at < found ? int(u32(slot_of(at)) + (u32(offset) - begin)) : -1;
       }
       if (OFFSETS_BYTES && end > largest) {
@@ -217,11 +218,11 @@ struct Row : Header, Extent {
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
-        if (first + i * THREADS < stop) indices[first + i * THREADS] = numbers[i];
+        if (first + i * BLOCK < stop) indices[first + i * BLOCK] = numbers[i];
     }
     if (!VALUES) return;
     float* __restrict__ values = job.values + row * job.value_stride;
-    for (int at = from + threadIdx.x; at < stop; at += THREADS)
+    for (int at = from + threadIdx.x; at < stop; at += BLOCK)
       values[at] = at < found ? widen(base[slot_of(at)]) : __uint_as_float(0xff800000);
   }
 };

@@ -4,9 +4,9 @@
 #include "ranking/radix.cuh"
 
 // The float32 scores of a tile, up to slot `slots`.
-template <int COUNT>
+template <int COUNT, int BLOCK = THREADS>
 struct Held {
-  Tile<COUNT> tile = {};  // an item that may be unset would hold its register from the kernel's start
+  Tile<COUNT, BLOCK> tile = {};  // an item that may be unset would hold its register from the kernel's start
   int slots;
   u32 candidates;
 
@@ -34,10 +34,10 @@ struct Winners {
 //
 // A selection by keys must follow a barrier. One BY_VALUES is a block's last, unless it gives up. Callers then go by
 // keys in a function that is not inlined, which ptxas puts out of the way of the usual path.
-template <bool BY_VALUES, int COUNT, class Blocks = OneBlock>
-DEVICE Winners select(Histogram& histogram, Held<COUNT>& held, int k, u16* order, Counter& count, Window hint = {},
-                      Blocks&& blocks = {}) {
-  Tile<COUNT>& tile = held.tile;
+template <bool BY_VALUES, int COUNT, int BLOCK, class Blocks = OneBlock>
+DEVICE Winners select(HistogramOf<BLOCK>& histogram, Held<COUNT, BLOCK>& held, int k, u16* order,
+                      BlockCounter<BLOCK / 32>& count, Window hint = {}, Blocks&& blocks = {}) {
+  auto& tile = held.tile;
   const bool busy = held.busy();
   Marks marks;
   if constexpr (!BY_VALUES) {
@@ -61,30 +61,45 @@ DEVICE Winners select(Histogram& histogram, Held<COUNT>& held, int k, u16* order
   return {marks.counts.in_block, before, marks.floor};
 }
 
-template <int COUNT, class Shared>
+// More threads than these spend longer on issuing a short row's instructions than they save.
+constexpr int SHORT_BLOCK = THREADS < 512 ? THREADS : 512;
+
+template <int BLOCK>
+DEVICE HistogramOf<BLOCK>& histogram_for(Histogram& histogram) {
+  return reinterpret_cast<HistogramOf<BLOCK>&>(histogram);
+}
+
+// By threads that never leave early. A barrier must follow.
+DEVICE void reset_at_start(Histogram& histogram) {
+  if (THREADS == SHORT_BLOCK || threadIdx.x < SHORT_BLOCK) histogram_for<SHORT_BLOCK>(histogram).reset();
+}
+
+template <int COUNT, int BLOCK, class Shared>
 __device__ __noinline__ void rank_by_keys(const Job& job, u32 row);
 
-// Ranks a row of at most COUNT slots a thread, and writes its result. The histogram must have been reset.
-template <int COUNT, bool BY_VALUES = TRIES_VALUES, class Shared>
+// Ranks a row of at most COUNT slots for each of BLOCK threads, and writes its result. Other threads must then leave.
+template <int COUNT, int BLOCK = THREADS, bool BY_VALUES = TRIES_VALUES, class Shared>
 DEVICE void rank_short_row(const Row& row, Shared& shared) {
   if constexpr (BY_VALUES == TRIES_VALUES) {  // only a first try asks
     if (row.is_written(row.job)) return;
     if (row.keeps_all()) return row.write_all();
+    if (BLOCK < THREADS && __any_sync(ALL_LANES, threadIdx.x >= BLOCK)) return;  // the vote shows that it is uniform
   }
-  Held<COUNT> held;
+  Held<COUNT, BLOCK> held;
   held.tile.fit(held.slots = row.end);
   if (held.busy()) row.load(held.tile, 0, row.end);
   held.candidates = row.candidates(held.tile, 0, row.end);
   if (!BY_VALUES) __syncthreads();
-  Counter count{shared.histogram.totals};
-  const Winners winners = select<BY_VALUES>(shared.histogram, held, row.job.k, shared.order, count);
+  HistogramOf<BLOCK>& histogram = histogram_for<BLOCK>(shared.histogram);
+  BlockCounter<BLOCK / 32> count{histogram.totals};
+  const Winners winners = select<BY_VALUES>(histogram, held, row.job.k, shared.order, count);
   if constexpr (BY_VALUES)
-    if (winners.gave_up()) return rank_by_keys<COUNT, Shared>(row.job, row.row);
-  row.write(winners.count, [&](int at) { return shared.order[at]; });
-  row.release(0, row.end);
+    if (winners.gave_up()) return rank_by_keys<COUNT, BLOCK, Shared>(row.job, row.row);
+  row.write<BLOCK>(winners.count, [&](int at) { return shared.order[at]; });
+  row.release<BLOCK>(0, row.end);
 }
 
-template <int COUNT, class Shared>
+template <int COUNT, int BLOCK, class Shared>
 __device__ __noinline__ void rank_by_keys(const Job& job, u32 row) {
-  rank_short_row<COUNT, false>(Row(job, row), shared_memory<Shared>());
+  rank_short_row<COUNT, BLOCK, false>(Row(job, row), shared_memory<Shared>());
 }

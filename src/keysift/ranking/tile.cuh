@@ -6,10 +6,10 @@ constexpr int WARPS = THREADS / 32;
 using Counter = BlockCounter<WARPS>;
 
 // A warp holds adjacent slots, dealt to its lanes in vectors of four so that its loads are coalesced.
-// Bit `i` of a thread's mask stands for its item `i`.
-template <int COUNT>
+// Bit `i` of a thread's mask stands for its item `i`. Here and elsewhere, BLOCK is the threads that have not left.
+template <int COUNT, int BLOCK = THREADS>
 struct Tile {
-  static constexpr int VECTORS = COUNT / 4, SLOTS = COUNT * THREADS;
+  static constexpr int VECTORS = COUNT / 4, SLOTS = COUNT * BLOCK;
   static constexpr int LEAST_VECTORS = 2;
 
   u32 items[COUNT];
@@ -17,7 +17,7 @@ struct Tile {
 
   // Spreads a short run over more warps.
   DEVICE void fit(int slots) {
-    vectors = LEAST_VECTORS == VECTORS ? VECTORS : max(int(ceil_div<u32>(slots, 4 * THREADS)), LEAST_VECTORS);
+    vectors = LEAST_VECTORS == VECTORS ? VECTORS : max(int(ceil_div<u32>(slots, 4 * BLOCK)), LEAST_VECTORS);
   }
 
   DEVICE int warp_slots() const { return vectors * 128; }

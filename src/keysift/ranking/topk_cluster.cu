@@ -82,7 +82,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_cluster(con
   if (args.job.packing.leaves_idle()) return;
   ClusterShared& shared = afresh(shared_memory<ClusterShared>());
   let_next_kernel_start();
-  shared.histogram.reset();
+  reset_at_start(shared.histogram);
   const int rows = args.rows, block = cluster_rank();
   if (!KNOWN_LENGTHS) wait_for_earlier_kernel();
 
@@ -103,6 +103,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_cluster(con
     else sift_and_rank(shared, cluster, row, first, stop, args.depth);
   } else if (!team.rank) {
     if (DEALT) cluster_arrive_relaxed();  // or the cluster's teams would wait for this block to end
-    rank_short_row<LONGEST_ALONE / THREADS>(row, shared);
+    rank_short_row<LONGEST_ALONE / SHORT_BLOCK, SHORT_BLOCK>(row, shared);
   }
 }

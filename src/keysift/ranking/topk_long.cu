@@ -14,7 +14,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
   if (args.job.packing.leaves_idle()) return;
   Shared& shared = afresh(shared_memory<Shared>());
   let_next_kernel_start();
-  shared.histogram.reset();
+  reset_at_start(shared.histogram);
   if (!KNOWN_LENGTHS) wait_for_earlier_kernel();
 
   const u32 helpers = HELPED ? args.helpers : 0;
@@ -28,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
     if (const Team found = find_team(shared, count, args.job, helpers); found.size) team = found;
   };
   const Row row = Row::open(args.job, team.row, !team.rank, find_helpers);
-  if (row.end <= 8 * THREADS) return rank_short_row<8>(row, shared);  // the same, with less code to fetch
+  if (row.end <= 8 * THREADS) return rank_short_row<8 * THREADS / SHORT_BLOCK, SHORT_BLOCK>(row, shared);
   if (row.end <= LONGEST_HELD) return rank_short_row<LONGEST_HELD / THREADS>(row, shared);
 
   const Sampler::Batch samples(row);
