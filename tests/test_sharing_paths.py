@@ -9,6 +9,7 @@ import keysift
 import oracles
 from core.cases import Attender, choose_blocks
 from keysift.attention.prefill import sharing, widening
+from keysift.runtime import backend
 from keysift.runtime.operation import CALLS
 from oracles import assert_attention_close
 from poison import Guarded, assert_same_bits, poison_allocations
@@ -101,6 +102,17 @@ def test_stretches_of_a_last_wave_are_split(tuned_device, monkeypatch, case, siz
         assert_right(scene, case, size, blocks, named_tokens, gate=gate, sink=torch.randn_like(gate[0, :, 0]))
     assert calls[0].kernels == ["unite", "prefill", "merge", "prefill", "decode"]
     CALLS.clear()
+
+
+def test_a_result_may_replace_its_queries_where_a_last_wave_would_be_split(tuned_device):
+    case, count = Attender(16, 1, 128, BF16, "bf16", SINGLE), 8 * (2 * backend.gpu(tuned_device).multiprocessors + 1)
+    scene = Scene(tuned_device, causal((count, 30_000)), SINGLE)
+    q, kv, _, _ = case.inputs(scene)
+    indices = torch.rand(count, 1, 20_000, device=tuned_device).topk(1024).indices  # which leaves every stretch
+    with keysift.explain() as calls:
+        expected = keysift.sparse_attention(q, kv, scene.rows, indices)
+    assert "merge" in calls[0].kernels
+    assert_same_bits(keysift.sparse_attention(q, kv, scene.rows, indices, out=q), expected)
 
 
 def test_a_last_stretch_of_one_row_is_not_left_either(tuned_device, monkeypatch):

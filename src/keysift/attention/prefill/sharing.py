@@ -97,11 +97,17 @@ def plan_waves(gpu: Gpu, stretches: int, heads: int, width: int) -> list[tuple[s
     return [(slice(0, split), parts), (slice(split, stretches), 1)]
 
 
+def _may_split(program: Program, job: Attention) -> bool:
+    """With no past, the first rows are too short to matter. A caller's `out` may be `q`, which rows left still need."""
+    return isinstance(job.result.out.root, Buffer) and program.length.exceeds(job.rows.size)
+
+
 def _attend(program: Program, job: Attention, stretch: int, unions: _Unions) -> None:
     """A merge writes all its rows, those that are left too. So it comes before the launch that decode.cu overtakes."""
     wide = widened(program, job, unions.sizes) if job.k.data.dtype.itemsize == 1 else job
     prefill.require_covered(wide)
-    for units, parts in plan_waves(program.gpu, unions.sizes.shape[0], job.k.heads, job.source.width):
+    width = job.source.width if _may_split(program, job) else 0
+    for units, parts in plan_waves(program.gpu, unions.sizes.shape[0], job.k.heads, width):
         stretches = Stretches(stretch, parts, 0, (units.stop - units.start) * parts * job.k.heads)
         rows = slice(units.start * stretch, min(units.stop * stretch, job.rows.size))
         prefill.launch(program, wide.cut(rows), stretches, unions.struct(units))
