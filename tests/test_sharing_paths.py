@@ -166,12 +166,8 @@ def test_a_logit_far_above_those_of_the_first_tile(tuned_device, never_left, cas
 )
 def test_tokens_that_only_half_of_a_stretch_chose(tuned_device, never_left, heads, size, chosen, page_size, direct):
     """They make the wings of tiles. With 6 heads a row lies in both halves, and with 2 the halves are not full."""
-    count, case = (
-        4 * rows_for(tuned_device) // (3 if heads > 2 else 1),
-        Attender(heads, 1, 256, BF16, "bf16", page_size),
-    )
-    scene = Scene(
-        tuned_device, causal((count, count + (900 if direct else 20_000 * min(size, 3)))), page_size, absent=0.05
-    )
+    case = Attender(heads, 1, 256, BF16, "bf16", page_size)
+    count, past = 4 * rows_for(tuned_device) // (3 if heads > 2 else 1), 900 if direct else 20_000 * min(size, 3)
+    scene = Scene(tuned_device, causal((count, count + past)), page_size, absent=0.05)
     blocks = torch.rand(count, 1, 900 // size, device=tuned_device).argsort()[..., :chosen]
     assert_right(scene, case, size, blocks, scene.seen())

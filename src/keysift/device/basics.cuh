@@ -20,3 +20,4 @@ DEVICE constexpr T clamp(T x, T low, T high) {
 }
 
 DEVICE float power_of_two(int exponent) { return __uint_as_float(127 + exponent << 23); }
+DEVICE int exponent_of(float magnitude) { return int(__float_as_uint(magnitude) >> 23) - 127; }

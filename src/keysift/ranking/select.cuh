@@ -78,6 +78,7 @@ template <int COUNT, int BLOCK, class Shared>
 __device__ __noinline__ void rank_by_keys(const Job& job, u32 row);
 
 // Ranks a row of at most COUNT slots for each of BLOCK threads, and writes its result. Other threads must then leave.
+// The histogram must have been reset.
 template <int COUNT, int BLOCK = THREADS, bool BY_VALUES = TRIES_VALUES, class Shared>
 DEVICE void rank_short_row(const Row& row, Shared& shared) {
   if constexpr (BY_VALUES == TRIES_VALUES) {  // only a first try asks

@@ -5,8 +5,6 @@
 #pragma once
 #include "device/numbers.cuh"
 
-DEVICE int exponent_of(float magnitude) { return int(__float_as_uint(magnitude) >> 23) - 127; }
-
 // It puts the `largest` magnitude between 128 and 256. The floor keeps what is divided by it finite.
 DEVICE int scale_exponent(float largest) { return clamp(exponent_of(largest) - 7, -40, 120); }
 

@@ -181,7 +181,7 @@ struct Attender {
     for (int r = 0; r < 2; r++) {
       const auto [x, y, z, w] = scales[r];
       const float largest = fmaxf(fmaxf(fabsf(x), fabsf(y)), fmaxf(fabsf(z), fabsf(w)));
-      exponents[r] = clamp(int(__float_as_uint(largest) >> 23) - 127 - HEADROOM, -90, 90);
+      exponents[r] = clamp(exponent_of(largest) - HEADROOM, -90, 90);
     }
     apply_softcap(dots, scaling.inner);
 #pragma unroll

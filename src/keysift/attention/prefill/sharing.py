@@ -21,7 +21,7 @@ from keysift.runtime.nvrtc import Config
 from keysift.runtime.program import Declined, Program, Struct, require
 from keysift.sizes import ceil_div, ceil_pow2, pieces
 
-_MOST_ROWS = 32  # in a stretch, as in unite.cu
+_MOST_ROWS = 32  # in a stretch: an entry of unions.cuh has a bit for each
 _FEW_INDICES = 512  # in a stretch, as when they name blocks
 _OWN_BYTES = 512  # of its shared memory, before the words
 
