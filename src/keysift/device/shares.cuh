@@ -1,9 +1,10 @@
 // Divides ragged work into equal shares, by lengths that only the GPU knows. The work is a line of units, such as rows,
 // and a unit is some number of steps. Every block adds them all up for itself, so there is no planning kernel.
 #pragma once
+#include "device/async.cuh"
 #include "device/lanes.cuh"
 
-// The `steps` of a unit that is done along with an earlier one.
+// The `steps` of a unit that no share starts on, as it has no work or is done along with an earlier one.
 constexpr int ALREADY_COUNTED = -1;
 
 // The place before `step` of `unit`. Unless that is step 0, `steps` is all that the unit has. It is aligned because
@@ -56,10 +57,11 @@ struct Balance {
     return step >= least && step <= int(share.begin.steps) - least;
   }
 
-  // A whole block finds share `number`, and ends with its barrier.
-  template <int BLOCK_WARPS, class Steps>
+  // A block's first BLOCK_WARPS find share `number`, and end with a barrier: the named one, unless they are all.
+  template <int BARRIER = 0, int BLOCK_WARPS, class Steps>
   DEVICE void find(Share& share, int (&by_warp)[BLOCK_WARPS], u32 number, u32 units, Steps steps_of,
                    HeadStart head = {}) const {
+    const auto sync = [] { BARRIER ? sync_named(BARRIER, 32 * BLOCK_WARPS) : __syncthreads(); };
     const u32 start = start_cost, least = least_steps;
     const auto cost = [=](int steps) { return steps == ALREADY_COUNTED ? 0 : start + steps; };
     const u32 each = ceil_div(units, 32u * BLOCK_WARPS), first = threadIdx.x * each;
@@ -74,7 +76,7 @@ struct Balance {
     }
     if (lane_id() == 31) by_warp[warp_id()] = through;
     if (threadIdx.x == 0) share.begin = share.end = {units, 0, 0};
-    __syncthreads();
+    sync();
 
     const u32 of_warp = lane_id() < BLOCK_WARPS ? by_warp[lane_id()] : 0, total = __reduce_add_sync(ALL_LANES, of_warp);
     const u32 before = __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? of_warp : 0) + through - own;
@@ -90,6 +92,6 @@ struct Balance {
       Cut& cut = next == number ? share.begin : share.end;
       cut.unit = unit + at_end, cut.step = at_start || at_end ? 0 : step, cut.steps = steps;
     }
-    __syncthreads();
+    sync();
   }
 };

@@ -11,6 +11,14 @@ DEVICE T& shared_memory() {
   return *reinterpret_cast<T*>(dynamic_shared_bytes);
 }
 
+// Adds the `x` of the lane that is `step` earlier, if there is one. The shuffle tells that, which spares two instructions.
+DEVICE int add_earlier_lane(int x, int step) {
+  asm volatile("{.reg .pred p; .reg .b32 y; shfl.sync.up.b32 y|p, %0, %1, 0, -1; @p add.s32 %0, %0, y;}"
+               : "+r"(x)
+               : "r"(step));
+  return x;
+}
+
 DEVICE int cluster_rank() {
   int rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
@@ -61,6 +69,13 @@ DEVICE u64 load_relaxed(const u64* at) {
   u64 x;
   asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(x) : "l"(at) : "memory");
   return x;
+}
+
+// Two of them, from an aligned address. Each may be of a different moment.
+DEVICE uint4 load_relaxed_pair(const u64* at) {
+  u64 a, b;
+  asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];" : "=l"(a), "=l"(b) : "l"(at) : "memory");
+  return {u32(a), u32(a >> 32), u32(b), u32(b >> 32)};
 }
 
 DEVICE void store_relaxed(u64* at, u64 x) {

@@ -19,6 +19,7 @@ static_assert(sizeof(Tallies) <= sizeof(Shared::list) && sizeof(Tallies::lists) 
 struct Mailbox {
   static constexpr int SCORES = LISTS + COUNTS, CLOSE_CALLS = SCORES, SLOTS = SCORES + 1;
 
+  int blocks[MOST_BLOCKS];  // of a team that was DEALT, by rank
   int counts[COUNTS][MOST_BLOCKS];
   Barrier landed[SLOTS + 1];
 
@@ -30,7 +31,7 @@ struct Mailbox {
   }
 };
 
-// The `Blocks` of histogram.cuh. The team's `row` is its owner's rank in the cluster.
+// The `Blocks` of histogram.cuh.
 struct Cluster {
   static constexpr bool SHARES_ROW = true;
 
@@ -42,7 +43,7 @@ struct Cluster {
   int row_slots;
 
   DEVICE int rank() const { return team.rank; }
-  DEVICE int block_of(int rank) const { return rank ? team.first_helper + rank - 1 : team.row; }
+  DEVICE int block_of(int rank) const { return DEALT ? mailbox.blocks[rank] : rank; }
 
   // The warps read runs of 32 that are spread over the whole row, from end to end.
   DEVICE void draw_sample(const Row& row) {
@@ -156,11 +157,12 @@ struct Cluster {
     if (total > CAPACITY) return false;
     if (team.rank) {
       u32* to = list + before();
+      const int owner = block_of(0);
 #pragma unroll 1
-      for (int i = threadIdx.x; i < sieve.size; i += THREADS) send(team.row, to + i, list[i], scores_landed);
+      for (int i = threadIdx.x; i < sieve.size; i += THREADS) send(owner, to + i, list[i], scores_landed);
 #pragma unroll 1
       for (int i = CAPACITY + threadIdx.x; i < CAPACITY + sieve.size; i += THREADS)
-        send(team.row, to + i, list[i], slots_landed);
+        send(owner, to + i, list[i], slots_landed);
     } else {
       const int bytes = 4 * (total - sieve.size);
       if (threadIdx.x == 0) scores_landed.arrive_expecting(bytes), slots_landed.arrive_expecting(bytes);

@@ -4,7 +4,14 @@
 #include "ranking/sieve.cuh"
 
 constexpr int LONGEST_ALONE = 20 << 10;  // a post takes as long as sifting about this many scores
-constexpr int LEAST_SLICE = 8192;
+#ifndef X_SLICE
+#define X_SLICE 8192
+#endif
+constexpr int LEAST_SLICE = X_SLICE;
+#ifndef X_BLANKED
+#define X_BLANKED 1024
+#endif
+constexpr int BLANKED = X_BLANKED;
 
 // A helper's room in the scratch, which nothing clears beforehand. So its size comes in two words, each under a stamp
 // that the owner wipes. Their 96 bits are NaNs, which no arithmetic yields in any float format.
@@ -12,7 +19,7 @@ struct alignas(128) Post {
   static constexpr u64 STAMP = 0xffa5ffa7ffa9;
 
   u64 stamped_sizes[16];  // two of them, on a line of their own
-  uint2 entries[CAPACITY];
+  u64 entries[CAPACITY];  // a score, and its slot above it
 };
 
 DEVICE bool wants_help(int end) { return end > LONGEST_ALONE; }
@@ -29,22 +36,37 @@ DEVICE Team find_team(Shared& shared, Counter& count, const Job& job, u32 helper
     own += weight_of(other);
     if (other > end) end = other, row = later;
   }
-  const u32 share = weight_of(end) * helpers / max(u32(count(own).in_block), 1u);
-  const int given = min(min(share, u32(end - 1) / LEAST_SLICE), MOST_BLOCKS - 1u);
-  const int first = count(given).before(given), helper = blockIdx.x - first;
+  const u32 before_lane = sum_through_lane(own) - own;
+  const Counts weights = count(own);
+  // Helpers for each unit of weight, in units of 2^-22. The quarter takes up the division's error.
+  const u32 rate = __fdividef((helpers + .25f) * 0x1p22f, max(u32(weights.in_block), 1u));
+  const int given = min(min(weight_of(end) * rate >> 22, u32(end - 1) / LEAST_SLICE), MOST_BLOCKS - 1u);
+  const int first = (weights.before_warp + before_lane) * rate >> 22, helper = blockIdx.x - first;
   if (blockIdx.x == helpers + row) shared.team = {int(row), 0, given + 1, first};
   if (helper >= 0 && helper < given) shared.team = {int(row), helper + 1, given + 1, first};
   __syncthreads();
-  return shared.team;
+  const auto uniform = [](int x) { return __shfl_sync(ALL_LANES, x, 0); };  // which spares registers
+  const Team& team = shared.team;
+  return {uniform(team.row), uniform(team.rank), uniform(team.size), uniform(team.first_helper)};
 }
 
+// While a helper's scores are on the way.
+DEVICE void prepare_post(Post& post) {
+  if (threadIdx.x == 0) prefetch_line(post.stamped_sizes);
+  if (threadIdx.x < BLANKED / 2) reinterpret_cast<int4*>(post.entries)[threadIdx.x] = {-1, -1, -1, -1};
+}
+
+// The last warp posts the size. Where the owner can tell entries from blanks, that need not wait for them.
 DEVICE void post_list(const Sieve& sieve, Post& post) {
   const u32* list = sieve.shared.list;
-  __syncthreads();
+  const int size = sieve.reported_size();
+  const bool tells = __any_sync(ALL_LANES, warp_id() == WARPS - 1);
+  tells ? arrive_named(1, THREADS) : sync_named(1, THREADS);
 #pragma unroll 1
-  for (int i = threadIdx.x; i < sieve.size; i += THREADS) post.entries[i] = {list[i], list[CAPACITY + i]};
-  __syncthreads();
-  if (threadIdx.x < 2) store_release(post.stamped_sizes + threadIdx.x, Post::STAMP << 16 | sieve.reported_size());
+  for (int i = threadIdx.x; !tells && i < sieve.size; i += THREADS - 32)
+    store_relaxed(post.entries + i, u64(list[CAPACITY + i]) << 32 | list[i]);
+  if (size > BLANKED) __syncthreads();
+  if (tells && lane_id() < 2) store_release(post.stamped_sizes + lane_id(), Post::STAMP << 16 | size);
 }
 
 // Appends the helpers' lists to the owner's, unless one is unfinished or they do not fit.
@@ -63,20 +85,30 @@ DEVICE void collect_lists(Sieve& sieve, Post* posts, int helpers) {
   if (sieve.reported_size() + posted > CAPACITY) return;
 
   // Warps are dealt to the helpers round-robin. A batch's loads wait for memory together.
-  constexpr int BATCH = 4096 / THREADS;
+  constexpr int BATCH = 4;
   const int turn = __fdividef(warp_id() + .5f, helpers), helper = warp_id() - turn * helpers;
-  const int step = 32 * int(__fdividef(WARPS - helper - .5f, helpers) + 1);
+  const int step = 64 * int(__fdividef(WARPS - helper - .5f, helpers) + 1);
   const int count = __shfl_sync(ALL_LANES, size, helper);
-  const uint2* from = posts[helper].entries;
+  const u64* from = posts[helper].entries;
   u32* to = shared.list + sieve.size + __shfl_sync(ALL_LANES, before, helper);
 #pragma unroll 1
-  for (int first = 32 * turn + lane_id(); first < count; first += BATCH * step) {
-    uint2 entries[BATCH];
+  for (int first = 64 * turn + 2 * lane_id(); __any_sync(ALL_LANES, first < count); first += BATCH * step) {
+    uint4 pairs[BATCH] = {};
+    u32 slots;  // a blank one has its top bit set
+    do {
+      slots = 0;
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i) entries[i] = __ldcg(from + min(first + i * step, count - 1));
+      for (int i = 0; i < BATCH; ++i)
+        if (const int at = first + i * step; at < count) pairs[i] = load_relaxed_pair(from + at);
 #pragma unroll
-    for (int i = 0; i < BATCH; ++i)
-      if (const int at = first + i * step; at < count) to[at] = entries[i].x, to[CAPACITY + at] = entries[i].y;
+      for (int i = 0; BLANKED && i < BATCH; ++i) slots |= pairs[i].y | (first + i * step + 1 < count ? pairs[i].w : 0);
+    } while (__any_sync(ALL_LANES, slots >> 31));
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) {
+      const int at = first + i * step;
+      if (at < count) to[at] = pairs[i].x, to[CAPACITY + at] = pairs[i].y;
+      if (at + 1 < count) to[at + 1] = pairs[i].z, to[CAPACITY + at + 1] = pairs[i].w;
+    }
   }
   sieve.size += posted, sieve.at = sieve.row.end;
 }

@@ -17,6 +17,7 @@ _ENOUGH_TO_WRITE = 4096  # slots, whose threads soon write a result that is wide
 _LEAST_SLICE = 4096  # of a row, for a block of a cluster
 _MOST_HELD = 16384  # scores in the registers of one
 _MOST_OWNERS = 10  # in a cluster of 16
+_MOST_WIDE = 16
 _MOST_HELPED_ROWS = 2048  # among more, one long row no longer outlasts the rest
 _MOST_HELPED_PACKED_ROWS = 8192  # which are mostly short
 _MOST_HELPERS = 15  # of one row: a team of team.cuh, less its owner
@@ -39,7 +40,7 @@ class Plan(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         histogram = (4 << self.digit_bits) + 288
-        return histogram + (9 * self.capacity + 384 if self.long else 2 * self.threads * self.items)
+        return histogram + (9 * self.capacity + 448 if self.long else 2 * self.threads * self.items)
 
 
 def sample_depth(k: int, capacity: int) -> int:
@@ -74,7 +75,7 @@ def _plan_clusters(gpu: Gpu, rows: int, width: int, capacity: int) -> Plan | Non
     clusters = min(rows, gpu.clusters(largest))
     owners = ceil_div(rows, clusters)
     size = min(owners * (width // _LEAST_SLICE), largest)
-    if 16 * owners > _MOST_OWNERS * size:
+    if 16 * owners > (_MOST_OWNERS if width <= _LONGEST_SHORT_ROW else _MOST_WIDE) * size:
         return None
     items = min(max(ceil_pow2(ceil_div(width, size // owners)) // 1024, 8), _MOST_HELD // 1024)
     return Plan(True, 1024, items, 1, size, clusters, capacity)

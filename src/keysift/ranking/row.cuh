@@ -59,6 +59,10 @@ struct Job {
   }
 };
 
+// More threads than these spend longer on issuing a short row's instructions than they save.
+constexpr int SHORT_BLOCK = THREADS < 512 ? THREADS : 512;
+
+constexpr bool IS_PADDED = DISCARD || KNOWN_LENGTHS;  // rows then end at whole vectors
 constexpr int LARGEST_INT = 0x7fffffff, OVERFLOWED = -LARGEST_INT - 1;
 
 // Where a row's candidates lie. Slots count from `base`, which is the first of them rounded down to a whole vector.
@@ -71,19 +75,29 @@ struct Extent {
     using Column = Integers<STARTS_BYTES ? 8 : LENGTHS_BYTES>::Type;
     const Column start = job.starts.load(row), given = job.lengths.load(row), width = job.width;
     const Column length = KNOWN_LENGTHS && u64(job.sequences.load(row)) >= u64(job.table_rows) ? 0 : given;
-    const int low = clamp<Column>(start, 0, width);
-    const int high = LENGTHS_BYTES ? clamp<Column>(start + length, low, width) : width;
+    const int low = STARTS_BYTES ? clamp<Column>(start, 0, width) : 0;
+    const int high = LENGTHS_BYTES ? max(min(start + length, width), Column(low)) : width;
     const Score* first = job.row(row) + low;
     begin = !ALIGNED && high > low ? u64(first) / sizeof(Score) % 4 : 0;
     end = begin + high - low;
     base = first - begin;
     safe_begin = begin > low ? 4 : 0;
     // The minimum changes nothing, but spares the sifting loop a register.
-    safe_end = min((-end & 3) > int(width) - high ? end & ~3 : end, end);
+    safe_end = IS_PADDED ? end : min((-end & 3) > int(width) - high ? end & ~3 : end, end);
   }
 
   DEVICE bool is_written(const Job& job) const { return LEAVES_SHORT && end && end - begin <= int(job.k); }
+
+  // Whether all candidates win, so that no score need be read.
+  DEVICE bool keeps_all(const Job& job) const {
+    return end - begin <= int(job.k) && (!SKIPS_ABSENT || LEAVES_SHORT || !end);
+  }
 };
+
+// Without KNOWN_LENGTHS, a block has waited before it read its length.
+DEVICE void wait_for_scores() {
+  if (KNOWN_LENGTHS) wait_for_earlier_kernel();
+}
 
 DEVICE int wanted_end(const Job& job, u32 row) { return job.wanted.load(row, 1) ? Extent(job, row).end : 0; }
 
@@ -152,19 +166,17 @@ struct Row : Header, Extent {
     return tile.before(stop - at) & (ALIGNED ? ~0u : ~tile.before(begin - at));
   }
 
-  // Whether all candidates win, so that no score need be read.
-  DEVICE bool keeps_all() const { return end - begin <= int(job.k) && (!SKIPS_ABSENT || !end); }
-
   DEVICE void write_all() const {
-    write(end - begin, [&](int at) { return begin + at; });
-    if (!SKIPS_ABSENT) release(0, end);  // any other is empty
+    if (threadIdx.x >= SHORT_BLOCK) return;
+    write<SHORT_BLOCK>(end - begin, [&](int at) { return begin + at; });
+    if (!SKIPS_ABSENT) release<SHORT_BLOCK>(0, end);  // any other is empty
   }
 
   // Once no other block reads the row, keeps L2 from writing back the lines that start in the slots `first` to `stop`.
   template <int BLOCK = THREADS>
   DEVICE void release(int first, int stop) const {
     if constexpr (DISCARD) {
-      if (VALUES) __syncthreads();  // writing them reads the row
+      if (VALUES) sync_named(1, BLOCK);  // writing them reads the row
       const u64 from = u64(base + first) + (first ? 127 : 0) & ~127ull;
       for (u64 line = from + threadIdx.x * 128; line < u64(base + stop); line += BLOCK * 128)
         discard_line(reinterpret_cast<const void*>(line));

@@ -61,9 +61,6 @@ DEVICE Winners select(HistogramOf<BLOCK>& histogram, Held<COUNT, BLOCK>& held, i
   return {marks.counts.in_block, before, marks.floor};
 }
 
-// More threads than these spend longer on issuing a short row's instructions than they save.
-constexpr int SHORT_BLOCK = THREADS < 512 ? THREADS : 512;
-
 template <int BLOCK>
 DEVICE HistogramOf<BLOCK>& histogram_for(Histogram& histogram) {
   return reinterpret_cast<HistogramOf<BLOCK>&>(histogram);
@@ -83,7 +80,7 @@ template <int COUNT, int BLOCK = THREADS, bool BY_VALUES = TRIES_VALUES, class S
 DEVICE void rank_short_row(const Row& row, Shared& shared) {
   if constexpr (BY_VALUES == TRIES_VALUES) {  // only a first try asks
     if (row.is_written(row.job)) return;
-    if (row.keeps_all()) return row.write_all();
+    if (row.keeps_all(row.job)) return row.write_all();
     if (BLOCK < THREADS && __any_sync(ALL_LANES, threadIdx.x >= BLOCK)) return;  // the vote shows that it is uniform
   }
   Held<COUNT, BLOCK> held;

@@ -18,17 +18,23 @@ struct ClusterShared : Shared {
 
 DEVICE int row_of(int owner) { return owner * gridDim.y + blockIdx.y; }
 
-// Each warp finds its block's team. Lane `l` stands for the row that block `l` owns, if there is one.
-DEVICE Team find_team(const Job& job, int rows) {
-  const int end = wanted_end(job, min(row_of(lane_id()), rows - 1));
-  const int owners = __popc(__ballot_sync(ALL_LANES, row_of(lane_id()) < rows));
-  const int through = sum_through_lane(lane_id() < owners && end > LONGEST_ALONE ? end - LONGEST_ALONE / 2 >> 10 : 0);
-  const int total = max(__shfl_sync(ALL_LANES, through, 31), 1), block = cluster_rank();
-  const int stop = owners + int(__fdividef(through * (cluster_size() - owners), total) + .5f);
-  const int owner = block < owners ? block : __popc(__ballot_sync(ALL_LANES, stop <= block));
-  const int earlier = __shfl_sync(ALL_LANES, stop, owner - 1 & 31), first = owner ? earlier : owners;
-  const int size = owner < owners ? __shfl_sync(ALL_LANES, stop, owner) - first + 1 : 0;
-  return {owner, block < owners ? 0 : block - first + 1, size, first};
+// One warp finds its block's team. Lane `l` stands for block `l`, and for the row that it owns if there is one.
+DEVICE void find_team(ClusterShared& shared, const Job& job, int rows) {
+  const int lane = lane_id(), block = cluster_rank(), row = min(row_of(lane), rows - 1);
+  const Extent extent(job, row);
+  const bool is_busy = row_of(lane) < rows && job.wanted.load(row, 1) && !extent.keeps_all(job);
+  const int weight = is_busy && extent.end > LONGEST_ALONE ? extent.end - LONGEST_ALONE / 2 >> 10 : 0;
+  if (!__any_sync(ALL_LANES, weight)) return void(shared.team.size = 0);
+  const bool is_free = !is_busy && lane < cluster_size();
+  const u32 free = __ballot_sync(ALL_LANES, is_free);
+  const auto place_of = [=](int block) { return __popc(free & (1u << block) - 1); };
+  const int through = sum_through_lane(weight), total = __reduce_add_sync(ALL_LANES, weight);
+  const int stop = __fdividef(through * __popc(free), total) + .5f;  // after the places of this row's helpers
+  const int owner = free >> block & 1 ? __popc(__ballot_sync(ALL_LANES, stop <= place_of(block))) : block;
+  const int earlier = __shfl_sync(ALL_LANES, stop, owner - 1 & 31), first = owner ? earlier : 0;
+  const int size = __shfl_sync(ALL_LANES, stop, owner) - first + 1, rank = is_free ? place_of(lane) - first + 1 : 0;
+  if (lane == owner || (rank > 0 && rank < size)) shared.mailbox.blocks[rank] = lane;
+  if (lane == block) shared.team = {row_of(owner), rank, size};
 }
 
 __device__ __noinline__ void rank_slice_by_keys(const Job& job, u32 row, Team team, int lists, int first, int stop);
@@ -78,31 +84,42 @@ DEVICE void sift_and_rank(Shared& shared, Cluster& cluster, const Row& row, int 
   });
 }
 
+DEVICE void rank_in_team(ClusterShared& shared, const Team& team, const Row& row, int depth) {
+  Cluster cluster{shared.mailbox, shared.tallies(), team};
+  const int share = team.share(row.end), first = team.rank * share, stop = min(first + share, row.end);
+  if (share <= ITEMS * THREADS) rank_slice<TRIES_VALUES>(shared, cluster, row, first, stop);
+  else sift_and_rank(shared, cluster, row, first, stop, depth);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_cluster(const __grid_constant__ Args args) {
   if (args.job.packing.leaves_idle()) return;
   ClusterShared& shared = afresh(shared_memory<ClusterShared>());
+  const Job& job = args.job;
   let_next_kernel_start();
   reset_at_start(shared.histogram);
-  const int rows = args.rows, block = cluster_rank();
+  const int rows = args.rows, block = cluster_rank(), number = row_of(DEALT ? block : 0);
   if (!KNOWN_LENGTHS) wait_for_earlier_kernel();
 
-  Team team = DEALT ? Team{block, 0, 1} : Team{0, block, cluster_size(), 1};
-  if (DEALT && row_of(block) >= rows && !(team = find_team(args.job, rows)).size) return;
-  const int number = row_of(team.row);
-  if (!args.job.wanted.load(number, 1)) return;
-  const auto find_helpers = [&](int end) {
-    if (DEALT && !team.rank && end > LONGEST_ALONE) team = find_team(args.job, rows);
-  };
-  const Row row = Row::open(args.job, number, !team.rank, find_helpers);
-  // ptxas puts the other branch first, where its code arrives soonest.
-  if (row.end > LONGEST_ALONE && !row.is_written(args.job)) {
-    if (!KNOWN_LENGTHS) find_helpers(row.end);
-    Cluster cluster{shared.mailbox, shared.tallies(), team};
-    const int share = team.share(row.end), first = team.rank * share, stop = min(first + share, row.end);
-    if (share <= ITEMS * THREADS) rank_slice<TRIES_VALUES>(shared, cluster, row, first, stop);
-    else sift_and_rank(shared, cluster, row, first, stop, args.depth);
-  } else if (!team.rank) {
-    if (DEALT) cluster_arrive_relaxed();  // or the cluster's teams would wait for this block to end
-    rank_short_row<LONGEST_ALONE / SHORT_BLOCK, SHORT_BLOCK>(row, shared);
+  // The last warp has no part in a short row.
+  if (DEALT && __any_sync(ALL_LANES, warp_id() == WARPS - 1)) find_team(shared, job, rows);
+  if ((!DEALT || number < rows) && job.wanted.load(number, 1)) {
+    if (DEALT || !block) job.prefetch(number);
+    const Row row(job, number);
+    if (row.keeps_all(job)) {
+      if ((DEALT || !block) && !row.is_written(job)) wait_for_scores(), row.write_all();
+    } else if (row.end > LONGEST_ALONE) {  // ptxas puts the other branch first, where its code arrives soonest
+      if (!DEALT) return wait_for_scores(), rank_in_team(shared, {number, block, cluster_size()}, row, args.depth);
+    } else if (DEALT || !block) {
+      if (DEALT) cluster_arrive_relaxed();  // or the cluster's teams would wait for this block to end
+      return wait_for_scores(), rank_short_row<LONGEST_ALONE / SHORT_BLOCK, SHORT_BLOCK>(row, shared);
+    }
   }
+  if constexpr (DEALT) {
+    __syncthreads();
+    if (const Team team = shared.team; team.size) {
+      const Row row(job, team.row);
+      return wait_for_scores(), rank_in_team(shared, team, row, args.depth);
+    }
+  }
+  if (number == 0) wait_for_scores();  // which keeps the launches in order
 }

@@ -28,16 +28,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
     if (const Team found = find_team(shared, count, args.job, helpers); found.size) team = found;
   };
   const Row row = Row::open(args.job, team.row, !team.rank, find_helpers);
-  if (row.end <= 8 * THREADS) return rank_short_row<8 * THREADS / SHORT_BLOCK, SHORT_BLOCK>(row, shared);
-  if (row.end <= LONGEST_HELD) return rank_short_row<LONGEST_HELD / THREADS>(row, shared);
-
-  const Sampler::Batch samples(row);
-  if (!KNOWN_LENGTHS) find_helpers(row.end);
-  Sieve sieve{shared, row, count};
-  const int share = HELPED ? team.share(row.end) : row.end;
-  sieve.at = team.rank * share, sieve.stop = min(sieve.at + share, row.end);
-  sieve.sift_slice(samples, args.depth);
-  if (HELPED && team.rank) return post_list(sieve, args.posts[blockIdx.x]);
-  if (HELPED && team.size > 1) collect_lists(sieve, args.posts + team.first_helper, team.size - 1);
-  sieve.finish(row.end, [] {});
+  // ptxas puts the other branch first, where its code arrives soonest.
+  if (row.end > 8 * THREADS) {
+    if (row.end <= LONGEST_HELD) return rank_short_row<LONGEST_HELD / THREADS>(row, shared);
+    const Sampler::Batch samples(row);
+    if (!KNOWN_LENGTHS) find_helpers(row.end);
+    if (HELPED && team.rank) prepare_post(args.posts[blockIdx.x]);
+    Sieve sieve{shared, row, count};
+    const int share = HELPED ? team.share(row.end) : row.end;
+    sieve.at = team.rank * share, sieve.stop = min(sieve.at + share, row.end);
+    sieve.sift_slice(samples, args.depth);
+    if (HELPED && team.rank) return post_list(sieve, args.posts[blockIdx.x]);
+    if (HELPED && team.size > 1) collect_lists(sieve, args.posts + team.first_helper, team.size - 1);
+    sieve.finish(row.end, [] {});
+  } else {
+    rank_short_row<8 * THREADS / SHORT_BLOCK, SHORT_BLOCK>(row, shared);
+  }
 }

@@ -111,9 +111,9 @@ struct alignas(1024) QueryTile {
   }
 
   // Asks L2 for what `load` will copy.
-  DEVICE static void prefetch(const Queries& queries, i64 first_row, int rows, int group) {
-    const int at = threadIdx.x % (CONSUMERS / SETS), row = at / HEADS, member = at % HEADS;
-    if (row >= min(rows, ROWS) || member >= queries.heads) return;
+  DEVICE static void prefetch(const Queries& queries, i64 first_row, int rows, int group, int at) {
+    const int row = at / HEADS, member = at % HEADS;
+    if (row >= rows || member >= queries.heads) return;
     const i64 head = group * queries.heads + member, weight = (first_row + row) * queries.weight_stride + head;
 #pragma unroll
     for (int line = 0; line < KEY_BYTES; line += 128)

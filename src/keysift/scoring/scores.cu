@@ -2,6 +2,7 @@
 // and, as one of TEAMS, its share of the keys.
 #include "device/afresh.cuh"
 #include "device/packing.cuh"
+#include "scoring/early.cuh"
 #include "scoring/writer.cuh"
 #if WGMMA
 #include "scoring/products.cuh"
@@ -32,7 +33,7 @@ struct Shared {
   alignas(1024) Ring ring;
   Span spans[ROWS_PER_LANE * 32];
   Threshold thresholds[CONSUMERS / 32];
-  int stages_by_warp[2][THREADS / 32];
+  int stages_by_warp[THREADS / 32], steps_by_warp[THREADS / 32 - GUESSES];
   Share share;
   int origins[PACKED ? ROWS_PER_LANE * 32 : 1];
 };
@@ -52,13 +53,14 @@ DEVICE void begin_item(const Args& args, Shared& shared, const Item& item, int s
     commit_copies();
   };
   // A BALANCED block has read the ends before, so it can afford to see whether any row needs its queries.
-  if (!BALANCED) sync_named(TILE_BARRIER, CONSUMERS), load_queries();
+  constexpr bool ASKS = BALANCED && !SKIPS_IDLE;
+  if (!ASKS) sync_named(TILE_BARRIER, CONSUMERS), load_queries();
   const int origin = row < rows ? args.packing.origin((item.first_row + row) * GROUPS + item.group) : 0;
   const Span span = span_of(args.rows, args.window, item.first_row, row);
-  if (BALANCED && any_named(TILE_BARRIER, CONSUMERS, span.sequence >= 0)) load_queries();
+  if (ASKS && any_named(TILE_BARRIER, CONSUMERS, span.sequence >= 0)) load_queries();
   if (row < ROWS_PER_LANE * 32) shared.spans[row] = span;
   if (PACKED && row < ROWS_PER_LANE * 32) shared.origins[row] = origin;
-  if (args.ranges && item.begin == 0 && row < rows)
+  if (!SKIPS_IDLE && args.ranges && item.begin == 0 && row < rows)
     write_range(args, item.first_row + row, item.group, span.low, span.high);
   if (LIST_CAPACITY && warp_id() < rows) {
     const Threshold threshold = find_threshold(args.sifting, item.first_row + warp_id());
@@ -117,13 +119,16 @@ DEVICE void consume(const Args& args, Shared& shared, int warpgroup) {
   Products products(shared.ring, shared.tiles[set]);
   u32 stage = 0;
 
-  for (int round = 0; args.schedule.has_item(shared.share, round); round++) {
+  for (int round = 0, next; args.schedule.has_item(shared.share, round); round = next) {
     const Item item = args.schedule.item(shared.share, round);
-    if (BALANCED && args.schedule.has_item(shared.share, round + 1)) {
-      const int next = item.first_row + TILE_ROWS + set * ROWS;
-      QueryTile::prefetch(args.queries, next, int(args.rows.count) - next, item.group);
+    if (SKIPS_IDLE) begin_item(args, shared, item, set);  // first, as the search takes a while
+    next = next_round(args.rows, args.window, shared.share, round);
+    if (BALANCED && args.schedule.has_item(shared.share, next)) {
+      const int first = item.first_row + (next - round) * TILE_ROWS + set * ROWS;
+      const int rows = min(int(args.rows.count) - first, ROWS);
+      QueryTile::prefetch(args.queries, first, rows, item.group, threadIdx.x % QueryTile::LOADERS);
     }
-    begin_item(args, shared, item, set);
+    if (!SKIPS_IDLE) begin_item(args, shared, item, set);
     if (!MIXED) products.take_weights(shared.tiles[set]);
     for (Pass pass{FAR}; (pass = next_pass(shared, pass.sequence, item)).sequence >= 0; stage += pass.stages()) {
       // If only one set has rows in the pass, as for a decode row among chunks, all sets work on its queries.
@@ -140,29 +145,6 @@ DEVICE void consume(const Args& args, Shared& shared, int warpgroup) {
   }
 }
 
-// The chain of loads from ends to page table to keys delays every call. This starts the first two together.
-// Without the ends a block cannot know its own pages, but those that split a sequence fetch all of them between them.
-DEVICE void prefetch_lookups(const Rows& rows, const Item& item) {
-  const u32 thread = threadIdx.x % WARPGROUP;
-  if (thread == 0) prefetch_line(rows.ends.data + item.first_row);
-  if constexpr (PAGE_SIZE > 0 && SEQUENCES_BYTES == 0 && COLUMNS != LISTED_TOKENS) {
-    const u32 pages = u32(rows.limit) / PAGE_DIVISOR, page = (pages * item.begin >> 32) + thread * 16;
-    if (page < pages * item.end >> 32) prefetch_line(rows.table_row(item.first_row) + page);
-  }
-}
-
-// The same for BALANCED blocks, which between them fetch the first lines of every sequence's pages.
-DEVICE void prefetch_all_lookups(const Rows& rows) {
-  constexpr u32 LINE_PAGES = 128 / sizeof(*rows.locator.data), LINES = 32;
-  const u32 thread = threadIdx.x % WARPGROUP, line = thread * gridDim.x + blockIdx.x;
-  if (line * 32 < rows.count) prefetch_line(rows.ends.data + line * 32);
-  if (SEQUENCES_BYTES && line * 32 < rows.count) prefetch_line(rows.sequences.data + line * 32);
-  if constexpr (PAGE_SIZE > 0) {
-    const u32 sequences = rows.sequence_count, page = line / sequences * LINE_PAGES;
-    if (thread < LINES && page < u32(rows.limit) / PAGE_DIVISOR) prefetch_line(rows.table_row(line % sequences) + page);
-  }
-}
-
 // The stages of tokens that all rows see, or at least 2^22 if there are more.
 DEVICE u32 count_stages(const Rows& rows, Shared& shared) {
   u32 stages = 0;
@@ -172,9 +154,9 @@ DEVICE u32 count_stages(const Rows& rows, Shared& shared) {
     stages = min(stages + ceil_div(range.end - range.start, STAGE_KEYS), 1u << 22);
   }
   stages = __reduce_add_sync(ALL_LANES, stages);
-  if (lane_id() == 0) shared.stages_by_warp[0][warp_id()] = stages;
+  if (lane_id() == 0) shared.stages_by_warp[warp_id()] = stages;
   __syncthreads();
-  return __reduce_add_sync(ALL_LANES, lane_id() < THREADS / 32 ? shared.stages_by_warp[0][lane_id()] : 0);
+  return __reduce_add_sync(ALL_LANES, lane_id() < THREADS / 32 ? shared.stages_by_warp[lane_id()] : 0);
 }
 
 // Rows that are skipped have no samples, and empty lists.
@@ -194,8 +176,45 @@ DEVICE void write_unranked(const Args& args, u32 warp) {
     args.window.unranked.write(unit, args.rows, args.rows.range(unit / GROUPS));
 }
 
-// A consumer warp, idle at the start, asks for this many boxes sooner than the producers can. More gain nothing.
-constexpr u32 EARLY_BOXES = 4;
+// With SKIPS_IDLE some tiles have no item, so a warp of each block writes the ranges.
+DEVICE void write_ranges(const Args& args) {
+#pragma unroll 1
+  for (u32 unit = 32 * blockIdx.x + lane_id(); unit < u32(args.rows.count) * GROUPS; unit += 32 * gridDim.x) {
+    const Span span = span_of(args.rows, args.window, unit / GROUPS, 0);
+    write_range(args, unit / GROUPS, unit % GROUPS, span.low, span.high);
+  }
+}
+
+// Sets the ring up and finds the share. False if there is nothing to score.
+DEVICE bool start(const Args& args, Shared& shared, const Producer& producer, bool produces) {
+  const Schedule& schedule = args.schedule;
+  if (BALANCED && warp_id() == CONSUMERS / 32) prefetch_all_lookups(args.rows);
+  if (GUESSES && warp_id() == CONSUMERS / 32 + 1) prefetch_all_queries(args.queries, args.rows.count);
+  if (!BALANCED && !ROUND_ROBIN && produces) prefetch_lookups(args.rows, schedule.item(shared.share, 0));
+  if (BOX > 0 && !GUESSES && threadIdx.x == 96) prefetch_map(args.map);
+  if (!PACKED) wait_for_earlier_kernel();
+  // A consumer warp is idle now, and asks sooner than the producers can.
+  if (ROUND_ROBIN && threadIdx.x - 32 < EARLY_BOXES)
+    prefetch_own_keys(producer, schedule.item(shared.share, 0), threadIdx.x - 32);
+  if (!PACKED) let_next_kernel_start();
+  if (MAY_SKIP && count_stages(args.rows, shared) < args.least_stages) return skip(args), false;
+  // The first warps have rows to read.
+  if (const u32 slot = CONSUMERS / 32 - 1 - warp_id(); slot < 4) {
+    if (lane_id() == 0)
+      for (u32 own = slot; own < STAGES; own += 4) shared.ring.init(own);
+    fence_async_proxy();
+  }
+  if constexpr (BALANCED) {
+    schedule.balance.find<GUESSES * SHARE_BARRIER>(
+        shared.share, shared.steps_by_warp, blockIdx.x / GROUPS, schedule.tiles, [&](u32 tile) {
+          const int steps = steps_of_tile(args.rows, args.window, tile);
+          return SKIPS_IDLE && !steps ? ALREADY_COUNTED : steps;
+        });
+  }
+  if (PACKED && !args.packing.wait_for_plan()) return false;
+  if ((!BALANCED || GUESSES) && !produces) arrive_named(RING_BARRIER, GUESSES ? CONSUMERS + 32 : THREADS);
+  return true;
+}
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_constant__ Args args) {
   if (SPARE && args.packing.leaves_idle()) return;
@@ -205,27 +224,15 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_con
   Shared& shared = TEAMS == 4 ? afresh(shared_memory<Shared>()) : shared_memory<Shared>();  // it slows longer loops
   const int warpgroup = __shfl_sync(ALL_LANES, int(threadIdx.x) / WARPGROUP, 0);
   const Producer producer{shared.ring, args.rows, args.window, args.keys, args.map};
-  if (!ROUND_ROBIN && warpgroup == SETS * TEAMS)
-    BALANCED ? prefetch_all_lookups(args.rows) : prefetch_lookups(args.rows, args.schedule.item(shared.share, 0));
-  if (BOX > 0 && threadIdx.x == 96) prefetch_map(args.map);
-  if (!PACKED) wait_for_earlier_kernel();
-  if (ROUND_ROBIN && threadIdx.x - 32 < EARLY_BOXES)
-    producer.prefetch(args.schedule.item(shared.share, 0), threadIdx.x - 32);
-  if (!PACKED) let_next_kernel_start();
-  if (MAY_SKIP && count_stages(args.rows, shared) < args.least_stages) return skip(args);
-  // The first warps have rows to read.
-  if (const u32 slot = CONSUMERS / 32 - 1 - warp_id(); slot < 4) {
-    if (lane_id() == 0)
-      for (u32 own = slot; own < STAGES; own += 4) shared.ring.init(own);
-    fence_async_proxy();
+  if (GUESSES && __any_sync(ALL_LANES, warp_id() == THREADS / 32 - 1)) {
+    if (lane_id() == 0) prefetch_map(args.map);
+    wait_for_earlier_kernel();
+    let_next_kernel_start();
+    prefetch_any_keys(producer, args.schedule.tiles);
+    sync_named(RING_BARRIER, CONSUMERS + 32);
+  } else if (!start(args, shared, producer, warpgroup == SETS * TEAMS)) {
+    return;
   }
-  if constexpr (BALANCED) {
-    const auto steps = [&](u32 tile) { return steps_of_tile(args.rows, args.window, tile); };
-    const Schedule& schedule = args.schedule;
-    schedule.balance.find(shared.share, shared.stages_by_warp[1], blockIdx.x / GROUPS, schedule.tiles, steps);
-  }
-  if (PACKED && !args.packing.wait_for_plan()) return;
-  if (!BALANCED && warpgroup < SETS * TEAMS) arrive_named(RING_BARRIER, THREADS);
   if (warpgroup < SETS * TEAMS) {
     if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
     consume(args, shared, warpgroup);
@@ -233,6 +240,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_con
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<56>();
     producer.run(args.schedule, shared.share);
+    if (SKIPS_IDLE && args.ranges && warp_id() == THREADS / 32 - 1) write_ranges(args);
     write_unranked(args, warp_id() - CONSUMERS / 32);
   }
 }

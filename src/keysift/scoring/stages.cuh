@@ -4,7 +4,7 @@
 #include "device/tiles.cuh"
 #include "scoring/work.cuh"
 
-enum NamedBarrier { RING_BARRIER = 1, TILE_BARRIER };
+enum NamedBarrier { RING_BARRIER = 1, TILE_BARRIER, SHARE_BARRIER };
 
 constexpr int CONSUMERS = SETS * TEAMS * WARPGROUP;
 constexpr int PRODUCER_WARPS = STAGES < 4 ? STAGES : 4;
@@ -99,19 +99,12 @@ struct Producer {
     return group * int(keys.box_head_stride) + panel * (TILE_ROW_BYTES / ELEMENT_BYTES);
   }
 
-  // With ROUND_ROBIN, brings box `number` of an item into L2. The end and the page are looked up together.
-  DEVICE void prefetch(const Item& item, u32 number) const {
-    const u32 key = number * BOX;
-    const u32 column = (item.split + key / STAGE_KEYS * item.splits) * STAGE_KEYS + key % STAGE_KEYS;
-    const auto end = rows.ends.load(item.first_row);
-    const auto sequence = rows.sequences.load(item.first_row, item.first_row);
-    if (sequence < 0 || sequence >= rows.sequence_count) return;
-    const Place box = rows.locate(sequence, column, column < u32(rows.limit));
-    if (!box.present() || int(column) >= end) return;
+  // Brings a box into L2.
+  DEVICE void prefetch(Place box, int group) const {
 #pragma unroll
-    for (int panel = 0; panel < PANELS; panel++) prefetch_box(map, box_x(item.group, panel), box.slot, box.page);
+    for (int panel = 0; panel < PANELS; panel++) prefetch_box(map, box_x(group, panel), box.slot, box.page);
 #pragma unroll
-    for (int i = 0; SCALED && i < BOX; i += 32) prefetch_line(keys.scales.at({box.page, box.slot + i}, item.group));
+    for (int i = 0; SCALED && i < BOX; i += 32) prefetch_line(keys.scales.at({box.page, box.slot + i}, group));
   }
 
   DEVICE static Place place_in(Place box, int key) {
@@ -206,7 +199,7 @@ struct Producer {
   DEVICE void run(const Schedule& schedule, const Share& share) const {
     const int warp = threadIdx.x / 32 % PRODUCER_WARPS;
     u32 stage = 0;
-    for (int round = 0; schedule.has_item(share, round); round++) {
+    for (int round = 0; schedule.has_item(share, round); round = next_round(rows, window, share, round)) {
       const Item item = schedule.item(share, round);
       const int* list = window.blocks + (i64(item.first_row) * GROUPS + item.group) * window.block_count;
       Span spans[ROWS_PER_LANE];

@@ -68,6 +68,19 @@ DEVICE int steps_of_tile(const Rows& rows, const Window& window, u32 tile) {
   return steps + most * each;
 }
 
+// A decode batch may have many rows that are too short to be scored. Their tiles then cost nothing.
+#ifndef X_SETS
+#define X_SETS 3
+#endif
+constexpr bool SKIPS_IDLE = BALANCED && !MIXED && COLUMNS == TOKENS && !LIST_CAPACITY && SETS <= X_SETS;
+
+// A whole warp finds the round after `round` in which its block has an item, or else one past its last.
+DEVICE int next_round(const Rows& rows, const Window& window, const Share& share, int round) {
+  if constexpr (!SKIPS_IDLE) return round + 1;
+  const auto has_work = [&](u32 tile) { return steps_of_tile(rows, window, tile) > 0; };
+  return share.next(share.begin.unit + round + 1, has_work) - share.begin.unit;
+}
+
 constexpr u64 ALL_COLUMNS = u64(1) << 32;
 
 // It aims at the middle of the cut's step, so that rounding cannot move it to another.

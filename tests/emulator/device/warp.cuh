@@ -10,6 +10,11 @@ DEVICE T& shared_memory() {
   return *reinterpret_cast<T*>(emu::self->shared);
 }
 
+DEVICE int add_earlier_lane(int x, int step) {
+  const u32 earlier = __shfl_up_sync(ALL_LANES, x, step);
+  return threadIdx.x % 32 >= step ? x + earlier : x;
+}
+
 DEVICE int cluster_rank() { return emu::self->rank; }
 DEVICE int cluster_size() { return emu::launch.cluster; }
 DEVICE void cluster_arrive() { emu::cluster_arrive(); }
@@ -35,6 +40,10 @@ DEVICE void prefetch_to_l2(const void* at, u32 bytes) {
 DEVICE u64 load_relaxed(const u64* at) {
   emu::pause();
   return *at;
+}
+DEVICE uint4 load_relaxed_pair(const u64* at) {
+  emu::pause();
+  return *reinterpret_cast<const uint4*>(at);
 }
 DEVICE void store_relaxed(u64* at, u64 x) { *at = x; }
 DEVICE u64 load_acquire(const u64* at) { return load_relaxed(at); }
