@@ -28,7 +28,7 @@ FROM_AMPERE = {
     "decode",
     "scores",
 }
-ONLY_HOPPER = {"mla_persistent", "mla_weights", "mla_sums", "allot_pages"}
+ONLY_HOPPER = {"mla_persistent", "mla_weights", "mla_sums", "mla_chain", "allot_pages"}
 
 
 @pytest.mark.parametrize("target", GPUS)

@@ -183,7 +183,7 @@ def test_turns_change_no_bits(tuned_device, monkeypatch, path):
 @pytest.mark.ragged
 @pytest.mark.parametrize("is_sparse", [True, False], ids=["sparse", "dense"])
 @pytest.mark.parametrize("path", PASSES.values(), ids=PASSES)
-def test_two_passes_change_no_bits(tuned_device, monkeypatch, path, is_sparse):
+def test_sharing_a_row_changes_no_bits(tuned_device, monkeypatch, path, is_sparse):
     poison_allocations(monkeypatch)
     spans = [(0, 5, 1400), (1, 3, 90), (0, 0, 0), (1000, 0, 9)]
     scene = Scene(tuned_device, spans, path.case.page_size, absent=0.15, wild=True)
@@ -199,12 +199,14 @@ def test_two_passes_change_no_bits(tuned_device, monkeypatch, path, is_sparse):
     options |= {"return_lse": True, "batch_invariant": True}
     name, arguments = ("sparse_attention", [indices]) if is_sparse else ("paged_attention", [])
     results, whole = [], "mla_wide" if path.block == 64 else "mla_narrow"
-    for passes in (None, Passes(1, 4, 22), Passes(5, 8, 24), Passes(2, 16, 22)):
+    ways = [(whole, None), ("mla_chain", None), ("mla_weights", Passes(5, 8, 24)), ("mla_weights", Passes(1, 16, 22))]
+    for kernel, passes in ways:
+        monkeypatch.setattr(mla, "suits_chains", lambda *shape, kernel=kernel: kernel == "mla_chain")
         monkeypatch.setattr(mla, "plan_passes", lambda *shape, passes=passes: passes)
         monkeypatch.setattr(mla, "rows_at_once", lambda gpu, rows, *others: rows)
         monkeypatch.setattr(mla, "rows_in_last_wave", lambda *shape: 0)
         CALLS.clear()
-        with running("mla_weights" if passes else whole, name):
+        with running(kernel, name):
             results.append(getattr(keysift, name)(q, kv, scene.rows, *arguments, **options))
         assert_same_bits(results[0], results[-1])
     assert_attention_close(results[0], expected, q.dtype)

@@ -92,8 +92,9 @@ def test_shares_of_ragged_rows(tuned_device, monkeypatch, name, rows, balance):
     scene = Scene(tuned_device, spans, INDEXERS[name].page_size, absent=0.1, wild=True, max_query_length=rows)
     with running("scores", "select"):
         assert_exact(scene, inputs := INDEXERS[name].inputs(scene), 50, keep_last=2)
-        # With no scores to return, most of these rows need none. Only their start cost then puts them in a share.
-        if balance.start_cost:
+        # With no scores to return, most of these rows need none. In a prefill, only their start cost then puts them in
+        # a share. A decode step skips them.
+        if balance.start_cost or rows < 20:
             q, store, keys, options = inputs
             expected = oracles.select(scene, q, keys, 300, **options)[0]
             assert_equal(keysift.select(q, store, scene.rows, 300, **options), expected)

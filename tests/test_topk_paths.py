@@ -29,6 +29,7 @@ SHORT = Plan(long=False, threads=512, items=32, resident=2)
 ALONE = Plan(long=True, threads=512, items=32, resident=2)
 CLUSTER = Plan(long=True, threads=1024, items=8, resident=1, cluster=2, clusters=EACH)
 SLICED = CLUSTER._replace(cluster=5)
+FULL = CLUSTER._replace(cluster=11, clusters=1, longest_alone=16_384)
 HELPED = Plan(long=True, threads=1024, items=16, resident=1, helpers=40)
 GUESSES = {"planned": sample_depth, "too high": lambda *sizes: 1, "too low": lambda *sizes: 31}
 
@@ -127,7 +128,11 @@ def test_slices_with_few_candidates_among_absent_columns(tuned_device, counts):
 
 @pytest.mark.ragged
 @pytest.mark.parametrize("with_values", [False, True])
-@pytest.mark.parametrize("plan", [SHORT, SLICED, ALONE, CLUSTER], ids=["short", "sliced", "alone", "cluster"])
+@pytest.mark.parametrize(
+    "plan",
+    [SHORT, SLICED, ALONE, CLUSTER, SLICED._replace(clusters=1)],
+    ids=["short", "sliced", "alone", "cluster", "dealt"],
+)
 def test_scores_are_discarded_only_once_they_are_read(tuned_device, monkeypatch, plan, with_values):
     monkeypatch.setattr(tuned, "sample_depth", lambda *sizes: 4)  # so that some rows are read twice
     monkeypatch.setattr(tuned, "_may_discard", lambda job: job.discardable)  # an argument is not known to fill lines
@@ -155,6 +160,8 @@ def test_scores_are_discarded_only_once_they_are_read(tuned_device, monkeypatch,
         CLUSTER._replace(cluster=16, clusters=3, items=16),
         CLUSTER._replace(cluster=10, clusters=1),
         CLUSTER._replace(cluster=2, clusters=7),
+        CLUSTER._replace(cluster=8, clusters=1, items=16),  # only the rows under k have blocks to spare
+        CLUSTER._replace(cluster=4, clusters=2, longest_alone=16_384),
     ],
     ids=str,
 )
@@ -196,7 +203,9 @@ def test_a_longer_list_for_the_largest_k(tuned_device, monkeypatch, guess):
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("plan", [SLICED, ALONE, CLUSTER], ids=["sliced", "alone", "cluster"])
+@pytest.mark.parametrize(
+    "plan", [SLICED, ALONE, CLUSTER, FULL], ids=["sliced", "alone", "cluster", "as many rows as blocks"]
+)
 def test_lengths_at_the_edges_of_lists_and_tiles(tuned_device, plan):
     lengths = torch.tensor(
         [0, 1, 99, 100, 101, 4097, CAPACITY - 1, CAPACITY, CAPACITY + 1, 16_384, 16_385], device=tuned_device
@@ -212,6 +221,17 @@ def test_rows_that_start_or_end_inside_a_vector(tuned_device, first):
     scores[:, :3] = scores[:, -3:] = 9
     with running("topk_short", "topk"):
         assert_equal(keysift.topk(scores, 8), expected_topk(scores, 8)[0])
+
+
+@pytest.mark.parametrize("width", [300, 40_000])
+@pytest.mark.parametrize("ints", [torch.int32, torch.int64], ids=str)
+def test_offsets_of_rows_that_keep_all_their_scores(device, width, ints):
+    """Numbers that pass int32 are written as -1, as those of a ranked row are."""
+    most = torch.iinfo(torch.int32).max
+    offsets = [0, 7, most - 20, most, torch.iinfo(ints).max]
+    expected = [[first + at if at < 40 and first + at <= most else -1 for at in range(50)] for first in offsets]
+    lengths, offsets = (torch.tensor(x, dtype=ints, device=device) for x in ([40] * 5, offsets))
+    assert keysift.topk(torch.randn(5, width, device=device), 50, lengths=lengths, offsets=offsets).tolist() == expected
 
 
 @pytest.mark.parametrize("width", [300, 20_001])
@@ -230,15 +250,15 @@ def test_a_row_that_several_programs_share_with_a_large_k(device):
     assert_equal(keysift.topk(scores, 9000), expected_topk(scores, 9000)[0])
 
 
-@pytest.mark.parametrize(("budget", "helpers"), [(48 << 20, 23), (512 << 20, 52)])
+@pytest.mark.parametrize(("budget", "helpers"), [(48 << 20, 23), (512 << 20, 144)])
 def test_helpers_keep_to_a_selections_scratch(budget, helpers):
-    grids, q, keys = [], torch.empty(80, 4, 64, dtype=torch.float16), torch.empty(70_000, 1, 64, dtype=torch.float16)
+    grids, q, keys = [], torch.empty(120, 4, 64, dtype=torch.float16), torch.empty(70_000, 1, 64, dtype=torch.float16)
     with (
         mock.patch.object(CudaBuild, "compile", return_value=Binary(b"")),
         absent_gpu(GPUS[90], ["triton"], lambda kernel, config, parameters: grids.append((kernel, config[0]))),
     ):
-        keysift.select(q, keys, keysift.Rows(torch.full((80,), 70_000)), 100, max_scratch_bytes=budget)
-    assert grids[-1] == ("topk_long", 80 + helpers)
+        keysift.select(q, keys, keysift.Rows(torch.full((120,), 70_000)), 100, max_scratch_bytes=budget)
+    assert grids[-1] == ("topk_long", 120 + helpers)
 
 
 def test_every_plan_fits_its_rows_and_the_gpu():
@@ -265,8 +285,8 @@ def test_every_plan_fits_its_rows_and_the_gpu():
         pytest.param(1, 160 << 10, 16, 1, id="one row"),
         pytest.param(8, 32 << 10, 8, 8, id="each fits its own"),
         pytest.param(8, 160 << 10, 16, 7, id="too wide for its own"),
-        pytest.param(70, 160 << 10, 16, 7, id="the most that are dealt"),
-        pytest.param(71, 160 << 10, 1, 0, id="helpers"),
+        pytest.param(112, 160 << 10, 16, 7, id="the most that are dealt"),
+        pytest.param(113, 160 << 10, 1, 0, id="helpers"),
     ],
 )
 def test_rows_share_clusters_unless_each_fits_in_its_own(rows, width, cluster, clusters):

@@ -8,7 +8,6 @@ constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 constexpr float NO_PEAK = -3.402823466e38f;
 
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
-DEVICE float not_a_number() { return __uint_as_float(0x7fc00000); }
 DEVICE float sigmoid(float x) { return __fdividef(1.f, 1.f + fast_exp2(-LOG2_E * x)); }
 
 // A [rows, heads, dim] tensor, which may be missing. Its vectors start at multiples of 16 bytes.

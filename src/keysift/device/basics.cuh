@@ -19,5 +19,6 @@ DEVICE constexpr T clamp(T x, T low, T high) {
   return x < low ? low : x > high ? high : x;
 }
 
+DEVICE float not_a_number() { return __uint_as_float(0x7fc00000); }
 DEVICE float power_of_two(int exponent) { return __uint_as_float(127 + exponent << 23); }
 DEVICE int exponent_of(float magnitude) { return int(__float_as_uint(magnitude) >> 23) - 127; }

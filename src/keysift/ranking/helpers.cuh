@@ -4,14 +4,11 @@
 #include "ranking/sieve.cuh"
 
 constexpr int LONGEST_ALONE = 20 << 10;  // a post takes as long as sifting about this many scores
-#ifndef X_SLICE
-#define X_SLICE 8192
-#endif
-constexpr int LEAST_SLICE = X_SLICE;
-#ifndef X_BLANKED
-#define X_BLANKED 1024
-#endif
-constexpr int BLANKED = X_BLANKED;
+constexpr int LEAST_SLICE = 8192;
+
+// A helper first fills so many entries with blanks. A list that fits in them then needs no fence before its size.
+constexpr int BLANKED = 1024;
+static_assert(BLANKED <= 2 * THREADS);
 
 // A helper's room in the scratch, which nothing clears beforehand. So its size comes in two words, each under a stamp
 // that the owner wipes. Their 96 bits are NaNs, which no arithmetic yields in any float format.
@@ -61,7 +58,7 @@ DEVICE void post_list(const Sieve& sieve, Post& post) {
   const u32* list = sieve.shared.list;
   const int size = sieve.reported_size();
   const bool tells = __any_sync(ALL_LANES, warp_id() == WARPS - 1);
-  tells ? arrive_named(1, THREADS) : sync_named(1, THREADS);
+  tells ? arrive_named(POSTERS, THREADS) : sync_named(POSTERS, THREADS);
 #pragma unroll 1
   for (int i = threadIdx.x; !tells && i < sieve.size; i += THREADS - 32)
     store_relaxed(post.entries + i, u64(list[CAPACITY + i]) << 32 | list[i]);
@@ -101,7 +98,7 @@ DEVICE void collect_lists(Sieve& sieve, Post* posts, int helpers) {
       for (int i = 0; i < BATCH; ++i)
         if (const int at = first + i * step; at < count) pairs[i] = load_relaxed_pair(from + at);
 #pragma unroll
-      for (int i = 0; BLANKED && i < BATCH; ++i) slots |= pairs[i].y | (first + i * step + 1 < count ? pairs[i].w : 0);
+      for (int i = 0; i < BATCH; ++i) slots |= pairs[i].y | (first + i * step + 1 < count ? pairs[i].w : 0);
     } while (__any_sync(ALL_LANES, slots >> 31));
 #pragma unroll
     for (int i = 0; i < BATCH; ++i) {

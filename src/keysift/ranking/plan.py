@@ -16,8 +16,7 @@ _LONGEST_SHORT_ROW = 32768
 _ENOUGH_TO_WRITE = 4096  # slots, whose threads soon write a result that is wider than the row
 _LEAST_SLICE = 4096  # of a row, for a block of a cluster
 _MOST_HELD = 16384  # scores in the registers of one
-_MOST_OWNERS = 10  # in a cluster of 16
-_MOST_WIDE = 16
+_MOST_OWNERS = 10  # in a cluster of 16, if one block could hold a row. Wider rows may fill it.
 _MOST_HELPED_ROWS = 2048  # among more, one long row no longer outlasts the rest
 _MOST_HELPED_PACKED_ROWS = 8192  # which are mostly short
 _MOST_HELPERS = 15  # of one row: a team of team.cuh, less its owner
@@ -32,6 +31,7 @@ class Plan(NamedTuple):
     clusters: int = 0  # among which the rows are dealt
     capacity: int = CAPACITY
     helpers: int = 0  # blocks beyond one for each row, which the kernel deals to the long ones
+    longest_alone: int = _MOST_HELD // 2  # of the rows that get no team in a cluster
 
     @property
     def digit_bits(self) -> int:
@@ -75,10 +75,12 @@ def _plan_clusters(gpu: Gpu, rows: int, width: int, capacity: int) -> Plan | Non
     clusters = min(rows, gpu.clusters(largest))
     owners = ceil_div(rows, clusters)
     size = min(owners * (width // _LEAST_SLICE), largest)
-    if 16 * owners > (_MOST_OWNERS if width <= _LONGEST_SHORT_ROW else _MOST_WIDE) * size:
+    if owners > (size if width > _LONGEST_SHORT_ROW else _MOST_OWNERS * size // 16):
         return None
     items = min(max(ceil_pow2(ceil_div(width, size // owners)) // 1024, 8), _MOST_HELD // 1024)
-    return Plan(True, 1024, items, 1, size, clusters, capacity)
+    # One or two helpers do not repay their exchanges on a row that one block can hold.
+    alone = _MOST_HELD if 3 * owners > size else _MOST_HELD // 2
+    return Plan(True, 1024, items, 1, size, clusters, capacity, longest_alone=alone)
 
 
 def _plan_long(gpu: Gpu, rows: int, width: int, capacity: int, score_bytes: int, packed: bool) -> Plan:

@@ -59,11 +59,13 @@ struct Job {
   }
 };
 
+enum NamedBarrier { WRITERS = 1, POSTERS, UPPER_HALF };
+
 // More threads than these spend longer on issuing a short row's instructions than they save.
 constexpr int SHORT_BLOCK = THREADS < 512 ? THREADS : 512;
 
 constexpr bool IS_PADDED = DISCARD || KNOWN_LENGTHS;  // rows then end at whole vectors
-constexpr int LARGEST_INT = 0x7fffffff, OVERFLOWED = -LARGEST_INT - 1;
+constexpr int LARGEST_INT = 0x7fffffff;
 
 // Where a row's candidates lie. Slots count from `base`, which is the first of them rounded down to a whole vector.
 struct Extent {
@@ -166,9 +168,19 @@ struct Row : Header, Extent {
     return tile.before(stop - at) & (ALIGNED ? ~0u : ~tile.before(begin - at));
   }
 
+  // Any later one's number would pass int32, and is written as -1.
+  DEVICE int largest_column() const { return added == int(added) ? LARGEST_INT - max(int(added), 0) : -1; }
+
   DEVICE void write_all() const {
     if (threadIdx.x >= SHORT_BLOCK) return;
-    write<SHORT_BLOCK>(end - begin, [&](int at) { return begin + at; });
+    if constexpr (TABLE_BYTES || VALUES || OUT_ROWS_BYTES) {
+      write<SHORT_BLOCK>(end - begin, [&](int at) { return begin + at; });
+    } else {
+      const int last = min(end - begin - 1, largest_column()), k = job.k;
+      int* indices = job.indices + row * job.index_stride;
+#pragma unroll 1
+      for (int at = threadIdx.x; at < k; at += SHORT_BLOCK) indices[at] = at <= last ? int(added) + at : -1;
+    }
     if (!SKIPS_ABSENT) release<SHORT_BLOCK>(0, end);  // any other is empty
   }
 
@@ -176,7 +188,7 @@ struct Row : Header, Extent {
   template <int BLOCK = THREADS>
   DEVICE void release(int first, int stop) const {
     if constexpr (DISCARD) {
-      if (VALUES) sync_named(1, BLOCK);  // writing them reads the row
+      if (VALUES) sync_named(WRITERS, BLOCK);  // writing them reads the row
       const u64 from = u64(base + first) + (first ? 127 : 0) & ~127ull;
       for (u64 line = from + threadIdx.x * 128; line < u64(base + stop); line += BLOCK * 128)
         discard_line(reinterpret_cast<const void*>(line));
@@ -197,9 +209,7 @@ struct Row : Header, Extent {
     const int columns = u64(sequence) < u64(job.table_rows) ? job.table_columns : 0;
     const i64 target = OUT_ROWS_BYTES ? job.out_rows.load(row) : i64(row);
     if (OUT_ROWS_BYTES && (end == 0 || u64(target) >= u64(job.index_rows))) return;
-    // A number that would pass int32 is written as -1.
-    const int offset = added == int(added) ? added : OVERFLOWED;
-    const int largest = offset == OVERFLOWED ? -1 : LARGEST_INT - max(offset, 0);
+    const int offset = added, largest = largest_column();
     int* indices = job.indices + target * job.index_stride;
 #pragma unroll 1
     for (int first = from + threadIdx.x; first < stop; first += BATCH * BLOCK) {

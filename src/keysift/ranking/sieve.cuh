@@ -30,7 +30,7 @@ struct Sieve {
   template <int COUNT>
   DEVICE void prefetch(int first) const {
     constexpr int MARGIN = 16 / sizeof(Score);  // keeps whole 16-byte pieces inside the row
-    const int from = max(first, MARGIN), slots = min(first + Tile<COUNT>::SLOTS, stop) - from & -MARGIN;
+    const int from = max(first, MARGIN), slots = min(first + COUNT * THREADS, stop) - from & -MARGIN;
     if (threadIdx.x == 0 && slots > 0)
       prefetch_to_l2(reinterpret_cast<const void*>(u64(row.base + from) & ~15ull), slots * sizeof(Score));
   }
@@ -63,12 +63,20 @@ struct Sieve {
   }
 
   // Goes as far as there is room. `depth` is the threshold's in the sample, during whose choice the first tile comes.
+  // L2 is asked for so many tiles AHEAD.
+  template <int AHEAD = 0, int COUNT = ITEMS>
   DEVICE void sift_slice(const Sampler::Batch& samples, int depth) {
-    Tile<ITEMS> tile;
+    Tile<COUNT> tile;
     row.load(tile, at, stop);
-    threshold = shared.sampler.choose(Sampler::draws() ? Sampler::draw(samples, row) : Sampler::Sample{}, depth);
+    const Sampler::Sample best = Sampler::draws() ? Sampler::draw(samples, row) : Sampler::Sample{};
+    if constexpr (AHEAD > 0) prefetch<AHEAD * COUNT>(at + tile.SLOTS);
+    threshold = shared.sampler.choose(best, depth);
     __syncwarp();  // with the votes, it shows that the loop is uniform, which spares registers
-    while (__all_sync(ALL_LANES, sift(tile) && at < stop)) row.load(tile, at, stop), __syncwarp();
+    while (__all_sync(ALL_LANES, sift(tile) && at < stop)) {
+      row.load(tile, at, stop);
+      if (AHEAD) prefetch<COUNT>(at + AHEAD * tile.SLOTS);
+      __syncwarp();
+    }
     at = min(at, stop);
   }
 

@@ -1,9 +1,14 @@
 // Top-k of a few long rows. Rows are dealt to the clusters round-robin. In each, the first blocks own one, and the
-// others are dealt to the long ones by length. A team ranks its row in registers if it fits, and otherwise sifts it.
+// blocks that have nothing to rank are dealt to the rows of over LONGEST_ALONE scores, by length. A team ranks its row
+// in registers if it fits, and otherwise sifts it.
 #include "device/afresh.cuh"
 #include "ranking/cluster.cuh"
 
-constexpr int LONGEST_ALONE = 8192;
+// A tile for sifting is somewhat more than a slice that is held, so that one just past that still takes a single tile.
+constexpr int SIFTED_ITEMS = ITEMS * 5 / 4 & ~3;
+constexpr int TILES_AHEAD = DISCARD ? 0 : 2;  // that L2 is asked for, unless the scores lie there
+
+constexpr int ALONE = -1;  // the size of a team, if the block ranks a row of its own
 
 struct Args {
   i64 rows, depth;
@@ -23,8 +28,9 @@ DEVICE void find_team(ClusterShared& shared, const Job& job, int rows) {
   const int lane = lane_id(), block = cluster_rank(), row = min(row_of(lane), rows - 1);
   const Extent extent(job, row);
   const bool is_busy = row_of(lane) < rows && job.wanted.load(row, 1) && !extent.keeps_all(job);
-  const int weight = is_busy && extent.end > LONGEST_ALONE ? extent.end - LONGEST_ALONE / 2 >> 10 : 0;
-  if (!__any_sync(ALL_LANES, weight)) return void(shared.team.size = 0);
+  const int weight = is_busy && extent.end > LONGEST_ALONE ? extent.end - 4096 >> 10 : 0;
+  const bool is_alone = __any_sync(ALL_LANES, lane == block && is_busy && !weight);
+  if (is_alone || !__any_sync(ALL_LANES, weight)) return void(shared.team.size = is_alone ? ALONE : 0);
   const bool is_free = !is_busy && lane < cluster_size();
   const u32 free = __ballot_sync(ALL_LANES, is_free);
   const auto place_of = [=](int block) { return __popc(free & (1u << block) - 1); };
@@ -73,7 +79,7 @@ DEVICE void sift_and_rank(Shared& shared, Cluster& cluster, const Row& row, int 
   Sieve sieve{shared, row, {shared.histogram.totals}, first, stop};
   const Sampler::Batch samples(row);
   cluster.mailbox.open();
-  sieve.sift_slice(samples, depth);
+  sieve.sift_slice<TILES_AHEAD, SIFTED_ITEMS>(samples, depth);
   cluster_wait();
   const bool joined = cluster.join(sieve);
   // With a joined list of k or more and no values to write, no block reads the row again.
@@ -100,9 +106,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_cluster(con
   const int rows = args.rows, block = cluster_rank(), number = row_of(DEALT ? block : 0);
   if (!KNOWN_LENGTHS) wait_for_earlier_kernel();
 
-  // The last warp has no part in a short row.
-  if (DEALT && __any_sync(ALL_LANES, warp_id() == WARPS - 1)) find_team(shared, job, rows);
-  if ((!DEALT || number < rows) && job.wanted.load(number, 1)) {
+  if (DEALT && __any_sync(ALL_LANES, threadIdx.x >= SHORT_BLOCK)) {
+    // These warps have no part in a short row, and every instruction of theirs would delay it.
+    if (__any_sync(ALL_LANES, warp_id() == WARPS - 1)) find_team(shared, job, rows);
+    sync_named(UPPER_HALF, THREADS - SHORT_BLOCK);
+    if (__any_sync(ALL_LANES, shared.team.size == ALONE)) return;
+  } else if ((!DEALT || number < rows) && job.wanted.load(number, 1)) {
     if (DEALT || !block) job.prefetch(number);
     const Row row(job, number);
     if (row.keeps_all(job)) {
@@ -111,7 +120,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_cluster(con
       if (!DEALT) return wait_for_scores(), rank_in_team(shared, {number, block, cluster_size()}, row, args.depth);
     } else if (DEALT || !block) {
       if (DEALT) cluster_arrive_relaxed();  // or the cluster's teams would wait for this block to end
-      return wait_for_scores(), rank_short_row<LONGEST_ALONE / SHORT_BLOCK, SHORT_BLOCK>(row, shared);
+      wait_for_scores();
+      return rank_short_row<LONGEST_ALONE / SHORT_BLOCK, SHORT_BLOCK>(row, shared);
     }
   }
   if constexpr (DEALT) {

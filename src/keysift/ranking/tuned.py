@@ -86,6 +86,7 @@ class ClusterConfig(ShortConfig):
     source = "ranking/topk_cluster.cu"
     capacity: int
     dealt: bool  # a cluster may have several rows
+    longest_alone: int  # a longer row gets a team
 
 
 class ListConfig(ShortConfig):
@@ -149,7 +150,8 @@ def rank(program: Program, job: Ranking, wanted: Buffer | None = None) -> None:
     plan = plan._replace(helpers=min(plan.helpers, job.scratch_bytes // (8 * post_words)))
     block, depth = (plan.threads, plan.shared_bytes), sample_depth(k, plan.capacity)
     if plan.clusters:
-        config, grid = ClusterConfig(*shape, form, plan.capacity, rows > plan.clusters), (plan.cluster, plan.clusters)
+        config = ClusterConfig(*shape, form, plan.capacity, rows > plan.clusters, plan.longest_alone)
+        grid = (plan.cluster, plan.clusters)
         program.launch(config, grid, *block, plan.cluster, rows=rows, depth=depth, job=_job_struct(job, wanted))
     elif plan.long:
         program.launch(

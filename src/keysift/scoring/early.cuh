@@ -2,11 +2,7 @@
 #pragma once
 #include "scoring/queries.cuh"
 
-// For each block. More gain nothing.
-#ifndef X_BOXES
-#define X_BOXES 4
-#endif
-constexpr int EARLY_BOXES = X_BOXES;
+constexpr int EARLY_BOXES = 4;  // for each block. More gain nothing.
 
 // The last warp calls `prefetch_any_keys`, and takes no part in finding the share.
 constexpr bool GUESSES = SKIPS_IDLE && !MAY_SKIP && !PACKED && BOX > 0 && PAGE_SIZE > 0;
@@ -34,6 +30,12 @@ DEVICE void prefetch_all_lookups(const Rows& rows) {
   }
 }
 
+// A row's own, if all have equally many rows and come in order. Its pages can be looked up beside the real one.
+DEVICE int likely_sequence(const Rows& rows, int row) {
+  const int count = rows.sequence_count;
+  return min(SEQUENCES_BYTES ? int(__fdividef((row + .5f) * count, int(rows.count))) : row, count - 1);
+}
+
 // With ROUND_ROBIN, box `number` of an item. The end and the page are looked up together.
 DEVICE void prefetch_own_keys(const Producer& producer, const Item& item, u32 number) {
   const Rows& rows = producer.rows;
@@ -41,14 +43,15 @@ DEVICE void prefetch_own_keys(const Producer& producer, const Item& item, u32 nu
   const u32 column = (item.split + key / STAGE_KEYS * item.splits) * STAGE_KEYS + key % STAGE_KEYS;
   const auto end = rows.ends.load(item.first_row);
   const auto sequence = rows.sequences.load(item.first_row, item.first_row);
-  if (sequence < 0 || sequence >= rows.sequence_count) return;
-  const Place box = rows.locate(sequence, column, column < u32(rows.limit));
-  if (box.present() && int(column) < end) producer.prefetch(box, item.group);
+  const int likely = likely_sequence(rows, item.first_row);
+  Place box = rows.locate(likely, column, column < u32(rows.limit));
+  if (int(column) >= end | u64(sequence) >= u64(rows.sequence_count)) return;
+  if (sequence != likely) box = rows.locate(sequence, column, column < u32(rows.limit));
+  if (box.present()) producer.prefetch(box, item.group);
 }
 
 // A BALANCED block knows its own keys only after about 2 us, and memory would be idle until then. So each lane looks up
-// a box near the start of some tile, beside its end, and the warp asks for a few that some block will need. It takes a
-// tile's number for that of its sequence.
+// a box near the start of some tile, beside its end, and the warp asks for a few that some block will need.
 DEVICE void prefetch_any_keys(const Producer& producer, u32 tiles) {
   const Rows& rows = producer.rows;
   const u32 number = lane_id() * (gridDim.x / GROUPS) + blockIdx.x / GROUPS;
@@ -56,8 +59,9 @@ DEVICE void prefetch_any_keys(const Producer& producer, u32 tiles) {
   const u32 depth = (number + .5f) * inverse, turned = number + depth;  // or a block might see only a few tiles
   const u32 tile = min(turned - u32((turned + .5f) * inverse) * tiles, tiles - 1), column = depth * BOX;
   const Range range = rows.range(tile * TILE_ROWS);
-  const Place box = rows.locate(min(tile, u32(rows.sequence_count) - 1), column, column < u32(rows.limit));
-  const bool is_scored = range.sequence == tile && range.holds(column) && !producer.window.unranked.covers(range);
+  const int likely = likely_sequence(rows, tile * TILE_ROWS);
+  const Place box = rows.locate(likely, column, column < u32(rows.limit));
+  const bool is_scored = range.sequence == likely && range.holds(column) && !producer.window.unranked.covers(range);
   const u32 needed = __ballot_sync(ALL_LANES, is_scored && box.present());
   if (needed >> lane_id() & 1 && __popc(needed << (31 - lane_id())) <= EARLY_BOXES)
     producer.prefetch(box, blockIdx.x % GROUPS);

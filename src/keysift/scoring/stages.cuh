@@ -53,7 +53,7 @@ struct Reach {
       start = min(start, from), plain_start = max(plain_start, max(from, span.head_end));
       end = max(end, to), plain_end = min(plain_end, min(to, span.tail_start));
     }
-    start = least_of_rows(start), plain_start = most_of_rows(plain_start);
+    start = FROM_ZERO ? 0 : least_of_rows(start), plain_start = most_of_rows(plain_start);
     end = most_of_rows(end), plain_end = least_of_rows(plain_end);
   }
 };

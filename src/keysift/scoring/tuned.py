@@ -50,6 +50,7 @@ class ScoresConfig(FromAmpere):
     weights: int  # their dtype, or 0
     relu: bool
     columns: int
+    from_zero: bool  # they are tokens, and every row's start at the first of `out`
     block_size: int
     box: int  # keys in one tensor copy, or 0 to gather them one by one
     adjacent_scales: bool  # so that those of a box can come in one copy
@@ -135,12 +136,6 @@ def _folds(program: Program, query: Query, tiles: TunedPlan) -> bool:
     return shaped and query.relu and not query.batch_invariant and program.length.exceeds(_LEAST_FOLDED_LENGTH - 1)
 
 
-def _is_round_robin(job: Scoring, tiles: TunedPlan, box: int) -> bool:
-    """Whether a block can find its first pages without the row's end. That slows a long stream down."""
-    from_zero = job.columns == Columns.TOKENS and job.starts_at_zero
-    return tiles.latency_bound and box > 0 and job.keys.paged and from_zero
-
-
 def score(program: Program, job: Scoring, sifting: Sifting | None = None, *, least_scores: int = 0) -> None:
     """With `sifting.lists`, `job.out` gives only a shape.
 
@@ -158,6 +153,7 @@ def score(program: Program, job: Scoring, sifting: Sifting | None = None, *, lea
     lists = None if sifting is None else sifting.lists
     tiles = tuned_plan(gpu, count, groups, heads, length, key_bytes, query_length, ragged, widens, lists is not None)
     read_once = query.rows.query_length <= tiles.tile_rows and count * groups * job.planned_width * key_bytes > L2_BYTES
+    from_zero = job.columns == Columns.TOKENS and job.starts_at_zero
     config = ScoresConfig(
         RowsConfig.of(query.rows),
         packing=PackingConfig.of(job.packing),
@@ -170,6 +166,7 @@ def score(program: Program, job: Scoring, sifting: Sifting | None = None, *, lea
         weights=0 if query.weights is None else _WEIGHTS[query.weights.dtype],
         relu=query.relu,
         columns=job.columns,
+        from_zero=from_zero,
         block_size=job.block_size,
         box=box,
         adjacent_scales=box > 0 and job.blocks is None and _has_adjacent_scales(keys),
@@ -180,7 +177,8 @@ def score(program: Program, job: Scoring, sifting: Sifting | None = None, *, lea
         shared_bytes=tiles.shared_bytes,
         sets=tiles.sets,
         teams=tiles.teams,
-        round_robin=_is_round_robin(job, tiles, box),
+        # A block can then find its first pages without the row's end. That slows a long stream down.
+        round_robin=tiles.latency_bound and box > 0 and keys.paged and from_zero,
         balanced=tiles.balance is not None,
         mixed=tiles.mixed,
         folds=_folds(program, query, tiles),

@@ -37,8 +37,8 @@ DEVICE Span span_of(const Rows& rows, const Window& window, int first_row, int i
   }
   int low = start, high = end;
   if constexpr (COLUMNS == LISTED_TOKENS) low = 0, high = end ? int(window.block_count) * BLOCK_SIZE : 0;
-  const int stop = int(window.first + window.width);
-  low = clamp(low, int(window.first), stop), high = clamp(high, low, stop);
+  const int first = FROM_ZERO ? 0 : int(window.first), stop = first + int(window.width);
+  low = FROM_ZERO ? 0 : clamp(low, first, stop), high = FROM_ZERO ? min(u32(high), u32(stop)) : clamp(high, low, stop);
   return {high - low > int(window.unranked.k) ? range.sequence : -1, low, high, start, end, head_end, tail_start};
 }
 
@@ -63,16 +63,13 @@ DEVICE int steps_of_tile(const Rows& rows, const Window& window, u32 tile) {
     if (span.sequence >= 0 && span.sequence != sequence)
       steps += most * each, most = 0, sequence = span.sequence, first_set = row / ROWS;
     if (MIXED && span.sequence >= 0) each = steps_of_stage(row / ROWS - first_set + 1);
-    most = max(most, span.sequence < 0 ? 0 : ceil_div(span.high, STAGE_KEYS) - span.low / STAGE_KEYS);
+    most = max(most, span.sequence < 0 ? 0 : int(ceil_div<u32>(span.high, STAGE_KEYS) - u32(span.low) / STAGE_KEYS));
   }
   return steps + most * each;
 }
 
 // A decode batch may have many rows that are too short to be scored. Their tiles then cost nothing.
-#ifndef X_SETS
-#define X_SETS 3
-#endif
-constexpr bool SKIPS_IDLE = BALANCED && !MIXED && COLUMNS == TOKENS && !LIST_CAPACITY && SETS <= X_SETS;
+constexpr bool SKIPS_IDLE = BALANCED && !MIXED && COLUMNS == TOKENS && !LIST_CAPACITY;
 
 // A whole warp finds the round after `round` in which its block has an item, or else one past its last.
 DEVICE int next_round(const Rows& rows, const Window& window, const Share& share, int round) {
@@ -152,8 +149,8 @@ DEVICE Pass next_pass(const Span (&spans)[ROWS_PER_LANE], int below, const Item&
   if (sequence < 0) return {-1, 0, 0};
   for (const Span& span : spans)
     if (span.sequence == sequence) low = min(low, span.low), high = max(high, span.high);
-  const u32 first = least_of_rows(low) / STAGE_KEYS;
-  const u32 stages = ceil_div(most_of_rows(high), STAGE_KEYS) - first;
+  const u32 first = FROM_ZERO ? 0 : u32(least_of_rows(low)) / STAGE_KEYS;
+  const u32 stages = ceil_div<u32>(most_of_rows(high), STAGE_KEYS) - first;
   if (ROUND_ROBIN)
     return {sequence, int(first + item.split) * STAGE_KEYS, int(first + stages) * STAGE_KEYS, item.splits};
   const auto edge = [&](u64 fraction) { return int(first + (stages * fraction >> 32)) * STAGE_KEYS; };

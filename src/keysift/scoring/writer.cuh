@@ -76,8 +76,6 @@ struct alignas(16) Threshold {
   DEVICE bool is_cleared(float score, u32 column) const { return score >= (column < ties_end ? least : higher); }
 };
 
-DEVICE float not_a_number() { return __uint_as_float(0x7fffffff); }
-
 // NaN follows infinity.
 DEVICE float next_above(float x) {
   return __uint_as_float(x < 0 ? __float_as_uint(x) - 1 : __float_as_uint(fabsf(x)) + 1);

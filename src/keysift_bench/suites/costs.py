@@ -28,6 +28,9 @@ def invariant(sizes: Sizes) -> Iterator[Workload]:
     for batch in (prefill(sizes, 32768), decode(sizes, 1, 32768), decode(sizes, 32, 32768)):
         builds[f"select {label(batch, 64)}"] = partial(selection.select_case, batch, 64, k)
         builds[f"mla {label(batch, 64)}"] = partial(attention.mla_case, batch, 64, k)
+    for count, heads in ((64, 64), (32, 128), (32, 16)):
+        batch = decode(sizes, count, 32768)
+        builds[f"mla {label(batch, heads)}"] = partial(attention.mla_case, batch, heads, k)
     for count in (1, 32, 256):
         builds[f"gqa decode bf16, {sizes.rows(count)} rows"] = partial(attention.gqa_case, sizes, count, "bf16")
     for batch in (decode(sizes, 1, 16384), decode(sizes, 32, 16384)):

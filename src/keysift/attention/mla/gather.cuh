@@ -99,6 +99,7 @@ struct Gather {
     // A token that is not present becomes zeros, as its weight of 0 would not cancel a NaN. Codes go to the odd slabs,
     // and the scales to the first lane's piece of slab 0. A MIXED latent's last 64 codes and its scales go side by side
     // to its spare row, which takes fewer requests than a piece for each lane.
+    template <bool WITH_ROPE = true>
     DEVICE void start(Stage& stage) const {
       const u32 within = threadIdx.x % 8 * 16;
 #pragma unroll
@@ -113,9 +114,9 @@ struct Gather {
           if (within < 64) copy_async(rest, latent + 128 * GROUPS, present);
           if (within == 64) copy_async<8>(rest, scale, present);
         } else if constexpr (QUANTISED) {
-          if (within == 0) copy_async(to, scale, present);
+          if (within == 0) copy_async<4 * GROUPS>(to, scale, present);
         }
-        if (has_rope_piece()) copy_async(to + (ROPE_SLAB - MIXED) * SLAB_BYTES, rope, present);
+        if (WITH_ROPE && has_rope_piece()) copy_async(to + (ROPE_SLAB - MIXED) * SLAB_BYTES, rope, present);
       }
     }
   };

@@ -49,6 +49,32 @@ struct Weights {
     return weights;
   }
 
+  // In memory, a warpgroup's words lie apart from its softmaxes. `store(to, value)` takes 16 bytes.
+  using Words = uint4[4][WARPGROUP];
+
+  template <class Store>
+  DEVICE void put(Words& to, Softmax (&softmaxes)[WARPGROUP], Store store) const {
+    const u32 *from = words, own = threadIdx.x % WARPGROUP;
+#pragma unroll
+    for (int i = 0; i < 4; i++, from += 4) store(to[i][own], uint4{from[0], from[1], from[2], from[3]});
+    store(softmaxes[own], alone);
+  }
+  DEVICE void put(Words& to, Softmax (&softmaxes)[WARPGROUP]) const {
+    put(to, softmaxes, [](auto& to, auto value) { to = value; });
+  }
+
+  DEVICE static Weights from(const Words& words, const Softmax (&softmaxes)[WARPGROUP]) {
+    Weights x;
+    u32 *to = x.words, own = threadIdx.x % WARPGROUP;
+#pragma unroll
+    for (int i = 0; i < 4; i++, to += 4) {
+      const uint4 four = words[i][own];
+      to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+    }
+    x.alone = softmaxes[own];
+    return x;
+  }
+
   // Lifts them, and gives the factors by which earlier sums must shrink.
   DEVICE float2 join(Softmax& row) {
     const Joining joinings[] = {{row.peak[0], alone.peak[0]}, {row.peak[1], alone.peak[1]}};

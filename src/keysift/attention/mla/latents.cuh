@@ -1,5 +1,5 @@
 // How the MLA kernels lay latents and queries out in shared memory. forms.py has these macros:
-//   LATENT_DIM: 512 or, for mla_narrow.cu in 16 bits, 128 or 256.
+//   LATENT_DIM: 512 or, for mla_narrow.cu in 16 bits, 128 or 256. For mla_chain.cu, a block's half of 512.
 //   ROPE_DIM:   the 0, 32 or 64 dimensions that keys have beyond values. Only mla_narrow.cu takes 32.
 //   QUANTISED:  a latent is 512 e4m3 codes and four float32 scales, unless it is also
 //   MIXED:      448 codes, seven e8m0 scales, and 64 values of 16 bits that come from `rope`.
@@ -17,7 +17,7 @@ using Stage = u8[SLABS][SLAB_BYTES];
 
 // A lane widens 16 codes into the same piece of two slabs, which shuffles a latent's pieces of 8 values. Queries are
 // shuffled to match, and results put back in order.
-constexpr int GROUPS = MIXED ? 3 : 4;  // of 128 codes. The last two slabs of a MIXED latent stay in order.
+constexpr int GROUPS = LATENT_DIM / 128 - MIXED;  // of 128 codes. The last two slabs of a MIXED latent stay in order.
 constexpr u32 SHUFFLED = QUANTISED ? 16 * GROUPS : 0;
 DEVICE constexpr u32 held_piece(u32 piece) {
   return SHUFFLED == 64 || piece < SHUFFLED ? piece / 16 * 16 + piece % 2 * 8 + piece % 16 / 2 : piece;
@@ -46,7 +46,7 @@ DEVICE void prefetch_heads(const Floats& x, u32 row, u32 first_head, u32 heads) 
 }
 
 // A warpgroup starts copying COUNT queries of the run at `row`, with zeros for those past its `queries`.
-template <int COUNT, bool SHUFFLES = true>
+template <int COUNT, bool SHUFFLES = true, int FIRST_OF_ROPE = LATENT_DIM>
 DEVICE void copy_queries(const Floats& q, i64 row, int first, int queries, int heads, u8* latent_slabs, u8* rope_slab) {
   const u32 piece = threadIdx.x % 8;
 #pragma unroll
@@ -61,6 +61,6 @@ DEVICE void copy_queries(const Floats& q, i64 row, int first, int queries, int h
       const u32 held = SHUFFLES ? held_piece(8 * i + piece) : 8 * i + piece;
       copy_async(latent_slabs + held / 8 * COUNT * TILE_ROW_BYTES + swizzled(local, held % 8), from + 64 * i, present);
     }
-    if (ROPE && has_rope_piece()) copy_async(rope_slab + swizzled(local, piece), from + LATENT_DIM, present);
+    if (ROPE && has_rope_piece()) copy_async(rope_slab + swizzled(local, piece), from + FIRST_OF_ROPE, present);
   }
 }

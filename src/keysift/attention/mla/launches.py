@@ -1,6 +1,6 @@
 """The launches of the MLA kernels. tuned.py chooses among them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -91,6 +91,10 @@ class SumsConfig(LatentsConfig):
     slice: int
 
 
+class ChainConfig(LatentsConfig):
+    source = "attention/mla/mla_chain.cu"
+
+
 def reading(job: Attention) -> Reading:
     if job.k.scale is None:
         return Reading.VALUES
@@ -151,6 +155,13 @@ def attend_in_two_passes(program: Program, job: Attention, passes: Passes) -> No
     program.launch(weights, (parts, *blocks), 384, weights.shared_bytes, **fields)
     fields = {"latents": latents_struct(job.source), "handover": handover, "result": result_struct(job.result)}
     program.launch(SumsConfig(*shared, slice=512 // slices), (slices, *blocks), 640, 227 << 10, **fields)  # type: ignore[misc]
+
+
+def attend_in_chains(program: Program, job: Attention) -> None:
+    (count, heads, _), half = job.q.shape, replace(FormConfig.of(job.source, job.q.dtype), latent_dim=256)
+    fields = _operands(job, 1) | {"result": result_struct(job.result)}
+    config = ChainConfig(*latents_macros(job, _WHOLE_ROWS, half))
+    program.launch(config, (2, ceil_div(heads, WIDE), count), 512, 227 << 10, 2, **fields)
 
 
 def attend_in_turns(

@@ -23,9 +23,9 @@ DEVICE void keep_registers() {
   if constexpr (COUNT > REGISTERS) grow_registers<COUNT>();
 }
 
-// With INVARIANT, steps go in the order of wide.cuh: the rope's, the latent's last, and then its others.
+// With INVARIANT the rope's steps go first, as in wide.cuh.
 DEVICE constexpr int step_at(int i) {
-  return !INVARIANT ? i : i < ROPE_STEPS ? LATENT_STEPS + i : (i - ROPE_STEPS + LATENT_STEPS - 1) % LATENT_STEPS;
+  return INVARIANT ? (i + LATENT_STEPS) % STEPS : i;
 }
 
 struct Args {

@@ -37,7 +37,8 @@ using Lanes = Gather<WARPGROUP / 32>;
 // Of which this lane has a piece.
 DEVICE u32 token_in(int pass) { return Lanes::first_token() + 4 * pass + lane_id() / 8; }
 
-// Starts copying the slices of a warp's tokens. `to(pass, line)` is the place of the lane's piece.
+// Starts copying the slices of a warp's tokens. `to(pass, line)` is the place of the lane's piece. They are read for
+// the last time, and must not push later tiles out of L2.
 template <class To>
 DEVICE void copy_slices(const Latents& latents, Place own, To to) {
   constexpr int BYTES = SLICE * (QUANTISED ? 1 : 2);
@@ -48,7 +49,7 @@ DEVICE void copy_slices(const Latents& latents, Place own, To to) {
     const u8* from = reinterpret_cast<const u8*>(Lanes::of_token(pass, address)) + within;
 #pragma unroll
     for (int line = 0; line < ceil_div(BYTES, 128); line++)
-      if (within < BYTES) copy_async(to(pass, line), from + 128 * line, present >> 4 * pass & 1);
+      if (within < BYTES) copy_once(to(pass, line), from + 128 * line, present >> 4 * pass & 1);
   }
 }
 
@@ -116,13 +117,6 @@ DEVICE void load(const Latents& latents, Shared& shared, const Columns& columns,
   }
 }
 
-template <int R>
-DEVICE void write(const Result& result, const Softmax& softmax, float (&sums)[SLICE / 2]) {
-  const Destination to = Destination::of(result, blockIdx.z, blockIdx.y * HEADS, R);
-  const float factor = to.finish(softmax.peak[R], softmax.total[R], blockIdx.x == 0);
-  store_sums<R>(result, sums, to.row, to.head, blockIdx.x * SLICE, factor, to.exists);
-}
-
 DEVICE void sum(const Args& args, Shared& shared, int tiles) {
   const auto request = [&](int round) {
     const int bytes = min(tiles - ROUND * round, ROUND) * int(sizeof(Handover::Tile));
@@ -145,7 +139,7 @@ DEVICE void sum(const Args& args, Shared& shared, int tiles) {
     bool is_plain = count >= ROUND;
 #pragma unroll
     for (int i = 0; i < ROUND; i++) {
-      weights[i] = shared.weights[i].get();
+      weights[i] = Weights::from(shared.weights[i].words, shared.weights[i].alone);
       if (i >= count) weights[i].alone = {};
       decays[i] = weights[i].join(softmax), is_plain &= decays[i].x == 1 && decays[i].y == 1;
     }
@@ -175,11 +169,10 @@ DEVICE void sum(const Args& args, Shared& shared, int tiles) {
     shared.released[slot].arrive_as_warp();
   }
 
-  softmax.gather();
   float ordered[SLICE / 2];
 #pragma unroll
   for (int i = 0; i < SLICE / 2; i++) ordered[i] = sums[SLICE_SLABS > 1 ? 4 * held_piece(i / 4) + i % 4 : i];
-  write<0>(args.result, softmax, ordered), write<1>(args.result, softmax, ordered);
+  write_slice(args.result, softmax, ordered);
 }
 
 extern "C" __global__ __launch_bounds__(ALL_THREADS, 1) void mla_sums(const __grid_constant__ Args args) {

@@ -63,7 +63,8 @@ DEVICE void score(const Args& args, Shared& shared, const Columns& columns, int 
     apply_softcap(dots, args.scaling.inner);
     scorer.hide_absent(dots);
     shared.weighed[scorer.step.stage].arrive_as_warp(), scorer.advance();
-    args.handover[tile_in_row(columns, tile)].put(Weights::of(dots, args.scaling.outer));
+    Handover::Tile& to = args.handover[tile_in_row(columns, tile)];
+    Weights::of(dots, args.scaling.outer).put(to.words, to.alone);
   }
 }
 

@@ -131,7 +131,7 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
   Softmax softmax;
   for (int tile = 0; tile < work.tiles; tile++) {
     float dots[TILE / 2];
-    scorer.multiply(dots, tile > 0);
+    scorer.multiply(dots, HOLDS && tile > 0);
     bool meets_fault = false;
     if (RUN_ROWS > 1 && (tile < plain_tiles.x || tile >= plain_tiles.y)) {
       const int position = shared.columns.own().first + tile * TILE;

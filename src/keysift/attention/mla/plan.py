@@ -21,7 +21,8 @@ _MOST_NARROW_TILES = 4  # in a part, up to which blocks of 16 heads are faster t
 _LEAST_WIDE_TILES = 4  # in a part, to repay merging it
 _FEW_TILES = 20  # in a row, up to which parts are few enough to merge even if they have two tiles each
 _LEAST_SPLIT_WIDTH = 1024
-_LEAST_PASS_TILES = 6  # in a row
+_LEAST_SHARED_TILES = 6  # in a batch-invariant row that several blocks share
+_MOST_REREAD_ROWS = 22  # of 16-bit latents, which two passes read twice
 _LONGEST_GRID = 65535
 _MOST_WAVES = 64  # past which a last, short wave costs little
 
@@ -183,15 +184,23 @@ def plan_leftovers(gpu: Gpu, heads: int) -> Plan:
     return Plan(WIDE, 1, 1, _balance(gpu, ceil_div(heads, WIDE)))
 
 
-def plan_passes(gpu: Gpu, rows: int, heads: int, width: Length) -> Passes | None:
-    """They pay while all blocks of the second run at once."""
+def plan_passes(gpu: Gpu, rows: int, heads: int, width: Length, reading: Reading) -> Passes | None:
+    """They pay while all blocks of the second run at once, and L2 keeps enough of the latents for it."""
     blocks = rows * ceil_div(heads, WIDE)
     slices = next((count for count in (16, 8) if count * blocks <= gpu.multiprocessors), 4)
-    if slices * blocks > gpu.multiprocessors or not width.exceeds(_LEAST_PASS_TILES * TILE):
+    if slices * blocks > gpu.multiprocessors or not width.exceeds(_LEAST_SHARED_TILES * TILE):
+        return None
+    if reading is Reading.VALUES and rows > _MOST_REREAD_ROWS:
         return None
     most = PARTIAL_BYTES // (blocks * WEIGHTS_BYTES)
     tiles = pages_of_each(width, TILE, most)
     return Passes(_parts(Length(tiles * TILE), gpu.multiprocessors // blocks), slices, tiles) if tiles <= most else None
+
+
+def suits_chains(gpu: Gpu, rows: int, heads: int, width: Length) -> bool:
+    """For mla_chain.cu, which pays while all its pairs run at once."""
+    fits = gpu.largest_cluster > 1 and rows * ceil_div(heads, WIDE) <= gpu.clusters(2)
+    return fits and width.exceeds(_LEAST_SHARED_TILES * TILE)
 
 
 def rows_at_once(gpu: Gpu, rows: int, heads: int, rows_are_alike: bool) -> int:

@@ -4,7 +4,7 @@ import torch
 
 from keysift.attention.job import Attention
 from keysift.attention.mla.forms import FormConfig
-from keysift.attention.mla.launches import attend_by, attend_in_turns, attend_in_two_passes, reading
+from keysift.attention.mla.launches import attend_by, attend_in_chains, attend_in_turns, attend_in_two_passes, reading
 from keysift.attention.mla.plan import (
     TILE,
     WIDE,
@@ -17,6 +17,7 @@ from keysift.attention.mla.plan import (
     rows_at_once,
     rows_in_last_wave,
     rows_past_half_wave,
+    suits_chains,
 )
 from keysift.attention.mla.staging import Staged, staged
 from keysift.attention.plan import EXTRA_LENGTH
@@ -73,9 +74,11 @@ def _drafts(job: Attention) -> int | None:
 def _attend_in_16_bits(program: Program, job: Attention) -> None:
     (count, heads, _), form = job.q.shape, FormConfig.of(job.source, job.q.dtype)
     length = program.length if job.indices is None else Length(_listed_width(job))
-    may_take_passes = job.batch_invariant and program.gpu.has_wgmma and job.extra is None and not form.mixed
-    if may_take_passes and (passes := plan_passes(program.gpu, count, heads, length)):
+    may_share = job.batch_invariant and program.gpu.has_wgmma and job.extra is None and not form.mixed
+    if may_share and (passes := plan_passes(program.gpu, count, heads, length, reading(job))):
         return attend_in_two_passes(program, job, passes)
+    if may_share and suits_chains(program.gpu, count, heads, length):
+        return attend_in_chains(program, job)
     plan = plan_mla(program.gpu, count, heads, length, reading(job), job.batch_invariant, _drafts(job))
     at_once = rows_at_once(program.gpu, count, heads, _rows_are_alike(job))
     if program.gpu.has_wgmma and plan == Plan(WIDE, 1) and at_once < count and _suits_turns(job, form):

@@ -13,8 +13,8 @@ constexpr int QUERY_STAGE = STAGES - 1;  // a block of one row passes the querie
 constexpr int THREADS = 3 * WARPGROUP, SUMMING_WARPS = 8;
 constexpr int SCORER_REGISTERS = 184, SUMMER_REGISTERS = 160;
 
-// The steps of 16 dimensions whose queries stay in registers. There is room for all of the latent's but one.
-constexpr int HELD_STEPS = LATENT_DIM / 16 - 1;
+// Of 16 dimensions. Registers have room for the queries of all but the first.
+constexpr int LATENT_STEPS = LATENT_DIM / 16;
 
 // The sums of a tile start only when all of the next tile's products are under way. They then fill the tensor cores
 // during that tile's softmax, and do not delay it. With codes to widen, the summing warps have no time to wait.
@@ -30,7 +30,7 @@ template <int STAGES>
 struct RingOf {
   Stage stages[STAGES];  // a tile's weights replace its rope slab
   u8 query_rope[ROPE ? SLAB_BYTES : 1024];
-  u8 query_last_step[2][HEADS][16];
+  u8 query_first_step[2][HEADS][16];
   float2 decays[STAGES][HEADS / 2];
   alignas(8) u8 present[STAGES][SUMMING_WARPS];
   Barrier loaded[STAGES], weighed[STAGES], released[STAGES];
@@ -69,21 +69,23 @@ struct Scorer {
   // The queries' latent parts pass through a stage. This ends with the warpgroup's barrier.
   DEVICE void take_queries(int stage) {
 #pragma unroll
-    for (int i = 0; i <= HELD_STEPS; i++) {
+    for (int i = 0; i < LATENT_STEPS; i++) {
       // The pieces are shuffled here, since in the copy each would become a request of its own.
       const u32 low = true_piece(2 * i), high = true_piece(2 * i + 1);
       const int row = high - low == 1 ? matrix_row : matrix_row ^ threadIdx.x % 32 / 16 * 48;
       load_matrices(queries + 4 * i, ring.stages[stage][low / 8] + (row ^ low % 8 * 16));
     }
-    store_matrices(ring.query_last_step[threadIdx.x % 32 / 16][matrix_row / TILE_ROW_BYTES], queries + 4 * HELD_STEPS);
+    store_matrices(ring.query_first_step[threadIdx.x % 32 / 16][matrix_row / TILE_ROW_BYTES], queries);
     fence_async_proxy();
     sync_named(SCORERS, WARPGROUP);
   }
 
-  // With `holds_last`, the sums of the tile before are still to be let go.
+  // With `holds_last`, the sums of the tile before are still to be let go. If it CONTINUES, it adds to `dots`,
+  // which have the rope's part.
+  template <bool CONTINUES = false>
   DEVICE void multiply(float (&dots)[TILE / 2], bool holds_last) {
     const u32 stage = step.stage, last = last_stage;
-    const bool holds = HOLDS && holds_last && threadIdx.x % 32 == 0;
+    const bool holds = holds_last && threadIdx.x % 32 == 0;
     if (!next_is_loaded) {
       if (holds) ring.weighed[last].arrive();
       __syncwarp();
@@ -93,11 +95,11 @@ struct Scorer {
     const Descriptor keys = describe(ring.stages[stage]), query_rope = describe(ring.query_rope);
     wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < 4 * ROPE; i++)
+    for (int i = 0; i < 4 * ROPE && !CONTINUES; i++)
       wgmma<TYPE>(dots, query_rope + 32 * i, keys + (ROPE_SLAB * SLAB_BYTES + 32 * i), i);
-    wgmma<TYPE>(dots, describe_halves(ring.query_last_step, HEADS), keys + (7 * SLAB_BYTES + 96), ROPE);
+    wgmma<TYPE>(dots, describe_halves(ring.query_first_step, HEADS), keys, ROPE || CONTINUES);
 #pragma unroll
-    for (int i = 0; i < HELD_STEPS; i++) wgmma<TYPE>(dots, queries + 4 * i, keys + (i / 4 * SLAB_BYTES + i % 4 * 32));
+    for (int i = 1; i < LATENT_STEPS; i++) wgmma<TYPE>(dots, queries + 4 * i, keys + (i / 4 * SLAB_BYTES + i % 4 * 32));
     if (holds && next_is_loaded) ring.weighed[last].arrive();
     wgmma_commit();
     present = *reinterpret_cast<const u64*>(ring.present[stage]);
@@ -164,12 +166,16 @@ struct Scorer {
     store_decay(decay);
   }
 
-  // Its fence serves the next tile too, if that has come.
-  DEVICE void hand_over(bool is_last) {
+  // Its fence serves the next tile, if that has come.
+  DEVICE void advance_and_fence() {
     advance();
     const bool has_come = ring.loaded[step.stage].has_passed(step.parity);
     fence_async_proxy();
     next_is_loaded = __all_sync(ALL_LANES, has_come);
+  }
+
+  DEVICE void hand_over(bool is_last) {
+    advance_and_fence();
     if (!HOLDS || is_last) ring.weighed[last_stage].arrive_as_warp();
     else __syncwarp();
   }
