@@ -12,7 +12,14 @@ import keysift
 from absent_gpu import GPUS, absent_gpu
 from keysift.attention.gqa.plan import plan_balanced, plan_decode
 from keysift.attention.mla import tuned as mla
-from keysift.attention.mla.plan import Reading, plan_mla, rows_in_last_wave, rows_past_half_wave
+from keysift.attention.mla.plan import (
+    Reading,
+    plan_mla,
+    plan_passes,
+    rows_in_last_wave,
+    rows_past_half_wave,
+    suits_chains,
+)
 from keysift.attention.plan import PARTIAL_BYTES, invariant_splits, plan_splits
 from keysift.attention.prefill import tuned as prefill
 from keysift.attention.prefill.sharing import plan_waves
@@ -156,6 +163,23 @@ def test_mla_splits_only_to_fill_the_gpu(gpu):
             assert each.stages == 1 or is_alone or rows * -(-heads // each.heads) * each.parts <= gpu.multiprocessors
         assert plan.stages == 2 or (plan.heads, reading) != (32, Reading.CODES)
     assert plan_mla(gpu, 1, 64, Length(2048), Reading.CODES, False, None).parts > 8
+
+
+@pytest.mark.parametrize(
+    ("rows", "heads", "reading", "way"),
+    [
+        (33, 64, Reading.WIDENED, "passes"),
+        (34, 16, Reading.WIDENED, "chains"),
+        (16, 128, Reading.VALUES, "passes"),
+        (23, 64, Reading.VALUES, "chains"),
+        (33, 128, Reading.WIDENED, "chains"),
+        (67, 64, Reading.WIDENED, None),
+    ],
+)
+def test_batch_invariant_rows_are_shared_while_their_blocks_run_at_once(rows, heads, reading, way):
+    shape = (H100, rows, heads, Length(2048))
+    assert ("passes" if plan_passes(*shape, reading) else "chains" if suits_chains(*shape) else None) == way
+    assert not suits_chains(H100._replace(largest_cluster=1), *shape[1:])
 
 
 @every_gpu

@@ -11,7 +11,7 @@ DEVICE T& shared_memory() {
   return *reinterpret_cast<T*>(dynamic_shared_bytes);
 }
 
-// Adds the `x` of the lane that is `step` earlier, if there is one. The shuffle tells that, which spares two instructions.
+// Adds the `x` of the lane that is `step` earlier, if there is one. The shuffle itself tells whether there is.
 DEVICE int add_earlier_lane(int x, int step) {
   asm volatile("{.reg .pred p; .reg .b32 y; shfl.sync.up.b32 y|p, %0, %1, 0, -1; @p add.s32 %0, %0, y;}"
                : "+r"(x)

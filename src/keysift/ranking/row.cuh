@@ -190,6 +190,7 @@ struct Row : Header, Extent {
     if constexpr (DISCARD) {
       if (VALUES) sync_named(WRITERS, BLOCK);  // writing them reads the row
       const u64 from = u64(base + first) + (first ? 127 : 0) & ~127ull;
+#pragma unroll 1
       for (u64 line = from + threadIdx.x * 128; line < u64(base + stop); line += BLOCK * 128)
         discard_line(reinterpret_cast<const void*>(line));
     }
