@@ -75,7 +75,8 @@ def _plan_clusters(gpu: Gpu, rows: int, width: int, capacity: int) -> Plan | Non
     clusters = min(rows, gpu.clusters(largest))
     owners = ceil_div(rows, clusters)
     size = min(owners * (width // _LEAST_SLICE), largest)
-    if owners > (size if width > _LONGEST_SHORT_ROW else _MOST_OWNERS * size // 16):
+    may_fill = size == 16 and width > _LONGEST_SHORT_ROW  # a smaller one would have too few blocks to spare
+    if owners > (size if may_fill else _MOST_OWNERS * size // 16):
         return None
     items = min(max(ceil_pow2(ceil_div(width, size // owners)) // 1024, 8), _MOST_HELD // 1024)
     # One or two helpers do not repay their exchanges on a row that one block can hold.
@@ -94,7 +95,8 @@ def _plan_long(gpu: Gpu, rows: int, width: int, capacity: int, score_bytes: int,
     resident = 2 if wants_halves and capacity == CAPACITY and gpu.shared_bytes >= 163 << 10 else 1
     wave, helpers = resident * gpu.multiprocessors, 0
     if width > _LONGEST_SHORT_ROW and rows <= (_MOST_HELPED_PACKED_ROWS if packed else _MOST_HELPED_ROWS):
-        helpers = min(max(wave - rows, 0 if is_roomy else wave * 31 // 64), rows * _MOST_HELPERS)
+        room = wave - rows
+        helpers = min(room if is_roomy or 3 * room >= wave else wave * 31 // 64, rows * _MOST_HELPERS)
     items = 32 if not helpers else 24 if resident == 2 else 16
     return Plan(True, 1024 // resident, items, resident, capacity=capacity, helpers=helpers)
 
