@@ -80,6 +80,7 @@ def test_a_long_row_is_exact_whatever_the_guess(tuned_device, monkeypatch, plan,
     [
         (SLICED, torch.float32, 2048),
         (SLICED._replace(cluster=16), torch.float16, 1),
+        (CLUSTER._replace(items=20), torch.float32, 2048),
         (SLICED._replace(cluster=3, items=16, capacity=2 * CAPACITY), torch.bfloat16, 8192),
     ],
     ids=str,
@@ -107,8 +108,14 @@ def rows_with_close_calls(width, k, device):
 @pytest.mark.ragged
 @pytest.mark.parametrize(
     ("plan", "width"),
-    [(SHORT._replace(threads=128), 3001), (SHORT, 9001), (ALONE, 17_001), (SLICED, 20_001), (CLUSTER, 17_001)],
-    ids=["small block", "short", "list", "sliced", "joined lists"],
+    [
+        pytest.param(SHORT._replace(threads=128), 3001, id="small block"),
+        pytest.param(SHORT, 9001, id="short"),
+        pytest.param(ALONE, 17_001, id="list"),
+        pytest.param(SLICED, 20_001, id="sliced"),
+        pytest.param(CLUSTER._replace(items=20), 40_001, id="longest slices"),
+        pytest.param(CLUSTER, 17_001, id="joined lists"),
+    ],
 )
 def test_scores_that_share_the_bin_of_the_kth(tuned_device, plan, width):
     assert_plan_is_exact(plan, rows_with_close_calls(width, 700, tuned_device), 700)
@@ -160,6 +167,7 @@ def test_scores_are_discarded_only_once_they_are_read(tuned_device, monkeypatch,
         CLUSTER._replace(cluster=16, clusters=3, items=16),
         CLUSTER._replace(cluster=10, clusters=1),
         CLUSTER._replace(cluster=2, clusters=7),
+        CLUSTER._replace(cluster=4, clusters=4, items=20),
         CLUSTER._replace(cluster=8, clusters=1, items=16),  # only the rows under k have blocks to spare
         CLUSTER._replace(cluster=4, clusters=2, longest_alone=16_384),
     ],
@@ -271,7 +279,7 @@ def test_every_plan_fits_its_rows_and_the_gpu():
         if plan is None:
             continue
         assert k <= plan.capacity // 2 if plan.long else plan.threads * plan.items >= width
-        assert plan.items in (4, 8, 16, 24, 32)
+        assert plan.items in (4, 8, 16, 20, 24, 32)
         assert plan.threads * plan.resident <= 2048
         assert (plan.shared_bytes + 1024) * plan.resident <= 228 << 10
         assert plan.cluster <= 16

@@ -16,6 +16,7 @@ _LONGEST_SHORT_ROW = 32768
 _ENOUGH_TO_WRITE = 4096  # slots, whose threads soon write a result that is wider than the row
 _LEAST_SLICE = 4096  # of a row, for a block of a cluster
 _MOST_HELD = 16384  # scores in the registers of one
+_MOST_ITEMS = 20  # in a thread of a team, where that may spare it sifting
 _MOST_OWNERS = 10  # in a cluster of 16, if one block could hold a row. Wider rows may fill it.
 _MOST_HELPED_ROWS = 2048  # among more, one long row no longer outlasts the rest
 _MOST_HELPED_PACKED_ROWS = 8192  # which are mostly short
@@ -78,9 +79,12 @@ def _plan_clusters(gpu: Gpu, rows: int, width: int, capacity: int) -> Plan | Non
     may_fill = size == 16 and width > _LONGEST_SHORT_ROW  # a smaller one would have too few blocks to spare
     if owners > (size if may_fill else _MOST_OWNERS * size // 16):
         return None
-    items = min(max(ceil_pow2(ceil_div(width, size // owners)) // 1024, 8), _MOST_HELD // 1024)
     # One or two helpers do not repay their exchanges on a row that one block can hold.
     alone = _MOST_HELD if 3 * owners > size else _MOST_HELD // 2
+    share = ceil_div(width, size // owners)
+    items = min(max(ceil_pow2(share) // 1024, 8), _MOST_HELD // 1024)
+    if share > _MOST_HELD > alone:  # with the code for longer rows alone, the kernel would start slowly
+        items = _MOST_ITEMS
     return Plan(True, 1024, items, 1, size, clusters, capacity, longest_alone=alone)
 
 

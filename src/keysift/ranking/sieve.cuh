@@ -66,9 +66,12 @@ struct Sieve {
   // L2 is asked for so many tiles AHEAD.
   template <int AHEAD = 0, int COUNT = ITEMS>
   DEVICE void sift_slice(const Sampler::Batch& samples, int depth) {
+    Sampler::Sample best = Sampler::draws() ? Sampler::draw(samples, row) : Sampler::Sample{};
+    // Loads return in order, so a tile that was asked for sooner would hold up other warps' samples.
+    asm volatile("" : "+r"(best.key)::"memory");
+    __syncwarp();
     Tile<COUNT> tile;
     row.load(tile, at, stop);
-    const Sampler::Sample best = Sampler::draws() ? Sampler::draw(samples, row) : Sampler::Sample{};
     if constexpr (AHEAD > 0) prefetch<AHEAD * COUNT>(at + tile.SLOTS);
     threshold = shared.sampler.choose(best, depth);
     __syncwarp();  // with the votes, it shows that the loop is uniform, which spares registers

@@ -66,8 +66,9 @@ struct Tile {
     if constexpr (SIZE == 1) {
       return items[FIRST];
     } else {
-      const u32 low = pick<FIRST, SIZE / 2>(item), high = pick<FIRST + SIZE / 2, SIZE / 2>(item);
-      return item & SIZE / 2 ? high : low;
+      constexpr int LOW = SIZE > 16 ? 16 : SIZE / 2;  // a power of two
+      const u32 low = pick<FIRST, LOW>(item), high = pick<FIRST + LOW, SIZE - LOW>(item);
+      return item & LOW ? high : low;
     }
   }
 

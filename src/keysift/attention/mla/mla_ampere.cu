@@ -25,7 +25,7 @@ struct Shared {
   u8 weights[HEAD_SLAB_BYTES];
   float by_team[TEAMS][HEADS];
   float by_head[HEADS];  // a tile's decays, and at last the peaks
-  u8 present[WARPS];
+  u32 present[WARPS];  // words, since a search for races cannot tell the bytes of one apart
   int scratch[WARPS];
   Share share;
 };
