@@ -10,7 +10,7 @@ template <class T>
 DEVICE T sum_through_lane(T x) {
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
-    if constexpr (sizeof(T) == 4 && T(0.5) == 0) {
+    if constexpr (sizeof(T) == 4 && T(0.5) == 0) {  // an integer of 32 bits
       x = add_earlier_lane(x, step);
     } else {
       const T earlier = __shfl_up_sync(ALL_LANES, x, step);

@@ -83,7 +83,7 @@ def _plan_clusters(gpu: Gpu, rows: int, width: int, capacity: int) -> Plan | Non
     alone = _MOST_HELD if 3 * owners > size else _MOST_HELD // 2
     share = ceil_div(width, size // owners)
     items = min(max(ceil_pow2(share) // 1024, 8), _MOST_HELD // 1024)
-    if share > _MOST_HELD > alone:  # with the code for longer rows alone, the kernel would start slowly
+    if share > _MOST_HELD > alone:  # a kernel with both would outgrow what is fetched at its launch
         items = _MOST_ITEMS
     return Plan(True, 1024, items, 1, size, clusters, capacity, longest_alone=alone)
 
