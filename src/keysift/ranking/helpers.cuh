@@ -6,7 +6,7 @@
 constexpr int LONGEST_ALONE = 20 << 10;  // a post takes as long as sifting about this many scores
 constexpr int LEAST_SLICE = 8192;
 
-// A helper first fills so many entries with blanks. A list that fits in them then needs no fence before its size.
+// A helper first fills so many entries with blanks. The size of a list that fits in them may then arrive before it.
 constexpr int BLANKED = 1024;
 static_assert(BLANKED <= 2 * THREADS);
 

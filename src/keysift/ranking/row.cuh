@@ -168,7 +168,7 @@ struct Row : Header, Extent {
     return tile.before(stop - at) & (ALIGNED ? ~0u : ~tile.before(begin - at));
   }
 
-  // Any later one's number would pass int32, and is written as -1.
+  // With the offset, a later column's number would pass int32. It is written as -1.
   DEVICE int largest_column() const { return added == int(added) ? LARGEST_INT - max(int(added), 0) : -1; }
 
   DEVICE void write_all() const {

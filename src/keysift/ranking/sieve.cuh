@@ -67,7 +67,7 @@ struct Sieve {
   template <int AHEAD = 0, int COUNT = ITEMS>
   DEVICE void sift_slice(const Sampler::Batch& samples, int depth) {
     Sampler::Sample best = Sampler::draws() ? Sampler::draw(samples, row) : Sampler::Sample{};
-    // Loads return in order, so a tile that was asked for sooner would hold up other warps' samples.
+    // Asking for the tile before the samples have come is slower.
     asm volatile("" : "+r"(best.key)::"memory");
     __syncwarp();
     Tile<COUNT> tile;

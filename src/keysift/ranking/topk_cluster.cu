@@ -104,6 +104,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_cluster(con
   let_next_kernel_start();
   reset_at_start(shared.histogram);
   const int rows = args.rows, block = cluster_rank(), number = row_of(DEALT ? block : 0);
+  const bool is_owner = DEALT || !block;  // of row `number`, if there is one
   if (!KNOWN_LENGTHS) wait_for_earlier_kernel();
 
   if (DEALT && __any_sync(ALL_LANES, threadIdx.x >= SHORT_BLOCK)) {
@@ -112,13 +113,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_cluster(con
     sync_named(UPPER_HALF, THREADS - SHORT_BLOCK);
     if (__any_sync(ALL_LANES, shared.team.size == ALONE)) return;
   } else if ((!DEALT || number < rows) && job.wanted.load(number, 1)) {
-    if (DEALT || !block) job.prefetch(number);
+    if (is_owner) job.prefetch(number);
     const Row row(job, number);
     if (row.keeps_all(job)) {
-      if ((DEALT || !block) && !row.is_written(job)) wait_for_scores(), row.write_all();
+      if (is_owner && !row.is_written(job)) wait_for_scores(), row.write_all();
     } else if (row.end > LONGEST_ALONE) {  // ptxas puts the other branch first, where its code arrives soonest
       if (!DEALT) return wait_for_scores(), rank_in_team(shared, {number, block, cluster_size()}, row, args.depth);
-    } else if (DEALT || !block) {
+    } else if (is_owner) {
       if (DEALT) cluster_arrive_relaxed();  // or the cluster's teams would wait for this block to end
       wait_for_scores();
       return rank_short_row<LONGEST_ALONE / SHORT_BLOCK, SHORT_BLOCK>(row, shared);

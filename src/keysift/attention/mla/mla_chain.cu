@@ -96,9 +96,7 @@ DEVICE void request_queries(const Args& args, Own& link) {
 
 template <class Own>
 DEVICE void take_queries(Scorer<Own::SLOTS>& scorer, Own& link) {
-  wait_copies<0>();
-  sync_named(SCORERS, WARPGROUP);
-  scorer.take_queries(Own::LAST_SLOT);
+  scorer.await_queries();
   if (threadIdx.x % 16 == 0) link.released[Own::LAST_SLOT].arrive();
 }
 

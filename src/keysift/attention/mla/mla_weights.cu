@@ -53,9 +53,7 @@ DEVICE void load(const Latents& latents, Shared& shared, const Columns& columns,
 
 DEVICE void score(const Args& args, Shared& shared, const Columns& columns, int tiles) {
   Scorer scorer(shared);
-  wait_copies<0>();
-  sync_named(SCORERS, WARPGROUP);
-  scorer.take_queries(LAST_SLOT);
+  scorer.await_queries();
   shared.weighed[LAST_SLOT].arrive_as_warp();
   for (int tile = 0; tile < tiles; tile++) {
     float dots[TILE / 2];

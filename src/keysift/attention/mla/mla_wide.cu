@@ -111,9 +111,7 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
     const Destination to = work.destination(args, shared, 0);
     if (to.exists && to.result.sink) prefetch_line(to.result.sink.at(to.head));
   }
-  wait_copies<0>();
-  sync_named(SCORERS, WARPGROUP);
-  scorer.take_queries(QUERY_STAGE);
+  scorer.await_queries();
   if (threadIdx.x % 16 == 0) shared.released[QUERY_STAGE].arrive();
 
   const auto range_of = [&](int i) {

@@ -80,6 +80,13 @@ struct Scorer {
     sync_named(SCORERS, WARPGROUP);
   }
 
+  // The same for queries that the warpgroup is itself copying into the last stage.
+  DEVICE void await_queries() {
+    wait_copies<0>();
+    sync_named(SCORERS, WARPGROUP);
+    take_queries(STAGES - 1);
+  }
+
   // With `holds_last`, the sums of the tile before are still to be let go. If it CONTINUES, it adds to `dots`,
   // which have the rope's part.
   template <bool CONTINUES = false>
