@@ -199,8 +199,8 @@ def test_sharing_a_row_changes_no_bits(tuned_device, monkeypatch, path, is_spars
     options |= {"return_lse": True, "batch_invariant": True}
     name, arguments = ("sparse_attention", [indices]) if is_sparse else ("paged_attention", [])
     results, whole = [], "mla_wide" if path.block == 64 else "mla_narrow"
-    ways = [(whole, None), ("mla_chain", None), ("mla_weights", Passes(5, 8, 24)), ("mla_weights", Passes(1, 16, 22))]
-    for kernel, passes in ways:
+    in_passes = [("mla_weights", plan) for plan in (Passes(1, 4, 22), Passes(5, 8, 24), Passes(1, 16, 22))]
+    for kernel, passes in [(whole, None), ("mla_chain", None), *in_passes]:
         monkeypatch.setattr(mla, "suits_chains", lambda *shape, kernel=kernel: kernel == "mla_chain")
         monkeypatch.setattr(mla, "plan_passes", lambda *shape, passes=passes: passes)
         monkeypatch.setattr(mla, "rows_at_once", lambda gpu, rows, *others: rows)
