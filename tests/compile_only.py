@@ -108,6 +108,8 @@ def sparse_mla():
     for invariant in (False, True):
         ks.sparse_attention(queries(1, 64, 576), kv, paged_rows(1, 1), indices(1), batch_invariant=invariant)
     ks.sparse_attention(queries(40, 64, 576), kv, paged_rows(40, 40), indices(40), batch_invariant=True)
+    for rows in (1, 99):
+        ks.sparse_attention(queries(rows, 16, 576), kv, paged_rows(rows, rows), indices(rows), batch_invariant=True)
 
 
 def mla_prefill():

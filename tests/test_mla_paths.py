@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -52,6 +53,7 @@ CODES = {"8-fp8": path(8, 7, "fp8/128", PACKED, dtype=F16), "32-fp8": path(32, 4
 ON_GPU = {**EMULATED, "wide-f16": path(64, 128, "f16", 1, "nhd", F16), "32": path(32, 40, "bf16", 48)}
 PASSES = {name: path for name, path in ON_GPU.items() if "v4" not in name} | {
     "16-fp8": path(16, 12, "fp8/128", 64),
+    "32-fp8": path(64, 20, "fp8/128", 64),
     "32": path(32, 30, "f16", 48, dtype=F16),
 }
 every_path = pytest.mark.parametrize(
@@ -180,24 +182,38 @@ def test_turns_change_no_bits(tuned_device, monkeypatch, path):
     assert_same_bits(*results)
 
 
-@pytest.mark.ragged
-@pytest.mark.parametrize("is_sparse", [True, False], ids=["sparse", "dense"])
-@pytest.mark.parametrize("path", PASSES.values(), ids=PASSES)
-def test_sharing_a_row_changes_no_bits(tuned_device, monkeypatch, path, is_sparse):
-    poison_allocations(monkeypatch)
+def invariant_call(device, path, is_sparse):
+    """The operation's name, a call of it, and a check of its result."""
     spans = [(0, 5, 1400), (1, 3, 90), (0, 0, 0), (1000, 0, 9)]
-    scene = Scene(tuned_device, spans, path.case.page_size, absent=0.15, wild=True)
+    scene = Scene(device, spans, path.case.page_size, absent=0.15, wild=True)
     indices, named_tokens = choose(scene, 1, 1300) if is_sparse else (None, None)
     q, kv, keys, values = path.case.inputs(scene, named_tokens)
     q[0, 1] = 0.6 * keys[0, 1200, 0].nan_to_num()  # a peak that rises late
-    options = {"sink": torch.randn(path.case.heads, device=tuned_device)}
+    options = {"sink": torch.randn(path.case.heads, device=device)}
     if is_sparse:
-        indices[0, 0, 100:500], indices[1, 0, 130:] = -1, -1  # the first pass scores none of these tiles
+        indices[0, 0, 100:600], indices[1, 0, 130:] = -1, -1  # whole tiles, and a whole fixed part
     else:
-        options |= {"softcap": 20.0, "gate": normal(*q.shape[:2], 512, dtype=q.dtype, device=tuned_device)}
+        options |= {"softcap": 20.0, "gate": normal(*q.shape[:2], 512, dtype=q.dtype, device=device)}
     expected = oracles.attention(scene, q, keys, values, indices, **options)
     options |= {"return_lse": True, "batch_invariant": True}
     name, arguments = ("sparse_attention", [indices]) if is_sparse else ("paged_attention", [])
+    call = partial(getattr(keysift, name), q, kv, scene.rows, *arguments, **options)
+    return name, call, partial(assert_attention_close, expected=expected, dtype=q.dtype)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(
+    ("path", "is_sparse"),
+    [
+        pytest.param(path, is_sparse, id=f"{name}-{'sparse' if is_sparse else 'dense'}")
+        for name, path in PASSES.items()
+        for is_sparse in (True, False)
+        if not (is_sparse and path.case.heads <= 16 and "fp8" in path.case.form)
+    ],
+)
+def test_sharing_a_row_changes_no_bits(tuned_device, monkeypatch, path, is_sparse):
+    poison_allocations(monkeypatch)
+    name, call, assert_close = invariant_call(tuned_device, path, is_sparse)
     results, whole = [], "mla_wide" if path.block == 64 else "mla_narrow"
     in_passes = [("mla_weights", plan) for plan in (Passes(1, 4, 22), Passes(5, 8, 24), Passes(1, 16, 22))]
     for kernel, passes in [(whole, None), ("mla_chain", None), *in_passes]:
@@ -207,9 +223,26 @@ def test_sharing_a_row_changes_no_bits(tuned_device, monkeypatch, path, is_spars
         monkeypatch.setattr(mla, "rows_in_last_wave", lambda *shape: 0)
         CALLS.clear()
         with running(kernel, name):
-            results.append(getattr(keysift, name)(q, kv, scene.rows, *arguments, **options))
+            results.append(call())
         assert_same_bits(results[0], results[-1])
-    assert_attention_close(results[0], expected, q.dtype)
+    assert_close(results[0])
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("path", [PASSES["16-fp8"], NO_ROPE_FP8, CODES["8-fp8"]], ids=["16", "no-rope", "8-f16"])
+def test_fixed_parts_give_the_same_bits_in_one_block_and_in_many(tuned_device, monkeypatch, path):
+    poison_allocations(monkeypatch)
+    name, call, assert_close = invariant_call(tuned_device, path, is_sparse=True)
+    results = []
+    monkeypatch.setattr(mla, "rows_in_last_wave", lambda *shape: 0)
+    for block, parts in ((16, 1), (8, 1), (16, 6), (8, 6), (8, 11)):  # the last merges in two rounds
+        plan = Plan(block, parts, part_tiles=4)
+        monkeypatch.setattr(mla, "plan_mla", lambda *shape, plan=plan: plan)
+        CALLS.clear()
+        with running("mla_codes", name):
+            results.append(call())
+        assert_same_bits(results[0], results[-1])
+    assert_close(results[0])
 
 
 @pytest.mark.ragged
@@ -640,7 +673,7 @@ def test_a_second_stage_changes_no_bits(tuned_device, force, path):
 
 
 @pytest.mark.usefixtures("force")
-@pytest.mark.parametrize("case", [WIDE_FP8.case, NARROW.case], ids=["wide", "narrow"])
+@pytest.mark.parametrize("case", [WIDE_FP8.case, NARROW.case, NO_ROPE_FP8.case], ids=["wide", "narrow", "codes"])
 def test_a_batch_invariant_row_ignores_its_neighbours_and_its_padding(tuned_device, case):
     scene = Scene(tuned_device, [(0, 0, 400)] * 3, case.page_size)
     indices, named_tokens = choose(scene, 1, 200)

@@ -13,6 +13,7 @@ from absent_gpu import GPUS, absent_gpu
 from keysift.attention.gqa.plan import plan_balanced, plan_decode
 from keysift.attention.mla import tuned as mla
 from keysift.attention.mla.plan import (
+    MOST_FIXED_HEADS,
     Reading,
     plan_mla,
     plan_passes,
@@ -155,21 +156,32 @@ def test_mla_splits_only_to_fill_the_gpu(gpu):
         assert plan.parts % plan.cluster == 0
         assert plan.parts == 1 or rows * plan.parts <= 4 * gpu.multiprocessors
         assert plan.balance or plan.run_rows == 1
-        invariant = plan_mla(gpu, rows, heads, Length(width), reading, True, drafts)
-        alone = plan_mla(gpu, 1, heads, Length(64), reading, True, drafts)
-        assert invariant._replace(stages=alone.stages) == alone
-        for each in (plan, invariant):
-            is_alone = reading is Reading.CODES and each.heads == 32
-            assert each.stages == 1 or is_alone or rows * -(-heads // each.heads) * each.parts <= gpu.multiprocessors
-        assert plan.stages == 2 or (plan.heads, reading) != (32, Reading.CODES)
+        if (plan.heads, reading) == (32, Reading.CODES):
+            assert plan.stages == 2
+        else:
+            assert plan.stages == 1 or rows * -(-heads // plan.heads) * plan.parts <= gpu.multiprocessors
     assert plan_mla(gpu, 1, 64, Length(2048), Reading.CODES, False, None).parts > 8
+
+
+@every_gpu
+def test_a_batch_invariant_mla_plan_adds_in_one_order(gpu):
+    for rows, heads, width in itertools.product(ROWS, (1, 8, 16, 24, 64, 128), (1, 2048, 1 << 20)):
+        for reading, drafts in itertools.product((Reading.VALUES, Reading.WIDENED), (None, 1, 4, 99)):
+            plan = plan_mla(gpu, rows, heads, Length(width), reading, True, drafts)
+            alone = plan_mla(gpu, 1, heads, Length(64), reading, True, drafts)
+            assert plan._replace(stages=alone.stages) == alone
+            assert plan.stages == 1 or rows * -(-heads // plan.heads) <= gpu.multiprocessors
+        if heads <= MOST_FIXED_HEADS:
+            plan = plan_mla(gpu, rows, heads, Length(width), Reading.CODES, True, None)
+            assert (plan.part_tiles, plan.stages) == (4, 1)
+            assert plan.parts == 1 or (plan.parts == width // 256 and rows * plan.parts * heads * 2048 <= PARTIAL_BYTES)
 
 
 @pytest.mark.parametrize(
     ("rows", "heads", "reading", "way"),
     [
         (33, 64, Reading.WIDENED, "passes"),
-        (34, 16, Reading.WIDENED, "chains"),
+        (34, 32, Reading.WIDENED, "chains"),
         (16, 128, Reading.VALUES, "passes"),
         (23, 64, Reading.VALUES, "chains"),
         (33, 128, Reading.WIDENED, "chains"),

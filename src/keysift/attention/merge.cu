@@ -1,5 +1,6 @@
 // Combines the parts of split rows. A thread sums one chunk of parts for one vector, and then the chunks are summed in
 // order. An empty part or chunk changes no bits, so the result does not depend on how many of them trail a row.
+// With the macro IN_ORDER, one thread adds all parts, as in_order.cuh has it.
 #include "attention/merge.cuh"
 #include "device/warp.cuh"
 
@@ -33,6 +34,12 @@ extern "C" __global__ __launch_bounds__(THREADS, 4) void merge(const Args args) 
       const u32 part = round + chunk * CHUNK + i;
       loaded[i] = args.partials.load(min(part, parts - 1) * softmaxes + softmax, vector, part < parts);
     }
+    if constexpr (IN_ORDER) {
+#pragma unroll
+      for (int i = 0; i < CHUNK; i++)
+        if (round + i < parts) sum.add_in_order(loaded[i]);
+      continue;
+    }
     Sum more = Sum::of(loaded);
     if constexpr (CHUNKS > 1) {
       if (round) __syncthreads();
@@ -41,7 +48,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 4) void merge(const Args args) 
       if (chunk == 0) more = Sum::of(chunks[local]);
     }
     sum = round ? sum.plus(more) : more;
-  } while (CHUNKS > 1 && (round += CHUNKS * CHUNK) < parts);
+  } while ((CHUNKS > 1 || IN_ORDER) && (round += CHUNKS * CHUNK) < parts);
   if (chunk == 0 && number / VECTORS_PER_HEAD < softmaxes) sum.store(args.result, row, head, vector);
 
   // The lanes that have read a line take its parts in turn.

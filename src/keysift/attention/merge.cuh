@@ -1,7 +1,7 @@
 // The sum of partial softmaxes, for one vector of 16 bytes. A merge is short, and bound by its instructions: so every
 // load is unconditional, and all are in flight at once.
 #pragma once
-#include "attention/result.cuh"
+#include "attention/in_order.cuh"
 #include "device/cache_hints.cuh"
 
 constexpr int DIMS = HALF_PARTS ? 8 : 4;  // in a vector
@@ -57,7 +57,7 @@ struct alignas(16) Sum {
     float logs[COUNT];
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
-      logs[i] = parts[i].lse == -minus_infinity() ? minus_infinity() : __fmul_rn(parts[i].lse, LOG2_E);
+      logs[i] = in_log2(parts[i].lse);
       sum.peak = fmaxf(sum.peak, logs[i]);
     }
 #pragma unroll
@@ -86,6 +86,12 @@ struct alignas(16) Sum {
       for (int dim = 0; dim < DIMS; dim++) sum.values[dim] = fmaf(weight, term.values[dim], sum.values[dim]);
     }
     return sum;
+  }
+
+  DEVICE void add_in_order(const Part& part) {
+    const NextPart next(peak, total, part.lse);
+#pragma unroll
+    for (int dim = 0; dim < DIMS; dim++) values[dim] = next.add(values[dim], part.value(dim));
   }
 
   DEVICE Sum plus(const Sum& other) const {

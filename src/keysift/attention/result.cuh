@@ -8,6 +8,9 @@ constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 constexpr float NO_PEAK = -3.402823466e38f;
 
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
+DEVICE float lse_of(float peak, float total) { return total == 0 ? minus_infinity() : (peak + log2f(total)) * LN_2; }
+// Of a part's lse. Either infinity means that it is empty.
+DEVICE float in_log2(float lse) { return lse == -minus_infinity() ? minus_infinity() : __fmul_rn(lse, LOG2_E); }
 DEVICE float sigmoid(float x) { return __fdividef(1.f, 1.f + fast_exp2(-LOG2_E * x)); }
 
 // A [rows, heads, dim] tensor, which may be missing. Its vectors start at multiples of 16 bytes.
@@ -49,7 +52,7 @@ struct Result {
   }
 
   DEVICE void store_lse(i64 row, int head, float peak, float total) const {
-    if (lse) lse[row * heads + head] = total == 0 ? minus_infinity() : (peak + log2f(total)) * LN_2;
+    if (lse) lse[row * heads + head] = lse_of(peak, total);
   }
 
   // Finishes and writes four dimensions, from a multiple of 4. An empty row gives zeros, whatever its gate holds.

@@ -51,11 +51,17 @@ def draft_rows(job: Attention) -> int:
 
 @contextlib.contextmanager
 def segments(
-    program: Program, result: Result, parts: int, balance: Balance | None, run_rows: int, half_parts: bool = False
+    program: Program,
+    result: Result,
+    parts: int,
+    balance: Balance | None,
+    run_rows: int,
+    half_parts: bool = False,
+    in_order: bool = False,
 ) -> Iterator[Struct]:
     """The `Segments` struct for one kernel. Leaving the block merges the rows that it has split."""
     if balance is None:
-        with destination(program, result, parts, half_parts) as whole:
+        with destination(program, result, parts, half_parts, in_order) as whole:
             yield *whole, *(0,) * len(whole), None, *balance_struct(None)
         return
     heads, vectors = result.out.shape[1], vectors_per_head(result, half_parts)

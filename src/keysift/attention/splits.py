@@ -29,6 +29,7 @@ class MergeConfig(FromAmpere):
     chunk: int
     vectors_per_head: int
     half_parts: bool
+    in_order: bool
 
 
 def require_operands(job: Attention) -> None:
@@ -68,19 +69,23 @@ def vectors_per_head(result: Result, half_parts: bool) -> int:
 
 
 @contextlib.contextmanager
-def destination(program: Program, result: Result, parts: int, half_parts: bool = False) -> Iterator[Struct]:
+def destination(
+    program: Program, result: Result, parts: int, half_parts: bool = False, in_order: bool = False
+) -> Iterator[Struct]:
     """The `Result` struct for one kernel that attends to each row in `parts` parts. Leaving the block merges them.
 
-    The kernel writes every part's lse. The values of a part whose lse is infinite are ignored.
+    The kernel writes every part's lse. The values of a part whose lse is infinite are ignored, but must be zeros if
+    parts are added `in_order`.
     """
     if parts == 1:
         yield result_struct(result)
         return
     count, heads, _ = result.out.shape
     yield result_struct(partial := partials(program, result, parts * count, half_parts))
-    chunks, vectors = min(ceil_pow2(ceil_div(parts, _CHUNK)), _MOST_CHUNKS), vectors_per_head(result, half_parts)
+    chunks = 1 if in_order else min(ceil_pow2(ceil_div(parts, _CHUNK)), _MOST_CHUNKS)
+    vectors = vectors_per_head(result, half_parts)
     program.launch(
-        MergeConfig(chunks, min(ceil_pow2(parts), _CHUNK), vectors, half_parts),
+        MergeConfig(chunks, min(ceil_pow2(parts), _CHUNK), vectors, half_parts, in_order),
         (ceil_div(count * heads * vectors, _THREADS // chunks),),
         _THREADS,
         _THREADS * SUM_BYTES,

@@ -19,10 +19,12 @@ DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   const Held* lanes = emu::exchange(mine);
   for (int i = 0; i < 4; i++) {
     const int row = emu::lane() / 4, column = emu::lane() % 4 * 2 + i % 2;
+    float step = 0;  // rounded as the emulated wgmma rounds, since Hopper gives both the same bits
     for (int k = 0; k < 8 * IN_WORD; k++) {
       const int word = k / IN_WORD, at = k % IN_WORD;
-      d[i] += lanes[4 * row + word % 4].a[word / 4 * 2 + i / 2][at] * lanes[4 * column + word % 4].b[word / 4][at];
+      step += lanes[4 * row + word % 4].a[word / 4 * 2 + i / 2][at] * lanes[4 * column + word % 4].b[word / 4][at];
     }
+    d[i] += step;
   }
 }
 

@@ -1,4 +1,4 @@
-// The softmax under the macro INVARIANT, which all MLA kernels for Hopper round alike.
+// The softmax under the macro INVARIANT, which all MLA kernels for Hopper but mla_codes.cu round alike.
 //
 // A tile is first weighed alone, against a peak of its own, and so any block can do that. Peaks are whole numbers, so
 // a power of two then lifts its rounded weights to the row's peak. Token 16w + 8r + 2c + e of a tile counts towards
@@ -49,23 +49,28 @@ struct Weights {
     return weights;
   }
 
-  // In memory, a warpgroup's words lie apart from its softmaxes. `store(to, value)` takes 16 bytes.
-  using Words = uint4[4][WARPGROUP];
+  // In memory, the words of a warpgroup's first COUNT threads lie apart from their softmaxes. `store(to, value)` takes
+  // 16 bytes.
+  template <u32 COUNT>
+  using Words = uint4[4][COUNT];
 
-  template <class Store>
-  DEVICE void put(Words& to, Softmax (&softmaxes)[WARPGROUP], Store store) const {
-    const u32 *from = words, own = threadIdx.x % WARPGROUP;
+  template <u32 COUNT, class Store>
+  DEVICE void put(Words<COUNT>& to, Softmax (&softmaxes)[COUNT], Store store) const {
+    const u32 *from = words, own = threadIdx.x % COUNT;
 #pragma unroll
     for (int i = 0; i < 4; i++, from += 4) store(to[i][own], uint4{from[0], from[1], from[2], from[3]});
     store(softmaxes[own], alone);
   }
-  DEVICE void put(Words& to, Softmax (&softmaxes)[WARPGROUP]) const {
+  template <u32 COUNT>
+  DEVICE void put(Words<COUNT>& to, Softmax (&softmaxes)[COUNT]) const {
     put(to, softmaxes, [](auto& to, auto value) { to = value; });
   }
 
-  DEVICE static Weights from(const Words& words, const Softmax (&softmaxes)[WARPGROUP]) {
+  // Later threads get those of the first again.
+  template <u32 COUNT>
+  DEVICE static Weights from(const Words<COUNT>& words, const Softmax (&softmaxes)[COUNT]) {
     Weights x;
-    u32 *to = x.words, own = threadIdx.x % WARPGROUP;
+    u32 *to = x.words, own = threadIdx.x % COUNT;
 #pragma unroll
     for (int i = 0; i < 4; i++, to += 4) {
       const uint4 four = words[i][own];

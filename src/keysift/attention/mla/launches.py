@@ -7,6 +7,7 @@ import torch
 from keysift.attention.job import Attention
 from keysift.attention.mla.forms import FormConfig
 from keysift.attention.mla.plan import (
+    MOST_FIXED_HEADS,
     TILE,
     WEIGHTS_BYTES,
     WIDE,
@@ -16,6 +17,7 @@ from keysift.attention.mla.plan import (
     ampere_bytes,
     codes_bytes,
     first_pass_bytes,
+    handed_heads,
     narrow_bytes,
     narrow_resident,
 )
@@ -67,6 +69,7 @@ class CodesConfig(LatentsConfig):
     attenders: int
     out_format: int
     shared_bytes: int
+    part_tiles: int
 
 
 @dataclass(frozen=True)
@@ -82,12 +85,14 @@ class Fp8Config(PersistentConfig):
 @dataclass(frozen=True)
 class WeightsConfig(LatentsConfig):
     source = "attention/mla/mla_weights.cu"
+    handed_heads: int
     shared_bytes: int
 
 
 @dataclass(frozen=True)
 class SumsConfig(LatentsConfig):
     source = "attention/mla/mla_sums.cu"
+    handed_heads: int
     slice: int
 
 
@@ -98,11 +103,12 @@ class ChainConfig(LatentsConfig):
 def reading(job: Attention) -> Reading:
     if job.k.scale is None:
         return Reading.VALUES
-    return Reading.WIDENED if job.rope_in_values or job.batch_invariant else Reading.CODES
+    suits_fixed_parts = job.q.shape[1] <= MOST_FIXED_HEADS and job.indices is not None and job.extra is None
+    return Reading.WIDENED if job.rope_in_values or (job.batch_invariant and not suits_fixed_parts) else Reading.CODES
 
 
-def _operands(job: Attention, parts: int) -> dict[str, Struct]:
-    latents = latents_struct(job.source, parts, job.extra)
+def _operands(job: Attention, parts: int, part_tiles: int = 0) -> dict[str, Struct]:
+    latents = latents_struct(job.source, parts, job.extra, part_tiles if parts > 1 else 0)
     return {"latents": latents, "q": floats_struct(job.q), "scaling": (scaling_struct(job),)}
 
 
@@ -116,7 +122,7 @@ def _tensor_maps(job: Attention) -> tuple[TensorMap, ...]:
 
 
 def attend_by(program: Program, job: Attention, plan: Plan, leftovers: Leftovers | None = None) -> None:
-    (count, heads, _), (block, parts, cluster, balance, run_rows, stages) = job.q.shape, plan
+    (count, heads, _), (block, parts, cluster, balance, run_rows, stages, part_tiles) = job.q.shape, plan
     form = FormConfig.of(job.source, job.q.dtype)
     shared = latents_macros(job, SegmentsConfig(balance is not None, run_rows), form)
     # Parts in a scaled float16 move half the bytes, and are still eight times as exact as a result in bfloat16.
@@ -124,12 +130,14 @@ def attend_by(program: Program, job: Attention, plan: Plan, leftovers: Leftovers
     query_blocks = ceil_div(run_rows * heads, block)
     out_format = FORMATS[job.result.out.dtype if parts == 1 else torch.float32]
     grid = (query_blocks, balance.shares) if balance else (count * parts * query_blocks,)
-    with segments(program, job.result, parts // cluster, balance, run_rows, half_parts) as destinations:
-        fields: dict[str, Word | Struct] = {**_operands(job, parts), "segments": destinations}
+    in_order = part_tiles > 0
+    with segments(program, job.result, parts // cluster, balance, run_rows, half_parts, in_order) as destinations:
+        fields: dict[str, Word | Struct] = {**_operands(job, parts, part_tiles), "segments": destinations}
         if not program.gpu.has_wgmma:
             program.launch(AmpereConfig(*shared, heads=block), grid, 256, ampere_bytes(block), **fields)  # type: ignore[misc]
         elif block < WIDE and reading(job) is Reading.CODES:
-            codes = CodesConfig(*shared, block, stages, out_format, codes_bytes(block, stages))  # type: ignore[call-arg]
+            own = block, stages, out_format, codes_bytes(block, stages), part_tiles if parts == 1 else 0
+            codes = CodesConfig(*shared, *own)  # type: ignore[call-arg]
             program.launch(codes, grid, 128 * (1 + stages), codes.shared_bytes, **fields)
         elif block < WIDE:
             resident = narrow_resident(form.latent_dim) // stages
@@ -149,12 +157,14 @@ def attend_by(program: Program, job: Attention, plan: Plan, leftovers: Leftovers
 def attend_in_two_passes(program: Program, job: Attention, passes: Passes) -> None:
     (count, heads, _), (parts, slices, tiles), form = job.q.shape, passes, FormConfig.of(job.source, job.q.dtype)
     shared, blocks = latents_macros(job, _WHOLE_ROWS, form), (ceil_div(heads, WIDE), count)
-    handover = program.scratch((*blocks, tiles, WEIGHTS_BYTES), torch.uint8), tiles
+    handed = handed_heads(heads)
+    handover = program.scratch((*blocks, tiles, handed, WEIGHTS_BYTES), torch.uint8), tiles
     fields: dict[str, Word | Struct] = {**_operands(job, 1), "handover": handover, "heads": heads}
-    weights = WeightsConfig(*shared, first_pass_bytes(form.quantised))  # type: ignore[call-arg]
+    weights = WeightsConfig(*shared, handed, first_pass_bytes(form.quantised))  # type: ignore[call-arg]
     program.launch(weights, (parts, *blocks), 384, weights.shared_bytes, **fields)
     fields = {"latents": latents_struct(job.source), "handover": handover, "result": result_struct(job.result)}
-    program.launch(SumsConfig(*shared, slice=512 // slices), (slices, *blocks), 640, 227 << 10, **fields)  # type: ignore[misc]
+    sums = SumsConfig(*shared, handed, 512 // slices)  # type: ignore[call-arg]
+    program.launch(sums, (slices, *blocks), 640, 227 << 10, **fields)
 
 
 def attend_in_chains(program: Program, job: Attention) -> None:

@@ -23,7 +23,7 @@ struct Link : RingOf<COUNT> {
   Softmax alone[COUNT][WARPGROUP];
   Barrier turns[INBOXES];  // of the first block, when an inbox is free; of the second, when it is full
 
-  DEVICE Weights::Words& words(u32 stage) { return reinterpret_cast<Weights::Words&>(this->stages[stage][ROPE_SLAB]); }
+  DEVICE auto& words(u32 stage) { return reinterpret_cast<Weights::Words<WARPGROUP>&>(this->stages[stage][ROPE_SLAB]); }
 };
 
 // It keeps a tile while that goes there and back, and so has a stage more.

@@ -1,11 +1,13 @@
 // MLA for HEADS heads of one row, with HEADS 8, 16 or 32, on fp8 latents that stay codes in shared memory. They become
 // float16 on their way to the tensor cores, exactly, and their scales are applied to partial dot products and to
 // weights. ATTENDERS warpgroups take tiles in turn, and one more loads them. See docs/kernels/mla.md.
+//
+// Unless the macro PART_TILES is 0, a block takes a whole row in parts of so many tiles, and adds them as a merge does.
 #include "attention/mla/gather.cuh"
 #include "attention/mla/narrow.cuh"
 #include "attention/mla/products.cuh"
 
-static_assert(QUANTISED && !MIXED && !INVARIANT);
+static_assert(QUANTISED && !MIXED && (!PART_TILES || ATTENDERS == 1));
 constexpr int THREADS = (ATTENDERS + 1) * WARPGROUP, STAGES = 2 * ATTENDERS;
 constexpr int GROUPS_IN_STAGE = SLAB_BYTES / HEAD_SLAB_BYTES;  // whose weights replace a tile's rope
 static_assert(ATTENDERS * 16 >= HEADS);
@@ -277,7 +279,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 3 - ATTENDERS) void mla_codes(c
   query.store(shared);
   if (USES_WGMMA) fence_async_proxy();
   sync_named(ALL_ATTENDERS, ATTENDERS * WARPGROUP);
-  Sums sums;
+  Sums sums, earlier_parts;
   for (u32 tile = role; tile < tiles; tile += ATTENDERS) {
     const u32 number = tile % STAGES;
     Attender attender{shared, shared.stages[number], shared.other_weights[role]};
@@ -288,8 +290,11 @@ extern "C" __global__ __launch_bounds__(THREADS, 3 - ATTENDERS) void mla_codes(c
     attender.weigh(sums, dots, shared.present[number][own_warp()], args.scaling, tile == role);
     attender.sum(sums);
     shared.released[number].arrive_as_warp();
+    if (PART_TILES && ((tile + 1) % max(PART_TILES, 1) == 0 || tile + 1 == tiles))
+      sums.gather(shared.exchange), earlier_parts.add_in_order(sums), sums = {};
   }
-  sums.gather(shared.exchange);
+  if constexpr (PART_TILES) sums = earlier_parts;
+  else sums.gather(shared.exchange);
   sums.write(shared.exchange, shared.sums, args.segments.whole, task, [](float* dims, int slab, float x, float y) {
     reinterpret_cast<float2*>(dims)[32 * slab + 8 * own_warp() + threadIdx.x % 32 / 4] = {x, y};
   });

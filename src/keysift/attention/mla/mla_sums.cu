@@ -8,6 +8,7 @@ constexpr int ROUND = 4, ALL_THREADS = (ROUND + 1) * WARPGROUP;
 
 // The rounds of values that shared memory holds. With few rows, loaders fill them during the first pass.
 constexpr u32 SLOTS = SLICE_SLABS == 1 ? 5 : 2;
+constexpr u32 WEIGHT_SLOTS = HEADS / HANDED_HEADS;  // likewise
 
 struct Args {
   Latents latents;
@@ -26,7 +27,7 @@ struct Codes {
 struct Shared {
   Values values[SLOTS][ROUND];
   Codes codes[ROUND];
-  Handover::Tile weights[ROUND];
+  Handover::Tile weights[WEIGHT_SLOTS][ROUND];
   Barrier loaded[SLOTS], released[SLOTS];
   int scratch[ALL_THREADS / 32];
 };
@@ -123,11 +124,11 @@ DEVICE void sum(const Args& args, Shared& shared, int tiles) {
     if (threadIdx.x % WARPGROUP || bytes <= 0) return;
     Barrier& loaded = shared.loaded[round % SLOTS];
     loaded.arrive_expecting(bytes);
-    copy_bulk_once(shared.weights, &args.handover[ROUND * round], bytes, loaded);
+    copy_bulk_once(shared.weights[round % WEIGHT_SLOTS], &args.handover[ROUND * round], bytes, loaded);
   };
   wait_for_earlier_kernel();
   let_next_kernel_start();
-  request(0);
+  for (int round = 0; round < WEIGHT_SLOTS; round++) request(round);
 
   Softmax softmax;
   float sums[SLICE / 2] = {};
@@ -139,13 +140,14 @@ DEVICE void sum(const Args& args, Shared& shared, int tiles) {
     bool is_plain = count >= ROUND;
 #pragma unroll
     for (int i = 0; i < ROUND; i++) {
-      weights[i] = Weights::from(shared.weights[i].words, shared.weights[i].alone);
+      const Handover::Tile& tile = shared.weights[round % WEIGHT_SLOTS][i];
+      weights[i] = Weights::from(tile.words, tile.alone);
       if (i >= count) weights[i].alone = {};
       decays[i] = weights[i].join(softmax), is_plain &= decays[i].x == 1 && decays[i].y == 1;
     }
     fence_async_proxy();
     is_plain = !any_named(SCORERS, WARPGROUP, !is_plain);
-    request(round + 1);
+    request(round + WEIGHT_SLOTS);
     const Descriptor values = describe(shared.values[slot], SLAB_BYTES).opaque();
     const auto add = [&](int first, int stop) {
       pin(sums);

@@ -62,7 +62,8 @@ DEVICE void score(const Args& args, Shared& shared, const Columns& columns, int 
     scorer.hide_absent(dots);
     shared.weighed[scorer.step.stage].arrive_as_warp(), scorer.advance();
     Handover::Tile& to = args.handover[tile_in_row(columns, tile)];
-    Weights::of(dots, args.scaling.outer).put(to.words, to.alone);
+    const Weights weights = Weights::of(dots, args.scaling.outer);
+    if (threadIdx.x % WARPGROUP < HANDING_THREADS) weights.put(to.words, to.alone);
   }
 }
 

@@ -1,6 +1,7 @@
 // The softmax of the MLA kernels in which HEADS heads are wgmma's columns, and tokens and then dimensions its rows.
 // A block's first ATTENDERS warpgroups each take some of a row's tiles.
 #pragma once
+#include "attention/in_order.cuh"
 #include "attention/mla/latents.cuh"
 #include "device/fragments.cuh"
 
@@ -118,6 +119,20 @@ struct Sums {
 
   DEVICE void gather(Exchange& exchange) {
     reduce_by_head(total, exchange, [](float a, float b) { return a + b; });
+  }
+
+  // Adds a part that has been gathered, as if that had been written out and merged.
+  DEVICE void add_in_order(const Sums& part) {
+#pragma unroll
+    for (int own = 0; own < OWN; own++) {
+      const float factor = Result{}.factor(0, part.peak[own], part.total[own]);
+      const NextPart next(peak[own], total[own], lse_of(part.peak[own], part.total[own]));
+#pragma unroll
+      for (int i = 0; i < 2 * ROPE_SLAB; i++) {
+        const int slab = i / 2, at = own / 2 * 4 + own % 2 + i % 2 * 2;
+        values[slab][at] = next.add(values[slab][at], factor == 0 ? 0 : __fmul_rn(part.values[slab][at], factor));
+      }
+    }
   }
 
   // One thread finishes each head, after the barrier that all attenders pass once they have read their last tile.

@@ -4,11 +4,14 @@
 #pragma once
 #include "attention/mla/slices.cuh"
 
-// What the first pass hands to the second: for each tile, the `Weights` of a warpgroup's threads.
+// The macro HANDED_HEADS is 32 or 64: those of a block, rounded up.
+constexpr u32 HANDING_THREADS = 2 * HANDED_HEADS;
+
+// What the first pass hands to the second: for each tile, the `Weights` of the threads that have heads.
 struct Handover {
   struct Tile {
-    Weights::Words words;
-    Softmax alone[WARPGROUP];
+    Weights::Words<HANDING_THREADS> words;
+    Softmax alone[HANDING_THREADS];
   };
 
   Tile* data;  // [rows, blocks of heads, tiles]

@@ -12,8 +12,10 @@ from keysift.sizes import ceil_div, ceil_pow2
 
 TILE = 64  # tokens
 WIDE = 64  # queries in a block of mla_wide.cu
-WEIGHTS_BYTES = 80 * 128  # of a tile, in passes.cuh
+WEIGHTS_BYTES = 160  # of a tile and a head, in passes.cuh
+MOST_FIXED_HEADS = 16  # with which a block of mla_codes.cu has registers for a second set of sums
 
+_FIXED_TILES = 4  # in a part of a batch-invariant row
 _MOST_RUN_QUERIES = 512
 START_COST = 5  # of a segment, in tiles
 _LEAST_TILES = 2  # in a segment
@@ -42,6 +44,7 @@ class Plan(NamedTuple):
     balance: Balance | None = None  # in the place of parts
     run_rows: int = 1
     stages: int = 1  # of mla_narrow.cu, or attenders of mla_codes.cu: two if a multiprocessor gets only one block
+    part_tiles: int = 0  # if they are fixed. Parts are then added in order, also where one block takes them all.
 
 
 class Passes(NamedTuple):
@@ -116,6 +119,15 @@ def _in_parts(gpu: Gpu, block: int, rows: int, heads: int, width: Length, readin
     return Plan(WIDE, parts, min(2, gpu.largest_cluster) if parts % 2 == 0 else 1)
 
 
+def _in_fixed_parts(gpu: Gpu, block: int, rows: int, heads: int, width: Length) -> Plan:
+    """Parts have blocks of their own while that is faster than a block for each row. Very few have one for 8 heads."""
+    most = PARTIAL_BYTES // (rows * heads * 4 * 512)
+    parts = _tiles_over(width, _FIXED_TILES, most + 1)
+    if parts > most or 8 * rows > 5 * gpu.multiprocessors:
+        return Plan(block, 1, part_tiles=_FIXED_TILES)
+    return Plan(8 if 2 * rows * parts <= gpu.multiprocessors else block, parts, part_tiles=_FIXED_TILES)
+
+
 def _vector_bytes(latent_dim: int) -> int:
     return 2 * (latent_dim + 64)
 
@@ -166,6 +178,8 @@ def plan_mla(
     if not gpu.has_wgmma:
         return _without_wgmma(gpu, rows, heads, width, batch_invariant, drafts)
     block = _block(heads, reading)
+    if batch_invariant and reading is Reading.CODES:
+        return _in_fixed_parts(gpu, block, rows, heads, width)
     if batch_invariant:
         return Plan(block, 1, stages=2 if block < WIDE and rows <= gpu.multiprocessors else 1)
     balanced = drafts and _balanced(gpu, WIDE, rows, heads, width, drafts)
@@ -184,17 +198,25 @@ def plan_leftovers(gpu: Gpu, heads: int) -> Plan:
     return Plan(WIDE, 1, 1, _balance(gpu, ceil_div(heads, WIDE)))
 
 
+def handed_heads(heads: int) -> int:
+    """Those of a block whose weights go from the first pass to the second."""
+    return WIDE if 2 * heads > WIDE else WIDE // 2
+
+
 def plan_passes(gpu: Gpu, rows: int, heads: int, width: Length, reading: Reading) -> Passes | None:
     """They pay while all blocks of the second run at once, and L2 keeps enough of the latents for it."""
     blocks = rows * ceil_div(heads, WIDE)
-    slices = next((count for count in (16, 8) if count * blocks <= gpu.multiprocessors), 4)
-    if slices * blocks > gpu.multiprocessors or not width.exceeds(_LEAST_SHARED_TILES * TILE):
+    room = gpu.multiprocessors // blocks
+    # With few rows each pass gets its own multiprocessors, so that the second loads its slices during the first.
+    side_by_side = next((count for count in (16, 8) if 2 * count <= room), 0)
+    slices = side_by_side or (16 if room >= 16 else 8 if room >= 8 else 4)
+    if slices > room or not width.exceeds(_LEAST_SHARED_TILES * TILE):
         return None
     if reading is Reading.VALUES and rows > _MOST_REREAD_ROWS:
         return None
-    most = PARTIAL_BYTES // (blocks * WEIGHTS_BYTES)
+    most = PARTIAL_BYTES // (blocks * handed_heads(heads) * WEIGHTS_BYTES)
     tiles = pages_of_each(width, TILE, most)
-    return Passes(_parts(Length(tiles * TILE), gpu.multiprocessors // blocks), slices, tiles) if tiles <= most else None
+    return Passes(_parts(Length(tiles * TILE), room - side_by_side), slices, tiles) if tiles <= most else None
 
 
 def suits_chains(gpu: Gpu, rows: int, heads: int, width: Length) -> bool:

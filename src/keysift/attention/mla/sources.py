@@ -75,8 +75,8 @@ def _source_struct(source: Source) -> Struct:
     return *rows_struct(source.rows, source.k), *matrix_struct(source.indices), source.width, *stores
 
 
-def latents_struct(source: Source, parts: int = 1, extra: Source | None = None) -> Struct:
+def latents_struct(source: Source, parts: int = 1, extra: Source | None = None, part_tiles: int = 0) -> Struct:
     own = _source_struct(source)
     width = source.width if extra is None else 0  # any other row is shared out by its own length
-    part_columns = max(ceil_div(ceil_div(width, TILE), parts) * TILE, 1)
+    part_columns = max((part_tiles or ceil_div(ceil_div(width, TILE), parts)) * TILE, 1)
     return *own, parts, part_columns, *((0,) * len(own) if extra is None else _source_struct(extra))

@@ -74,7 +74,8 @@ def _drafts(job: Attention) -> int | None:
 def _attend_in_16_bits(program: Program, job: Attention) -> None:
     (count, heads, _), form = job.q.shape, FormConfig.of(job.source, job.q.dtype)
     length = program.length if job.indices is None else Length(_listed_width(job))
-    may_share = job.batch_invariant and program.gpu.has_wgmma and job.extra is None and not form.mixed
+    keeps_tile_order = job.batch_invariant and reading(job) is not Reading.CODES  # which has fixed parts instead
+    may_share = keeps_tile_order and program.gpu.has_wgmma and job.extra is None and not form.mixed
     if may_share and (passes := plan_passes(program.gpu, count, heads, length, reading(job))):
         return attend_in_two_passes(program, job, passes)
     if may_share and suits_chains(program.gpu, count, heads, length):
