@@ -22,16 +22,22 @@ struct alignas(8) Place {
 constexpr u32 PAGE_DIVISOR = PAGE_SIZE ? PAGE_SIZE : 1;
 
 // The parameters are the macros of `Rows`. Only a kernel that reads two caches needs others.
-template <int ENDS, int STARTS, int SEQUENCES, int LOCATOR, u32 PAGE>
+template <int ENDS, int STARTS, int SEQUENCES, int LOCATOR, u32 PAGE, bool UNSETTLED = false>
 struct RowsOf {
   static constexpr u32 SIZE = PAGE, DIVISOR = PAGE ? PAGE : 1;
 
-  Integers<ENDS> ends;
-  Integers<STARTS> starts;
-  Integers<SEQUENCES> sequences;
-  Integers<LOCATOR> locator;  // the page table or, if PAGE is 0, the offsets
+  Integers<ENDS, UNSETTLED> ends;
+  Integers<STARTS, UNSETTLED> starts;
+  Integers<SEQUENCES, UNSETTLED> sequences;
+  Integers<LOCATOR, UNSETTLED> locator;  // the page table or, if PAGE is 0, the offsets
   i64 count, limit, sequence_count, table_stride;
   i64 store_size;  // pages, or the tokens of a packed store
+
+  // For prefetches, before the wait for the kernel ahead.
+  DEVICE RowsOf<ENDS, STARTS, SEQUENCES, LOCATOR, PAGE, true> unsettled() const {
+    return {{ends.data}, {starts.data}, {sequences.data}, {locator.data}, count, limit, sequence_count, table_stride,
+            store_size};
+  }
 
   DEVICE Range range(int row) const {
     const auto end = min(ends.load(row), decltype(ends.load(0))(limit));
@@ -59,7 +65,7 @@ struct RowsOf {
     } else {
       const u32 position = u32(entry) * BLOCK + (BLOCK - 1);
       wanted = wanted && (BLOCK == 1 || position < u32(limit));
-      const auto page = table_row(sequence)[wanted ? position / DIVISOR : 0];
+      const auto page = locator.read(table_row(sequence) + (wanted ? position / DIVISOR : 0));
       return {wanted && page >= 0 && page < int(store_size) ? int(page) : -1, int(position % DIVISOR / BLOCK)};
     }
   }

@@ -1,4 +1,5 @@
-// What a block asks L2 for while it is still working out its items. Only speed depends on it.
+// What a block asks L2 for while it is still working out its items. Only speed depends on it, so none of it waits for
+// the kernel ahead.
 #pragma once
 #include "scoring/queries.cuh"
 
@@ -38,12 +39,12 @@ DEVICE int likely_sequence(const Rows& rows, int row) {
 
 // With ROUND_ROBIN, box `number` of an item. The end and the page are looked up together.
 DEVICE void prefetch_own_keys(const Producer& producer, const Item& item, u32 number) {
-  const Rows& rows = producer.rows;
+  const auto rows = producer.rows.unsettled();
   const u32 key = number * BOX;
   const u32 column = (item.split + key / STAGE_KEYS * item.splits) * STAGE_KEYS + key % STAGE_KEYS;
   const auto end = rows.ends.load(item.first_row);
   const auto sequence = rows.sequences.load(item.first_row, item.first_row);
-  const int likely = likely_sequence(rows, item.first_row);
+  const int likely = likely_sequence(producer.rows, item.first_row);
   Place box = rows.locate(likely, column, column < u32(rows.limit));
   if (int(column) >= end | u64(sequence) >= u64(rows.sequence_count)) return;
   if (sequence != likely) box = rows.locate(sequence, column, column < u32(rows.limit));
@@ -53,13 +54,13 @@ DEVICE void prefetch_own_keys(const Producer& producer, const Item& item, u32 nu
 // A BALANCED block knows its own keys only after about 2 us, and memory would be idle until then. So each lane looks up
 // a box near the start of some tile, beside its end, and the warp asks for a few that some block will need.
 DEVICE void prefetch_any_keys(const Producer& producer, u32 tiles) {
-  const Rows& rows = producer.rows;
+  const auto rows = producer.rows.unsettled();
   const u32 number = lane_id() * (gridDim.x / GROUPS) + blockIdx.x / GROUPS;
   const float inverse = __fdividef(1, tiles);
   const u32 depth = (number + .5f) * inverse, turned = number + depth;  // or a block might see only a few tiles
   const u32 tile = min(turned - u32((turned + .5f) * inverse) * tiles, tiles - 1), column = depth * BOX;
   const Range range = rows.range(tile * TILE_ROWS);
-  const int likely = likely_sequence(rows, tile * TILE_ROWS);
+  const int likely = likely_sequence(producer.rows, tile * TILE_ROWS);
   const Place box = rows.locate(likely, column, column < u32(rows.limit));
   const bool is_scored = range.sequence == likely && range.holds(column) && !producer.window.unranked.covers(range);
   const u32 needed = __ballot_sync(ALL_LANES, is_scored && box.present());

@@ -192,11 +192,10 @@ DEVICE bool start(const Args& args, Shared& shared, const Producer& producer, bo
   if (GUESSES && warp_id() == CONSUMERS / 32 + 1) prefetch_all_queries(args.queries, args.rows.count);
   if (!BALANCED && !ROUND_ROBIN && produces) prefetch_lookups(args.rows, schedule.item(shared.share, 0));
   if (BOX > 0 && !GUESSES && threadIdx.x == 96) prefetch_map(args.map);
-  if (!PACKED) wait_for_earlier_kernel();
   // A consumer warp is idle now, and asks sooner than the producers can.
   if (ROUND_ROBIN && threadIdx.x - 32 < EARLY_BOXES)
     prefetch_own_keys(producer, schedule.item(shared.share, 0), threadIdx.x - 32);
-  if (!PACKED) let_next_kernel_start();
+  if (!PACKED) wait_for_earlier_kernel(), let_next_kernel_start();
   if (MAY_SKIP && count_stages(args.rows, shared) < args.least_stages) return skip(args), false;
   // The first warps have rows to read.
   if (const u32 slot = CONSUMERS / 32 - 1 - warp_id(); slot < 4) {
@@ -226,9 +225,9 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_con
   const Producer producer{shared.ring, args.rows, args.window, args.keys, args.map};
   if (GUESSES && __any_sync(ALL_LANES, warp_id() == THREADS / 32 - 1)) {
     if (lane_id() == 0) prefetch_map(args.map);
+    prefetch_any_keys(producer, args.schedule.tiles);
     wait_for_earlier_kernel();
     let_next_kernel_start();
-    prefetch_any_keys(producer, args.schedule.tiles);
     sync_named(RING_BARRIER, CONSUMERS + 32);
   } else if (!start(args, shared, producer, warpgroup == SETS * TEAMS)) {
     return;
