@@ -122,6 +122,25 @@ def test_scores_that_share_the_bin_of_the_kth(tuned_device, plan, width):
 
 
 @pytest.mark.ragged
+@pytest.mark.parametrize("discardable", [False, True])
+@pytest.mark.parametrize(
+    ("plan", "width", "dtype"),
+    [(SHORT, 4160, torch.float32), (SHORT, 4094, torch.bfloat16), (SHORT._replace(threads=128), 1023, torch.float32)],
+    ids=str,
+)
+def test_scores_that_are_loaded_before_the_length_is_known(tuned_device, monkeypatch, plan, width, dtype, discardable):
+    """Rows end on either side of those scores, and in the vector that sticks out of the matrix."""
+    monkeypatch.setattr(tuned, "_may_discard", lambda job: job.discardable)
+    early, k = min(8 * plan.threads, width // 4 * 4), 100
+    lengths = torch.tensor([width, early + 1, early, k], device=tuned_device)  # the emulator has 4 multiprocessors
+    scores = placed(0, (len(lengths), 4160), dtype, tuned_device).normal_()[:, :width]
+    scores[:, early - 2 :] += 9
+    expected, indices = expected_topk(scores, k, lengths)[0], lengths.new_empty(len(lengths), k, dtype=torch.int32)
+    rank_by(plan, scores, indices, None, lengths, discardable=discardable)
+    assert_equal(indices, expected)
+
+
+@pytest.mark.ragged
 @pytest.mark.parametrize("counts", [(0, 1, 99), (100, 101, 9000)], ids=str)
 def test_slices_with_few_candidates_among_absent_columns(tuned_device, counts):
     scores, k = torch.randn(3, 20_001, device=tuned_device).round(), 100
@@ -231,15 +250,15 @@ def test_rows_that_start_or_end_inside_a_vector(tuned_device, first):
         assert_equal(keysift.topk(scores, 8), expected_topk(scores, 8)[0])
 
 
-@pytest.mark.parametrize("width", [300, 40_000])
+@pytest.mark.parametrize(("width", "k"), [(300, 50), (300, 52), (40_000, 52)])
 @pytest.mark.parametrize("ints", [torch.int32, torch.int64], ids=str)
-def test_offsets_of_rows_that_keep_all_their_scores(device, width, ints):
+def test_offsets_of_rows_that_keep_all_their_scores(device, width, k, ints):
     """Numbers that pass int32 are written as -1, as those of a ranked row are."""
     most = torch.iinfo(torch.int32).max
     offsets = [0, 7, most - 20, most, torch.iinfo(ints).max]
-    expected = [[first + at if at < 40 and first + at <= most else -1 for at in range(50)] for first in offsets]
+    expected = [[first + at if at < 40 and first + at <= most else -1 for at in range(k)] for first in offsets]
     lengths, offsets = (torch.tensor(x, dtype=ints, device=device) for x in ([40] * 5, offsets))
-    assert keysift.topk(torch.randn(5, width, device=device), 50, lengths=lengths, offsets=offsets).tolist() == expected
+    assert keysift.topk(torch.randn(5, width, device=device), k, lengths=lengths, offsets=offsets).tolist() == expected
 
 
 @pytest.mark.parametrize("width", [300, 20_001])

@@ -150,4 +150,11 @@ inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __frcp_rn(float x) { return 1 / x; }
+inline float __fmaf_rz(float a, float b, float c) {
+  const unsigned mode = __builtin_ia32_stmxcsr();
+  __builtin_ia32_ldmxcsr(mode | 0x6000);
+  volatile float factor = a, result = fmaf(factor, b, c);
+  __builtin_ia32_ldmxcsr(mode);
+  return result;
+}
 inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }

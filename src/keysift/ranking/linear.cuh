@@ -29,12 +29,16 @@ struct Ruler {
 
   DEVICE bool is_usable() const { return factor > 0 && factor < number_of_key(INFINITY_KEY); }
 
-  // A subnormal's bits are a whole number, so that takes no conversion.
+  DEVICE float height(u32 score) const { return __saturatef(fmaf(__uint_as_float(score), factor, offset)); }
+
+  // The whole part of LAST_BIN x (1 - height). A subnormal's bits are a whole number, so that takes no conversion.
   DEVICE u32 bin(u32 score) const {
     constexpr float LAST = LAST_BIN * 0x1p-149f;
-    const float height = __saturatef(fmaf(__uint_as_float(score), factor, offset));
-    return __float_as_uint(fmaf(height, -LAST, LAST));
+    return __float_as_uint(__fmaf_rz(height(score), -LAST, LAST));
   }
+
+  // Its sign bit is set just if the score's bin comes before `bin`, since rounding keeps a sign.
+  DEVICE float past(u32 score, int bin) const { return fmaf(height(score), -float(LAST_BIN), int(LAST_BIN) - bin); }
 };
 
 // Gives the winners among the close calls to their threads, and adds them to the counts that `count` has been given.
@@ -81,11 +85,10 @@ DEVICE bool mark_by_values(Marks& marks, HistogramOf<BLOCK>& histogram, const Ti
   Ruler again = ruler;
   if (COUNT > 16) asm volatile("" : "+r"(reinterpret_cast<u32&>(again.offset)));  // or the bins are kept, and spill
   if (busy) {
-    scores.each([&](int i) {
-      const int bin = again.bin(scores.items[i]);
-      if (bin < crossing.bin) wins |= 1u << i;
-      if (bin == crossing.bin) calls |= 1u << i;
+    const uint2 before = scores.signs([&](u32 score) {
+      return float2{again.past(score, crossing.bin), again.past(score, crossing.bin + 1)};
     });
+    wins = before.x, calls = before.x ^ before.y;
   }
   count.put(__reduce_add_sync(ALL_LANES, __popc(wins)));
 #pragma unroll 1

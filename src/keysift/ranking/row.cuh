@@ -52,10 +52,11 @@ struct Job {
     return scores + (PACKED ? packing.origin(number) : number * score_stride);
   }
 
-  // Asks L2 for a row's first EARLY_SLOTS, beside its length. Loads would hold up a row that needs none of them.
+  // With ASKS_EARLY, asks L2 for a row's first scores, beside its length. In a wide matrix an `Opening` gains little
+  // more, and holds up the rows that need none.
   DEVICE void prefetch(u32 number) const {
     const int at = threadIdx.x * (128 / sizeof(Score));
-    if (EARLY_SLOTS && at < min(EARLY_SLOTS, int(width))) prefetch_line(row(number) + at);
+    if (ASKS_EARLY && at < min(4096, int(width))) prefetch_line(row(number) + at);
   }
 };
 
@@ -65,6 +66,7 @@ enum NamedBarrier { WRITERS = 1, POSTERS, UPPER_HALF };
 constexpr int SHORT_BLOCK = THREADS < 512 ? THREADS : 512;
 
 constexpr bool IS_PADDED = DISCARD || KNOWN_LENGTHS;  // rows then end at whole vectors
+constexpr bool IS_PLAIN = WRITES_VECTORS && !TABLE_BYTES && !VALUES && !OUT_ROWS_BYTES;  // of the result
 constexpr int LARGEST_INT = 0x7fffffff;
 
 // Where a row's candidates lie. Slots count from `base`, which is the first of them rounded down to a whole vector.
@@ -103,6 +105,23 @@ DEVICE void wait_for_scores() {
 
 DEVICE int wanted_end(const Job& job, u32 row) { return job.wanted.load(row, 1) ? Extent(job, row).end : 0; }
 
+// With ASKS_EARLY, a row's least tile, which is loaded beside its length. A block cannot end before that has come.
+struct Opening {
+  Vector vectors[LEAST_VECTORS] = {};
+  int slots;  // in whole vectors, inside the matrix
+
+  DEVICE Opening(const Job& job, u32 row) : slots(min(4 * LEAST_VECTORS * SHORT_BLOCK, int(job.width) & ~3)) {
+    const int first = Tile<4 * LEAST_VECTORS>{}.slot(0);
+    const Vector* from = reinterpret_cast<const Vector*>(job.row(row) + u32(first));
+    asm("" : "+l"(from));  // or each load works its address out
+#pragma unroll
+    for (int i = 0; i < LEAST_VECTORS; ++i)
+      if (ASKS_EARLY && first + 128 * i < slots) vectors[i] = __ldcs(from + 32 * i);
+  }
+
+  DEVICE bool holds(const Extent& row) const { return ASKS_EARLY && row.end <= slots; }
+};
+
 // What a whole warp reads of a row ahead of its extent.
 struct Header {
   decltype(Job::sequences)::Type sequence;
@@ -118,31 +137,22 @@ struct Row : Header, Extent {
   u32 row;
 
   DEVICE Row(const Job& job, u32 row) : Header(job, row), Extent(job, row), job(job), row(row) {}
-  DEVICE Row(const Job& job, u32 row, const Extent& extent) : Header(job, row), Extent(extent), job(job), row(row) {}
 
-  // A block's first look at its row. With KNOWN_LENGTHS this waits for the kernel ahead, after `meanwhile(end)`,
-  // unless the row needs nothing of that. Without, the block must have waited, and `meanwhile` does not run.
-  template <class Work>
-  static DEVICE Row open(const Job& job, u32 row, bool is_owner, Work meanwhile) {
-    if constexpr (KNOWN_LENGTHS) {
-      const Extent extent(job, row);
-      meanwhile(extent.end);
-      if (row == 0 || !extent.is_written(job)) wait_for_earlier_kernel();
-      return {job, row, extent};
-    }
-    if (is_owner) job.prefetch(row);
-    return {job, row};
-  }
-
-  // The float32 bits of the scores from slot `at`, a multiple of 4. Items that are no candidates hold anything.
-  template <class Items>
+  // The float32 bits of the scores from slot `at`, a multiple of 4. Items that are no candidates hold anything. If it
+  // WAITS for the scores, it does so with its addresses ready.
+  template <bool WAITS = false, class Items>
   DEVICE void load(Items& tile, int at, int stop) const {
     const int first = at + tile.slot(0), left = min(min(stop, safe_end) - first, tile.warp_slots());
+    const Vector* from = reinterpret_cast<const Vector*>(base + first);
+    if constexpr (WAITS && KNOWN_LENGTHS) {
+      asm volatile("" : "+l"(from));
+      __syncwarp();
+      wait_for_scores();
+    }
 #pragma unroll
     for (int i = 0; i < tile.VECTORS; ++i) {
       Vector x = {};
-      if (128 * i < left && (i || ALIGNED || first >= safe_begin))
-        x = __ldcs(reinterpret_cast<const Vector*>(base + first) + 32 * i);
+      if (128 * i < left && (i || ALIGNED || first >= safe_begin)) x = __ldcs(from + 32 * i);
       tile.set_vector(i, widen(x));
     }
     if (!ALIGNED && first < safe_begin) tile.set_vector(0, load_part(0));
@@ -171,15 +181,22 @@ struct Row : Header, Extent {
   // With the offset, a later column's number would pass int32. It is written as -1.
   DEVICE int largest_column() const { return added == int(added) ? LARGEST_INT - max(int(added), 0) : -1; }
 
+  // All `k` numbers of a result that IS_PLAIN.
+  template <int BLOCK, class NumberAt>
+  DEVICE void write_plainly(NumberAt number_at) const {
+    int4* vectors = reinterpret_cast<int4*>(job.indices + row * job.index_stride);
+#pragma unroll 1
+    for (int i = threadIdx.x; 4 * i < int(job.k); i += BLOCK)
+      vectors[i] = {number_at(4 * i), number_at(4 * i + 1), number_at(4 * i + 2), number_at(4 * i + 3)};
+  }
+
   DEVICE void write_all() const {
     if (threadIdx.x >= SHORT_BLOCK) return;
-    if constexpr (TABLE_BYTES || VALUES || OUT_ROWS_BYTES) {
+    if constexpr (!IS_PLAIN) {
       write<SHORT_BLOCK>(end - begin, [&](int at) { return begin + at; });
     } else {
-      const int last = min(end - begin - 1, largest_column()), k = job.k;
-      int* indices = job.indices + row * job.index_stride;
-#pragma unroll 1
-      for (int at = threadIdx.x; at < k; at += SHORT_BLOCK) indices[at] = at <= last ? int(added) + at : -1;
+      const int last = min(end - begin - 1, largest_column());
+      write_plainly<SHORT_BLOCK>([&](int at) { return at <= last ? int(added) + at : -1; });
     }
     if (!SKIPS_ABSENT) release<SHORT_BLOCK>(0, end);  // any other is empty
   }
@@ -200,6 +217,15 @@ struct Row : Header, Extent {
   template <int BLOCK = THREADS, class SlotOf>
   DEVICE void write(int found, SlotOf slot_of) const {
     write<BLOCK>(0, found, job.k, slot_of);
+  }
+
+  // The same for slots that lie side by side in shared memory, from a multiple of 8 bytes.
+  template <int BLOCK>
+  DEVICE void write_slots(int found, const u16* slots) const {
+    slots = static_cast<const u16*>(__builtin_assume_aligned(slots, 8));
+    if (IS_PLAIN && found == int(job.k) && end <= largest_column())
+      write_plainly<BLOCK>([&](int at) { return slots[at] + (int(added) - begin); });
+    else write<BLOCK>(found, [&](int at) { return slots[at]; });
   }
 
   // The same for only its places `from` to `stop`.

@@ -3,19 +3,27 @@
 #include "ranking/linear.cuh"
 #include "ranking/radix.cuh"
 
-// The float32 scores of a tile, up to slot `slots`.
+// The float32 scores of a tile, whose candidates are the slots from `begin`, which is under 4, to `slots`.
 template <int COUNT, int BLOCK = THREADS>
 struct Held {
   Tile<COUNT, BLOCK> tile = {};  // an item that may be unset would hold its register from the kernel's start
-  int slots;
-  u32 candidates;
+  int slots, begin = 0;
 
   DEVICE bool busy() const { return tile.warp_slot() < slots; }
+  DEVICE u32 candidates() const { return tile.before(slots) & (ALIGNED ? ~0u : ~tile.before(begin)); }
+
+  // Makes all other items of a busy warp absent.
+  DEVICE void hide_others() {
+    if (tile.warp_slot() >= begin && tile.warp_slot() + tile.warp_slots() <= slots) return;
+    const int first = begin - tile.slot(0), stop = slots - tile.slot(0);
+    tile.each([&](int i) {
+      if (tile.distance(i) >= stop || (i < 4 && i < first)) tile.items[i] = ABSENT_BITS;
+    });
+  }
 
   // From a list in shared memory.
   DEVICE void load(const u32* scores, int size) {
     tile.fit(slots = size);
-    candidates = tile.before(size);
 #pragma unroll
     for (int i = 0; i < tile.VECTORS; ++i)
       tile.set_vector(i, tile.has_vector(i) ? *reinterpret_cast<const uint4*>(scores + tile.slot(4 * i)) : uint4{});
@@ -41,14 +49,14 @@ DEVICE Winners select(HistogramOf<BLOCK>& histogram, Held<COUNT, BLOCK>& held, i
   const bool busy = held.busy();
   Marks marks;
   if constexpr (!BY_VALUES) {
-    if (busy) turn_into_keys(tile, held.candidates);
+    if (busy) turn_into_keys(tile, held.candidates());
     marks = mark_by_keys(histogram, tile, held.slots, k, count, hint, blocks);
   } else if (blocks.SHARES_ROW || held.slots > k) {
-    if (busy && held.candidates != tile.all())
-      tile.each([&](int i) { tile.items[i] = held.candidates >> i & 1 ? tile.items[i] : ABSENT_BITS; });
+    if (busy) held.hide_others();
     if (!mark_by_values(marks, histogram, tile, held.slots, k, count, blocks)) return {-1};
   } else {
-    marks.wins = busy ? held.candidates & tile.where([](u32 bits) { return !SKIPS_ABSENT || bits != ABSENT_BITS; }) : 0;
+    const auto is_present = [](u32 bits) { return !SKIPS_ABSENT || bits != ABSENT_BITS; };
+    marks.wins = busy ? held.candidates() & tile.where(is_present) : 0;
     marks.counts = count(__popc(marks.wins));
   }
   if (marks.counts.in_warp) {
@@ -75,25 +83,35 @@ template <int COUNT, int BLOCK, class Shared>
 __device__ __noinline__ void rank_by_keys(const Job& job, u32 row);
 
 // Ranks a row of at most COUNT slots for each of BLOCK threads, and writes its result. Other threads must then leave.
-// The histogram must have been reset.
+// The histogram must have been reset. It waits for the scores itself, as late as it can.
 template <int COUNT, int BLOCK = THREADS, bool BY_VALUES = TRIES_VALUES, class Shared>
-DEVICE void rank_short_row(const Row& row, Shared& shared) {
+DEVICE void rank_short_row(const Row& row, Shared& shared, const Opening* opening = nullptr) {
   if constexpr (BY_VALUES == TRIES_VALUES) {  // only a first try asks
-    if (row.is_written(row.job)) return;
-    if (row.keeps_all(row.job)) return row.write_all();
+    if (row.is_written(row.job)) {
+      if (row.row == 0) wait_for_scores();  // which keeps the launches in order
+      return;
+    }
+    if (row.keeps_all(row.job)) return wait_for_scores(), row.write_all();
     if (BLOCK < THREADS && __any_sync(ALL_LANES, threadIdx.x >= BLOCK)) return;  // the vote shows that it is uniform
   }
   Held<COUNT, BLOCK> held;
   held.tile.fit(held.slots = row.end);
-  if (held.busy()) row.load(held.tile, 0, row.end);
-  held.candidates = row.candidates(held.tile, 0, row.end);
+  if (opening && opening->holds(row)) {
+#pragma unroll
+    for (int i = 0; i < LEAST_VECTORS; ++i) held.tile.set_vector(i, widen(opening->vectors[i]));
+  } else if (held.busy()) {
+    row.load<true>(held.tile, 0, row.end);
+  } else {
+    wait_for_scores();
+  }
+  held.begin = row.begin;
   if (!BY_VALUES) __syncthreads();
   HistogramOf<BLOCK>& histogram = histogram_for<BLOCK>(shared.histogram);
   BlockCounter<BLOCK / 32> count{histogram.totals};
   const Winners winners = select<BY_VALUES>(histogram, held, row.job.k, shared.order, count);
   if constexpr (BY_VALUES)
     if (winners.gave_up()) return rank_by_keys<COUNT, BLOCK, Shared>(row.job, row.row);
-  row.write<BLOCK>(winners.count, [&](int at) { return shared.order[at]; });
+  row.write_slots<BLOCK>(winners.count, shared.order);
   row.release<BLOCK>(0, row.end);
 }
 

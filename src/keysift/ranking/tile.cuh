@@ -5,12 +5,13 @@
 constexpr int WARPS = THREADS / 32;
 using Counter = BlockCounter<WARPS>;
 
+constexpr int LEAST_VECTORS = 2;  // of a thread
+
 // A warp holds adjacent slots, dealt to its lanes in vectors of four so that its loads are coalesced.
 // Bit `i` of a thread's mask stands for its item `i`. Here and elsewhere, BLOCK is the threads that have not left.
 template <int COUNT, int BLOCK = THREADS>
 struct Tile {
   static constexpr int VECTORS = COUNT / 4, SLOTS = COUNT * BLOCK;
-  static constexpr int LEAST_VECTORS = 2;
 
   u32 items[COUNT];
   int vectors = VECTORS;  // that are in use
@@ -58,6 +59,23 @@ struct Tile {
       if (test(items[i])) mask |= 1u << i;
     });
     return mask;
+  }
+
+  // Two such masks, of the sign bits of `numbers_of(item)`. Shifting those in takes half the instructions of a test.
+  template <class NumbersOf>
+  DEVICE uint2 signs(NumbersOf numbers_of) const {
+    uint2 masks = {};
+#pragma unroll
+    for (int vector = VECTORS - 1; vector >= 0; --vector) {
+      if (!has_vector(vector)) continue;
+#pragma unroll
+      for (int i = 4 * vector + 3; i >= 4 * vector; --i) {
+        const float2 numbers = numbers_of(items[i]);
+        masks.x = __funnelshift_l(__float_as_uint(numbers.x), masks.x, 1);
+        masks.y = __funnelshift_l(__float_as_uint(numbers.y), masks.y, 1);
+      }
+    }
+    return masks;
   }
 
   // An index that is not constant would move the items to local memory.

@@ -53,7 +53,7 @@ DEVICE void rank_slice(Shared& shared, Cluster& cluster, const Row& row, int fir
   if (held.busy()) row.load(held.tile, first, stop);
   constexpr bool IS_FIRST_TRY = BY_VALUES == TRIES_VALUES;
   if (IS_FIRST_TRY) cluster.mailbox.open();
-  held.candidates = row.candidates(held.tile, first, stop);
+  held.begin = first ? 0 : row.begin;
   if (IS_FIRST_TRY) cluster_wait(), cluster.expect_rounds();
 
   Counter count{shared.histogram.totals};
@@ -121,9 +121,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_cluster(con
       if (!DEALT) return wait_for_scores(), rank_in_team(shared, {number, block, cluster_size()}, row, args.depth);
     } else if (is_owner) {
       if (DEALT) cluster_arrive_relaxed();  // or the cluster's teams would wait for this block to end
-      wait_for_scores();
       return rank_short_row<LONGEST_ALONE / SHORT_BLOCK, SHORT_BLOCK>(row, shared);
     }
+    // Nothing reads this. Unused, these loads would be waited for when their registers are next needed, and with them
+    // a team's sample, before its scores are asked for.
+    if (DEALT && (OFFSETS_BYTES || TABLE_BYTES)) shared.sizes[warp_id()] = row.added + row.sequence;
   }
   if constexpr (DEALT) {
     __syncthreads();

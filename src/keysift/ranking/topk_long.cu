@@ -23,16 +23,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
   if (blockIdx.x < helpers && !(team = find_team(shared, count, args.job, helpers)).size) return;
 
   if (!args.job.wanted.load(team.row, 1)) return;
-  const auto find_helpers = [&](int end) {
-    if (!HELPED || team.rank || !wants_help(end)) return;
+  args.job.prefetch(team.row);
+  const Row row(args.job, team.row);
+  const auto find_helpers = [&] {
+    if (!HELPED || team.rank || !wants_help(row.end)) return;
     if (const Team found = find_team(shared, count, args.job, helpers); found.size) team = found;
   };
-  const Row row = Row::open(args.job, team.row, !team.rank, find_helpers);
   // ptxas puts the other branch first, where its code arrives soonest.
   if (row.end > 8 * THREADS) {
     if (row.end <= LONGEST_HELD) return rank_short_row<LONGEST_HELD / THREADS>(row, shared);
+    if (KNOWN_LENGTHS) find_helpers(), wait_for_scores();
     const Sampler::Batch samples(row);
-    if (!KNOWN_LENGTHS) find_helpers(row.end);
+    if (!KNOWN_LENGTHS) find_helpers();
     if (HELPED && team.rank) prepare_post(args.posts[blockIdx.x]);
     Sieve sieve{shared, row, count};
     const int share = HELPED ? team.share(row.end) : row.end;

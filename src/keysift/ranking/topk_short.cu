@@ -8,7 +8,7 @@ struct Args {
 
 struct Shared {
   Histogram histogram;
-  u16 order[ITEMS * THREADS];
+  alignas(8) u16 order[ITEMS * THREADS];
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_short(const __grid_constant__ Args args) {
@@ -18,5 +18,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_short(const
   shared.histogram.reset();
   if (!KNOWN_LENGTHS) wait_for_earlier_kernel();
 
-  rank_short_row<ITEMS>(Row::open(args.job, blockIdx.x, true, [](int) {}), shared);
+  const Row row(args.job, blockIdx.x);
+  const Opening opening(args.job, blockIdx.x);
+  rank_short_row<ITEMS>(row, shared, &opening);
 }

@@ -15,7 +15,6 @@ from keysift.sizes import ceil_div
 
 _FORMATS = {torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"}
 _LINE_BYTES = 128
-_EARLY_SLOTS = 4096
 _MOST_LISTS = 32  # of one block, as in topk_list.cu
 _POST_HEAD = 16  # words, as in helpers.cuh
 
@@ -35,16 +34,18 @@ class JobConfig(Config):
     values: bool = False
     skips_absent: bool = False
     aligned: bool = False
+    writes_vectors: bool = False
     discard: bool = False
-    early_slots: int = 0
+    asks_early: bool = False
     known_lengths: bool = False
     leaves_short: bool = False
 
     @classmethod
     def of(cls, job: Ranking, wanted: Buffer | None, asks_early: bool) -> "JobConfig":
         aligned, is_known = job.starts is None and _has_whole_vectors(job), job.known_rows is not None
+        packing = PackingConfig.of(job.packing)
         return cls(
-            PackingConfig.of(job.packing),
+            packing,
             lengths_bytes=element_bytes(job.lengths),
             starts_bytes=element_bytes(job.starts),
             offsets_bytes=element_bytes(job.offsets),
@@ -55,8 +56,9 @@ class JobConfig(Config):
             values=job.values is not None,
             skips_absent=job.skip_absent,
             aligned=aligned,
+            writes_vectors=job.indices.is_aligned() and job.indices.shape[1] % 4 == 0,
             discard=_may_discard(job),
-            early_slots=_EARLY_SLOTS * (asks_early and aligned and job.lengths is not None and not is_known),
+            asks_early=asks_early and aligned and job.lengths is not None and not is_known and not packing.packed,
             known_lengths=is_known,
             leaves_short=job.leaves_short,
         )
@@ -125,10 +127,13 @@ def _may_discard(job: Ranking) -> bool:
     return job.discardable and job.scores.is_aligned(_LINE_BYTES)
 
 
+def _width(program: Program, job: Ranking) -> int:
+    return planned_width(program, job, 0 if _has_whole_vectors(job) else 3)
+
+
 def _plan(program: Program, job: Ranking) -> Plan | None:
-    width = planned_width(program, job, 0 if _has_whole_vectors(job) else 3)
     rows, k, packed = job.scores.shape[0], job.indices.shape[1], PackingConfig.of(job.packing).packed
-    return plan_ranking(program.gpu, rows, width, k, job.scores.dtype.itemsize, packed)
+    return plan_ranking(program.gpu, rows, _width(program, job), k, job.scores.dtype.itemsize, packed)
 
 
 def discards(program: Program, job: Ranking) -> bool:
@@ -144,8 +149,9 @@ def rank(program: Program, job: Ranking, wanted: Buffer | None = None) -> None:
     if job.known_rows is not None:
         job = job._replace(lengths=job.known_rows.ends, sequences=job.known_rows.sequences)
     shape = _shape(job.scores.dtype, plan)
-    # Among rows that may need helpers, asking early for scores that short ones lack costs more than it saves.
-    form = JobConfig.of(job, wanted, rows <= program.gpu.multiprocessors * plan.resident and not plan.helpers)
+    # Among more rows, asking early for scores that short ones lack costs more than it saves.
+    is_few = rows <= program.gpu.multiprocessors and not plan.helpers
+    form = JobConfig.of(job, wanted, is_few and _width(program, job) > k)
     post_words = _POST_HEAD + plan.capacity
     plan = plan._replace(helpers=min(plan.helpers, job.scratch_bytes // (8 * post_words)))
     block, depth = (plan.threads, plan.shared_bytes), sample_depth(k, plan.capacity)
