@@ -28,7 +28,7 @@ def invariant(sizes: Sizes) -> Iterator[Workload]:
     for batch in (prefill(sizes, 32768), decode(sizes, 1, 32768), decode(sizes, 32, 32768)):
         builds[f"select {label(batch, 64)}"] = partial(selection.select_case, batch, 64, k)
         builds[f"mla {label(batch, 64)}"] = partial(attention.mla_case, batch, 64, k)
-    for count, heads in ((64, 64), (32, 128), (32, 16)):
+    for count, heads in ((64, 64), (32, 128), (8, 32), (34, 32), (1, 16), (32, 16), (64, 16), (128, 16)):
         batch = decode(sizes, count, 32768)
         builds[f"mla {label(batch, heads)}"] = partial(attention.mla_case, batch, heads, k)
     for count in (1, 32, 256):
