@@ -194,6 +194,13 @@ def test_batch_invariant_rows_are_shared_while_their_blocks_run_at_once(rows, he
     assert not suits_chains(H100._replace(largest_cluster=1), *shape[1:])
 
 
+@pytest.mark.parametrize(
+    ("rows", "width", "parts", "slices"), [(1, 2048, 32, 16), (4, 2048, 16, 16), (8, 2048, 8, 8), (8, 32768, 16, 16)]
+)
+def test_two_short_passes_run_side_by_side(rows, width, parts, slices):
+    assert plan_passes(H100, rows, 64, Length(width), Reading.WIDENED)[:2] == (parts, slices)
+
+
 @every_gpu
 def test_scoring_tiles_cover_the_rows_and_fit(gpu):
     shapes = itertools.product(ROWS, (1, 8), (1, 6, 64, 128), (1, 1024), (128, 256), (1, 2, 3, 5, 4096))

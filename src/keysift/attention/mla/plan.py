@@ -8,7 +8,7 @@ from keysift.attention.segments import MOST_DRAFT_ROWS, repays_balancing
 from keysift.device.shares import Balance
 from keysift.runtime.backend import Gpu
 from keysift.runtime.program import Length
-from keysift.sizes import ceil_div, ceil_pow2
+from keysift.sizes import ceil_div, ceil_pow2, floor_pow2
 
 TILE = 64  # tokens
 WIDE = 64  # queries in a block of mla_wide.cu
@@ -24,6 +24,7 @@ _LEAST_WIDE_TILES = 4  # in a part, to repay merging it
 _FEW_TILES = 20  # in a row, up to which parts are few enough to merge even if they have two tiles each
 _LEAST_SPLIT_WIDTH = 1024
 _LEAST_SHARED_TILES = 6  # in a batch-invariant row that several blocks share
+_MOST_PRELOADED_TILES = 48  # in a row whose first pass leaves multiprocessors to the second
 _MOST_REREAD_ROWS = 22  # of 16-bit latents, which two passes read twice
 _LONGEST_GRID = 65535
 _MOST_WAVES = 64  # past which a last, short wave costs little
@@ -207,16 +208,17 @@ def plan_passes(gpu: Gpu, rows: int, heads: int, width: Length, reading: Reading
     """They pay while all blocks of the second run at once, and L2 keeps enough of the latents for it."""
     blocks = rows * ceil_div(heads, WIDE)
     room = gpu.multiprocessors // blocks
-    # With few rows each pass gets its own multiprocessors, so that the second loads its slices during the first.
-    side_by_side = next((count for count in (16, 8) if 2 * count <= room), 0)
-    slices = side_by_side or (16 if room >= 16 else 8 if room >= 8 else 4)
-    if slices > room or not width.exceeds(_LEAST_SHARED_TILES * TILE):
+    if room < 4 or not width.exceeds(_LEAST_SHARED_TILES * TILE):
         return None
     if reading is Reading.VALUES and rows > _MOST_REREAD_ROWS:
         return None
     most = PARTIAL_BYTES // (blocks * handed_heads(heads) * WEIGHTS_BYTES)
-    tiles = pages_of_each(width, TILE, most)
-    return Passes(_parts(Length(tiles * TILE), room - side_by_side), slices, tiles) if tiles <= most else None
+    if (tiles := pages_of_each(width, TILE, most)) > most:
+        return None
+    # On multiprocessors of its own, the second loads its slices during the first.
+    side_by_side = room >= 16 and tiles <= _MOST_PRELOADED_TILES
+    slices = min(floor_pow2(room // 2 if side_by_side else room), 16)
+    return Passes(_parts(Length(tiles * TILE), room - slices * side_by_side), slices, tiles)
 
 
 def suits_chains(gpu: Gpu, rows: int, heads: int, width: Length) -> bool:
