@@ -66,7 +66,7 @@ def _flash_mla(q: Tensor, sink: Tensor, steps: int, window: _Cache, entries: _Ca
     )
 
 
-def _case(batch: Batch, heads: int, rate: int, k: int | None) -> Case:
+def two_caches_case(batch: Batch, heads: int, rate: int, k: int | None) -> Case:
     """An entry stands for `rate` tokens. With no `k`, a row attends to all that it sees."""
     tokens, count = batch.make_rows(min(_PAGE, batch.context)), batch.context // rate
     size, table = min(_PAGE, batch.context), tokens.page_table
@@ -92,6 +92,6 @@ def attention(sizes: Sizes) -> Iterator[Workload]:
     batches = [prefill(sizes, 32768), *(decode(sizes, sequences, 32768, 2) for sequences in (2, 32, 128))]
     for model, heads, k in (("Flash", 64, 512), ("Pro", 128, 1024)):
         for batch in batches:
-            yield Workload(f"{model} {label(batch, heads)}", partial(_case, batch, heads, 4, sizes.budget(k)))
+            yield Workload(f"{model} {label(batch, heads)}", partial(two_caches_case, batch, heads, 4, sizes.budget(k)))
     for batch in batches[::2]:
-        yield Workload(f"Flash {label(batch, 64)}, all entries", partial(_case, batch, 64, 128, None))
+        yield Workload(f"Flash {label(batch, 64)}, all entries", partial(two_caches_case, batch, 64, 128, None))
