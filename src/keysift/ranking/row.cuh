@@ -175,7 +175,8 @@ struct Row : Header, Extent {
   // Which items of a tile at slot `at` are candidates below slot `stop`.
   template <class Items>
   DEVICE u32 candidates(const Items& tile, int at, int stop) const {
-    return tile.before(stop - at) & (ALIGNED ? ~0u : ~tile.before(begin - at));
+    const int end = stop - at;
+    return tile.between(begin - at, end);
   }
 
   // With the offset, a later column's number would pass int32. It is written as -1.

@@ -10,7 +10,7 @@ struct Held {
   int slots, begin = 0;
 
   DEVICE bool busy() const { return tile.warp_slot() < slots; }
-  DEVICE u32 candidates() const { return tile.before(slots) & (ALIGNED ? ~0u : ~tile.before(begin)); }
+  DEVICE u32 candidates() const { return tile.between(begin, slots); }
 
   // Makes all other items of a busy warp absent.
   DEVICE void hide_others() {

@@ -37,6 +37,9 @@ struct Tile {
     return u32((1ull << (ahead / 128 * 4 + min(ahead % 128, 4))) - 1);
   }
 
+  // Those from slot `begin` on. With ALIGNED, candidates begin no later than a tile does.
+  DEVICE u32 between(int begin, int end) const { return before(end) & (ALIGNED ? ~0u : ~before(begin)); }
+
   DEVICE void set_vector(int vector, uint4 x) {
     items[4 * vector] = x.x, items[4 * vector + 1] = x.y, items[4 * vector + 2] = x.z, items[4 * vector + 3] = x.w;
   }
