@@ -54,6 +54,7 @@ ON_GPU = {**EMULATED, "wide-f16": path(64, 128, "f16", 1, "nhd", F16), "32": pat
 PASSES = {name: path for name, path in ON_GPU.items() if "v4" not in name} | {
     "16-fp8": path(16, 12, "fp8/128", 64),
     "32-fp8": path(64, 20, "fp8/128", 64),
+    "32-no-rope": Path(64, NO_ROPE_FP8.case._replace(heads=20)),
     "32": path(32, 30, "f16", 48, dtype=F16),
 }
 every_path = pytest.mark.parametrize(
