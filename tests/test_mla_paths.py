@@ -14,7 +14,7 @@ from core import test_extra_cache as extra_cache
 from core.cases import ATTENDERS, Attender, choose, choose_blocks
 from keysift.attention.mla import launches, staging
 from keysift.attention.mla import tuned as mla
-from keysift.attention.mla.plan import Passes, Plan, Reading
+from keysift.attention.mla.plan import MOST_WINDOW, Passes, Plan, Reading
 from keysift.device.shares import Balance
 from keysift.runtime import backend
 from keysift.runtime.operation import CALLS
@@ -51,7 +51,7 @@ EMULATED = {
 }
 CODES = {"8-fp8": path(8, 7, "fp8/128", PACKED, dtype=F16), "32-fp8": path(32, 40, "fp8/128", 5, "nhd")}
 ON_GPU = {**EMULATED, "wide-f16": path(64, 128, "f16", 1, "nhd", F16), "32": path(32, 40, "bf16", 48)}
-PASSES = {name: path for name, path in ON_GPU.items() if "v4" not in name} | {
+PASSES = ON_GPU | {
     "16-fp8": path(16, 12, "fp8/128", 64),
     "32-fp8": path(64, 20, "fp8/128", 64),
     "32-no-rope": Path(64, NO_ROPE_FP8.case._replace(heads=20)),
@@ -106,7 +106,7 @@ def test_ragged_rows_with_invalid_indices(tuned_device, force, path, parts):
 @pytest.mark.ragged
 @pytest.mark.parametrize(("parts", "width", "other_width"), [(1, 150, None), (4, 200, 100), (3, None, None)])
 @pytest.mark.parametrize(
-    "path", [V4, V4_NARROW, NO_ROPE, NARROW, NARROW_FP8], ids=["v4", "8-v4", "no-rope", "8", "16-fp8"]
+    "path", [V4, V4_NARROW, NO_ROPE, WIDE, NARROW, NARROW_FP8], ids=["v4", "8-v4", "no-rope", "wide", "8", "16-fp8"]
 )
 def test_parts_share_the_tiles_of_two_caches(tuned_device, force, path, parts, width, other_width):
     force(path.block, parts, 2 if (path.block, parts) == (64, 4) else 1, stages=1 + parts % 2)
@@ -202,6 +202,22 @@ def invariant_call(device, path, is_sparse):
     return name, call, partial(assert_attention_close, expected=expected, dtype=q.dtype)
 
 
+def result_however_shared(monkeypatch, path, name, call, tiles):
+    """It asserts that one block, a chain and two passes give the same bits."""
+    results, whole = [], "mla_wide" if path.block == 64 else "mla_narrow"
+    in_passes = [("mla_weights", plan) for plan in (Passes(1, 4, tiles), Passes(5, 8, tiles + 2), Passes(1, 16, tiles))]
+    for kernel, passes in [(whole, None), ("mla_chain", None), *in_passes]:
+        monkeypatch.setattr(mla, "suits_chains", lambda *shape, kernel=kernel: kernel == "mla_chain")
+        monkeypatch.setattr(mla, "plan_passes", lambda *shape, passes=passes: passes)
+        monkeypatch.setattr(mla, "rows_at_once", lambda gpu, rows, *others: rows)
+        monkeypatch.setattr(mla, "rows_in_last_wave", lambda *shape: 0)
+        CALLS.clear()
+        with running(kernel, name):
+            results.append(call())
+        assert_same_bits(results[0], results[-1])
+    return results[0]
+
+
 @pytest.mark.ragged
 @pytest.mark.parametrize(
     ("path", "is_sparse"),
@@ -215,18 +231,22 @@ def invariant_call(device, path, is_sparse):
 def test_sharing_a_row_changes_no_bits(tuned_device, monkeypatch, path, is_sparse):
     poison_allocations(monkeypatch)
     name, call, assert_close = invariant_call(tuned_device, path, is_sparse)
-    results, whole = [], "mla_wide" if path.block == 64 else "mla_narrow"
-    in_passes = [("mla_weights", plan) for plan in (Passes(1, 4, 22), Passes(5, 8, 24), Passes(1, 16, 22))]
-    for kernel, passes in [(whole, None), ("mla_chain", None), *in_passes]:
-        monkeypatch.setattr(mla, "suits_chains", lambda *shape, kernel=kernel: kernel == "mla_chain")
-        monkeypatch.setattr(mla, "plan_passes", lambda *shape, passes=passes: passes)
-        monkeypatch.setattr(mla, "rows_at_once", lambda gpu, rows, *others: rows)
-        monkeypatch.setattr(mla, "rows_in_last_wave", lambda *shape: 0)
-        CALLS.clear()
-        with running(kernel, name):
-            results.append(call())
-        assert_same_bits(results[0], results[-1])
-    assert_close(results[0])
+    assert_close(result_however_shared(monkeypatch, path, name, call, 22))
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(("width", "other_width"), [(300, None), (200, 100), (None, None)])
+@pytest.mark.parametrize("path", [V4, V4_NARROW, NO_ROPE, PASSES["16-fp8"]], ids=["v4", "8-v4", "no-rope", "16-fp8"])
+def test_sharing_a_row_of_two_caches_changes_no_bits(tuned_device, monkeypatch, path, width, other_width):
+    """One window just fits the passes, and one does not."""
+    poison_allocations(monkeypatch)
+    scene = Scene(tuned_device, [(0, 0, 300), (1, 3, 90), (0, 0, 0), (1, 0, 64)], path.case.page_size, absent=0.15)
+    windows = Scene(tuned_device, [(0, 7, 7 + MOST_WINDOW), (0, 0, 0), (1, 0, 70), (0, 0, MOST_WINDOW + 1)], 6)
+    q, source, extra, parts = extra_cache.two_caches(path.case, scene, windows, width, other_width)
+    name, sink = "sparse_attention" if width else "paged_attention", torch.randn(path.case.heads, device=tuned_device)
+    call = partial(getattr(keysift, name), q, *source, extra=extra, sink=sink, return_lse=True, batch_invariant=True)
+    result = result_however_shared(monkeypatch, path, name, call, 5 + MOST_WINDOW // 64)
+    assert_attention_close(result, oracles.joint_attention(parts, q, sink=sink), q.dtype)
 
 
 @pytest.mark.ragged

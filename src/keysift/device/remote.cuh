@@ -21,6 +21,13 @@ DEVICE void send(int rank, void* to, u32 word, Barrier& landed) {
       : "memory");
 }
 
+DEVICE void send(int rank, void* to, float2 x, Barrier& landed) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(
+                   remote_address(to, rank)),
+               "f"(x.x), "f"(x.y), "r"(remote_address(&landed, rank))
+               : "memory");
+}
+
 DEVICE void send(int rank, void* to, float4 x, Barrier& landed) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
                    remote_address(to, rank)),

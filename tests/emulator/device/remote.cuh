@@ -13,7 +13,10 @@ DEVICE void send(int rank, void* to, u32 word, Barrier& landed) {
   remote.arrive_expecting(-4);
 }
 
+DEVICE void send(int rank, void* to, float2 x, Barrier& landed) {
+  send(rank, to, __float_as_uint(x.x), landed), send(rank, static_cast<float*>(to) + 1, __float_as_uint(x.y), landed);
+}
+
 DEVICE void send(int rank, void* to, float4 x, Barrier& landed) {
-  const float values[] = {x.x, x.y, x.z, x.w};
-  for (int i = 0; i < 4; i++) send(rank, static_cast<float*>(to) + i, __float_as_uint(values[i]), landed);
+  send(rank, to, float2{x.x, x.y}, landed), send(rank, static_cast<float2*>(to) + 1, float2{x.z, x.w}, landed);
 }

@@ -3,8 +3,9 @@
 #include "attention/mla/latents.cuh"
 
 // The part that one of WARPS warps plays in filling stages. Eight lanes copy each token, 128 bytes at a time.
-template <int WARPS>
+template <int WARPS, bool TAIL = MIXED>
 struct Gather {
+  static constexpr int GROUPS = LATENT_DIM / 128 - TAIL;
   static constexpr int TOKENS = TILE / WARPS;  // of each tile, for this warp
   static constexpr int PASSES = TOKENS / 4;
 
@@ -48,8 +49,8 @@ struct Gather {
     });
   }
 
-  // All three for every `step`th tile of one row. Call it for each in order, from two steps before the first. With one
-  // source, `step` may be negative.
+  // All three for every `step`th tile of one row. Call it for each in order, from two steps before the first. `step`
+  // may be negative.
   DEVICE Place look_up(const Latents& latents, u32 row, const Columns& columns, int tile, int step = 1) {
     const Place found = place(latents, columns, tile);
     load_page(latents, columns, tile + step);
@@ -111,8 +112,8 @@ struct Gather {
           copy_async(to + (QUANTISED ? 2 * i + 1 : i) * SLAB_BYTES, latent + 128 * i, present);
         if constexpr (MIXED) {
           u8* rest = spare_row(stage, pass) + within;
-          if (within < 64) copy_async(rest, latent + 128 * GROUPS, present);
-          if (within == 64) copy_async<8>(rest, scale, present);
+          if (TAIL && within < 64) copy_async(rest, latent + 128 * GROUPS, present);
+          if (within == 64) copy_async<LATENT_DIM / 64>(rest, scale, present);
         } else if constexpr (QUANTISED) {
           if (within == 0) copy_async<4 * GROUPS>(to, scale, present);
         }
@@ -158,11 +159,11 @@ struct Gather {
 #pragma unroll
     for (int group = 0; group < GROUPS; group++) {
       const uint4 x = next;
-      if (group + 1 < GROUPS + MIXED) next = codes(group + 1);
+      if (group + 1 < GROUPS + TAIL) next = codes(group + 1);
       piece(stage, 2 * group, pass) = widen(x.x, x.y, scale(group));
       piece(stage, 2 * group + 1, pass) = widen(x.z, x.w, scale(group));
     }
-    if constexpr (MIXED) piece(stage, 2 * GROUPS, pass) = widen(next.x, next.y, scale(GROUPS % 4));
+    if constexpr (TAIL) piece(stage, 2 * GROUPS, pass) = widen(next.x, next.y, scale(GROUPS % 4));
   }
 
   // Once a thread's copies have landed, it widens its own codes in place.

@@ -25,68 +25,80 @@ struct Joining {
   }
 };
 
-// A tile's weights, in a warpgroup whose wgmma rows are queries.
+// A tile's weights, in a warpgroup whose wgmma rows are queries. Each thread has QUERIES of those, 1 or 2.
+template <int QUERIES>
 struct Weights {
-  u32 words[16];  // as wgmma's first operand
-  Softmax alone;
+  static constexpr int VECTORS = 2 * QUERIES;
 
-  DEVICE static Weights of(float (&dots)[32], float outer) {
-    Weights weights;
+  struct alignas(8 * QUERIES) Alone {
+    float peak[QUERIES], total[QUERIES];
+  };
+
+  // In memory.
+  using Words = uint4[VECTORS][WARPGROUP];
+  using Softmaxes = Alone[WARPGROUP];
+
+  u32 words[16] = {};  // as wgmma's first operand
+  Alone alone;
+
+  // The place in `words` of one that belongs to a query.
+  DEVICE static constexpr int used(int i) { return i * 2 / QUERIES; }
+
+  DEVICE void weigh(float (&dots)[32], float outer) {
 #pragma unroll
-    for (int r = 0; r < 2; r++) weights.alone.peak[r] = tile_peak(top_of_row(own_top(dots, r)), outer);
+    for (int r = 0; r < QUERIES; r++) alone.peak[r] = tile_peak(top_of_row(own_top(dots, r)), outer);
 #pragma unroll
-    for (int i = 0; i < 32; i++) dots[i] = weight_in_tile(dots[i], outer, weights.alone.peak[row_of(i)]);
+    for (int i = 0; i < 32; i++)
+      if (row_of(i) < QUERIES) dots[i] = weight_in_tile(dots[i], outer, alone.peak[row_of(i)]);
 #pragma unroll
-    for (int r = 0; r < 2; r++) {
+    for (int r = 0; r < QUERIES; r++) {
       const auto of = [&](int w) {
         const float* x = dots + 8 * w + 2 * r;
         return add_four({x[0], x[4], x[1], x[5]});
       };
-      weights.alone.total[r] = add_four({of(0), of(1), of(2), of(3)});
+      alone.total[r] = add_four({of(0), of(1), of(2), of(3)});
     }
 #pragma unroll
-    for (int i = 0; i < 16; i++) weights.words[i] = pack_operand(dots[2 * i], dots[2 * i + 1]);
-    return weights;
+    for (int i = 0; i < 8 * QUERIES; i++) words[used(i)] = pack_operand(dots[2 * used(i)], dots[2 * used(i) + 1]);
   }
 
-  // In memory, the words of a warpgroup's first COUNT threads lie apart from their softmaxes. `store(to, value)` takes
-  // 16 bytes.
-  template <u32 COUNT>
-  using Words = uint4[4][COUNT];
-
-  template <u32 COUNT, class Store>
-  DEVICE void put(Words<COUNT>& to, Softmax (&softmaxes)[COUNT], Store store) const {
-    const u32 *from = words, own = threadIdx.x % COUNT;
+  template <class Store>
+  DEVICE void put(Words& to, Softmaxes& softmaxes, Store store) const {
+    const u32 own = threadIdx.x % WARPGROUP;
 #pragma unroll
-    for (int i = 0; i < 4; i++, from += 4) store(to[i][own], uint4{from[0], from[1], from[2], from[3]});
+    for (int i = 0; i < 4 * VECTORS; i += 4)
+      store(to[i / 4][own], uint4{words[used(i)], words[used(i + 1)], words[used(i + 2)], words[used(i + 3)]});
     store(softmaxes[own], alone);
   }
-  template <u32 COUNT>
-  DEVICE void put(Words<COUNT>& to, Softmax (&softmaxes)[COUNT]) const {
+  DEVICE void put(Words& to, Softmaxes& softmaxes) const {
     put(to, softmaxes, [](auto& to, auto value) { to = value; });
   }
 
-  // Later threads get those of the first again.
-  template <u32 COUNT>
-  DEVICE static Weights from(const Words<COUNT>& words, const Softmax (&softmaxes)[COUNT]) {
-    Weights x;
-    u32 *to = x.words, own = threadIdx.x % COUNT;
+  DEVICE void take(const Words& from, const Softmaxes& softmaxes) {
+    const u32 own = threadIdx.x % WARPGROUP;
 #pragma unroll
-    for (int i = 0; i < 4; i++, to += 4) {
-      const uint4 four = words[i][own];
-      to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+    for (int i = 0; i < 4 * VECTORS; i += 4) {
+      const auto [x, y, z, w] = from[i / 4][own];
+      words[used(i)] = x, words[used(i + 1)] = y, words[used(i + 2)] = z, words[used(i + 3)] = w;
     }
-    x.alone = softmaxes[own];
-    return x;
+    alone = softmaxes[own];
+  }
+
+  // Makes it a tile that joins with no effect on the softmax.
+  DEVICE void forget() {
+#pragma unroll
+    for (int r = 0; r < QUERIES; r++) alone.peak[r] = NO_PEAK, alone.total[r] = 0;
   }
 
   // Lifts them, and gives the factors by which earlier sums must shrink.
   DEVICE float2 join(Softmax& row) {
-    const Joining joinings[] = {{row.peak[0], alone.peak[0]}, {row.peak[1], alone.peak[1]}};
+    Joining joinings[QUERIES];
 #pragma unroll
-    for (int r = 0; r < 2; r++) row.total[r] = joinings[r].total(row.total[r], alone.total[r]);
+    for (int r = 0; r < QUERIES; r++) joinings[r] = {row.peak[r], alone.peak[r]};
 #pragma unroll
-    for (int i = 0; i < 16; i++) words[i] = joinings[i % 2].lifted(words[i]);
-    return {joinings[0].decay, joinings[1].decay};
+    for (int r = 0; r < QUERIES; r++) row.total[r] = joinings[r].total(row.total[r], alone.total[r]);
+#pragma unroll
+    for (int i = 0; i < 8 * QUERIES; i++) words[used(i)] = joinings[i % QUERIES].lifted(words[used(i)]);
+    return {joinings[0].decay, QUERIES > 1 ? joinings[QUERIES - 1].decay : 1};
   }
 };

@@ -16,14 +16,15 @@ constexpr int SLAB_BYTES = TILE * TILE_ROW_BYTES;
 using Stage = u8[SLABS][SLAB_BYTES];
 
 // A lane widens 16 codes into the same piece of two slabs, which shuffles a latent's pieces of 8 values. Queries are
-// shuffled to match, and results put back in order.
-constexpr int GROUPS = LATENT_DIM / 128 - MIXED;  // of 128 codes. The last two slabs of a MIXED latent stay in order.
-constexpr u32 SHUFFLED = QUANTISED ? 16 * GROUPS : 0;
-DEVICE constexpr u32 held_piece(u32 piece) {
-  return SHUFFLED == 64 || piece < SHUFFLED ? piece / 16 * 16 + piece % 2 * 8 + piece % 16 / 2 : piece;
+// shuffled to match, and results put back in order. The last two slabs of a MIXED latent, its *tail*, stay in order.
+// `has_tail` is false for the first half of one.
+constexpr int GROUPS = LATENT_DIM / 128 - MIXED;  // of 128 codes
+DEVICE constexpr bool is_shuffled(u32 piece, bool has_tail) { return QUANTISED && (!has_tail || piece < 16 * GROUPS); }
+DEVICE constexpr u32 held_piece(u32 piece, bool has_tail = MIXED) {
+  return is_shuffled(piece, has_tail) ? piece / 16 * 16 + piece % 2 * 8 + piece % 16 / 2 : piece;
 }
-DEVICE constexpr u32 true_piece(u32 held) {
-  return SHUFFLED == 64 || held < SHUFFLED ? held / 16 * 16 + held % 8 * 2 + held / 8 % 2 : held;
+DEVICE constexpr u32 true_piece(u32 held, bool has_tail = MIXED) {
+  return is_shuffled(held, has_tail) ? held / 16 * 16 + held % 8 * 2 + held / 8 % 2 : held;
 }
 
 // Whether this lane, as one of eight, has a piece of a vector's last 16-bit values.
@@ -45,16 +46,18 @@ DEVICE void prefetch_heads(const Floats& x, u32 row, u32 first_head, u32 heads) 
   for (int slab = 0; slab < COUNT; slab += 2) prefetch_line(own + 64 * min(slab + int(threadIdx.x % 2), COUNT - 1));
 }
 
-// A warpgroup starts copying COUNT queries of the run at `row`, with zeros for those past its `queries`.
-template <int COUNT, bool SHUFFLES = true, int FIRST_OF_ROPE = LATENT_DIM>
+// A warpgroup starts copying COUNT queries of the run at `row`, with zeros for those past its `queries`. If it
+// SPREADS them, they take the first 8 of every 16 places.
+template <int COUNT, bool SHUFFLES = true, int FIRST_OF_ROPE = LATENT_DIM, bool SPREADS = false>
 DEVICE void copy_queries(const Floats& q, i64 row, int first, int queries, int heads, u8* latent_slabs, u8* rope_slab) {
   const u32 piece = threadIdx.x % 8;
 #pragma unroll
   for (int pass = 0; pass < COUNT; pass += WARPGROUP / 8) {
     const int local = pass + threadIdx.x % WARPGROUP / 8;
     if (local >= COUNT) break;
-    const bool present = first + local < queries;
-    const Query query(present ? first + local : 0, heads);
+    const int number = first + (SPREADS ? local - pass / 2 : local);
+    const bool present = number < queries && !(SPREADS && local & 8);
+    const Query query(present ? number : 0, heads);
     const u16* from = static_cast<u16*>(q.data) + q.offset(row + query.row_in_run, query.head) + 8 * piece;
 #pragma unroll
     for (int i = 0; i < ROPE_SLAB; i++) {

@@ -17,9 +17,9 @@ from keysift.attention.mla.plan import (
     ampere_bytes,
     codes_bytes,
     first_pass_bytes,
-    handed_heads,
     narrow_bytes,
     narrow_resident,
+    own_queries,
 )
 from keysift.attention.mla.sources import LatentsConfig, latents_macros, latents_struct
 from keysift.attention.mla.staging import Leftovers
@@ -43,6 +43,7 @@ class WideConfig(LatentsConfig):
     leftovers: bool
     overtakes: bool
     boxed: bool
+    long_windows: bool
 
 
 @dataclass(frozen=True)
@@ -83,20 +84,23 @@ class Fp8Config(PersistentConfig):
 
 
 @dataclass(frozen=True)
-class WeightsConfig(LatentsConfig):
+class SlicesConfig(LatentsConfig):
+    own_queries: int
+
+
+@dataclass(frozen=True)
+class WeightsConfig(SlicesConfig):
     source = "attention/mla/mla_weights.cu"
-    handed_heads: int
     shared_bytes: int
 
 
 @dataclass(frozen=True)
-class SumsConfig(LatentsConfig):
+class SumsConfig(SlicesConfig):
     source = "attention/mla/mla_sums.cu"
-    handed_heads: int
     slice: int
 
 
-class ChainConfig(LatentsConfig):
+class ChainConfig(SlicesConfig):
     source = "attention/mla/mla_chain.cu"
 
 
@@ -121,7 +125,9 @@ def _tensor_maps(job: Attention) -> tuple[TensorMap, ...]:
     return tuple(TensorMap(x[:, :, 0], (1, TILE, 64)) for x in stores)
 
 
-def attend_by(program: Program, job: Attention, plan: Plan, leftovers: Leftovers | None = None) -> None:
+def attend_by(
+    program: Program, job: Attention, plan: Plan, leftovers: Leftovers | None = None, *, long_windows: bool = False
+) -> None:
     (count, heads, _), (block, parts, cluster, balance, run_rows, stages, part_tiles) = job.q.shape, plan
     form = FormConfig.of(job.source, job.q.dtype)
     shared = latents_macros(job, SegmentsConfig(balance is not None, run_rows), form)
@@ -148,8 +154,9 @@ def attend_by(program: Program, job: Attention, plan: Plan, leftovers: Leftovers
             # Boxes gain where several blocks share the latents, and so are bound by their products.
             maps, wave = _tensor_maps(job) if query_blocks > 1 else (), program.gpu.multiprocessors
             next_rows, head_start = leftovers or (None, None)
-            overtakes = head_start is not None
-            config = WideConfig(*shared, cluster == 2, half_parts, bool(next_rows), overtakes, bool(maps))  # type: ignore[call-arg]
+            overtakes = head_start is not None or long_windows
+            macros = cluster == 2, half_parts, bool(next_rows), overtakes, bool(maps), long_windows
+            config = WideConfig(*shared, *macros)  # type: ignore[call-arg]
             fields = {"maps": maps or None, **fields, "wave": wave, "next_rows": next_rows, "head_start": head_start}
             program.launch(config, grid, 384, 227 << 10, cluster, overtakes, **fields)
 
@@ -157,20 +164,22 @@ def attend_by(program: Program, job: Attention, plan: Plan, leftovers: Leftovers
 def attend_in_two_passes(program: Program, job: Attention, passes: Passes) -> None:
     (count, heads, _), (parts, slices, tiles), form = job.q.shape, passes, FormConfig.of(job.source, job.q.dtype)
     shared, blocks = latents_macros(job, _WHOLE_ROWS, form), (ceil_div(heads, WIDE), count)
-    handed = handed_heads(heads)
-    handover = program.scratch((*blocks, tiles, handed, WEIGHTS_BYTES), torch.uint8), tiles
+    queries = own_queries(heads)
+    handover = program.scratch((*blocks, tiles, queries, WEIGHTS_BYTES), torch.uint8), tiles
     fields: dict[str, Word | Struct] = {**_operands(job, 1), "handover": handover, "heads": heads}
-    weights = WeightsConfig(*shared, handed, first_pass_bytes(form.quantised))  # type: ignore[call-arg]
+    weights = WeightsConfig(*shared, queries, first_pass_bytes(form.quantised))  # type: ignore[call-arg]
     program.launch(weights, (parts, *blocks), 384, weights.shared_bytes, **fields)
-    fields = {"latents": latents_struct(job.source), "handover": handover, "result": result_struct(job.result)}
-    sums = SumsConfig(*shared, handed, 512 // slices)  # type: ignore[call-arg]
+    fields = {"latents": fields["latents"], "handover": handover, "result": result_struct(job.result)}
+    sums = SumsConfig(*shared, queries, 512 // slices)  # type: ignore[call-arg]
     program.launch(sums, (slices, *blocks), 640, 227 << 10, **fields)
+    if job.extra is not None and job.extra.indices is None:
+        attend_by(program, job, Plan(WIDE, 1), long_windows=True)
 
 
 def attend_in_chains(program: Program, job: Attention) -> None:
     (count, heads, _), half = job.q.shape, replace(FormConfig.of(job.source, job.q.dtype), latent_dim=256)
     fields = _operands(job, 1) | {"result": result_struct(job.result)}
-    config = ChainConfig(*latents_macros(job, _WHOLE_ROWS, half))
+    config = ChainConfig(*latents_macros(job, _WHOLE_ROWS, half), own_queries(heads))  # type: ignore[call-arg]
     program.launch(config, (2, ceil_div(heads, WIDE), count), 512, 227 << 10, 2, **fields)
 
 

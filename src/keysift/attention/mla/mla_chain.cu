@@ -6,7 +6,7 @@
 #include "device/remote.cuh"
 
 constexpr int LOADERS = 2, ALL_THREADS = (LOADERS + 2) * WARPGROUP;  // the other warpgroups score, and sum
-constexpr int INBOXES = 2;
+constexpr int INBOXES = 2, MESSAGES = 4 * OWN_QUERIES;  // with a thread's dot products
 
 struct Args {
   Latents latents;
@@ -20,23 +20,25 @@ template <int COUNT>
 struct Link : RingOf<COUNT> {
   static constexpr int SLOTS = COUNT, LAST_SLOT = COUNT - 1;  // the queries pass through that
 
-  Softmax alone[COUNT][WARPGROUP];
+  OwnWeights::Softmaxes alone[COUNT];
   Barrier turns[INBOXES];  // of the first block, when an inbox is free; of the second, when it is full
 
-  DEVICE auto& words(u32 stage) { return reinterpret_cast<Weights::Words<WARPGROUP>&>(this->stages[stage][ROPE_SLAB]); }
+  DEVICE auto& words(u32 stage) { return reinterpret_cast<OwnWeights::Words&>(this->stages[stage][ROPE_SLAB]); }
 };
 
 // It keeps a tile while that goes there and back, and so has a stage more.
 struct First : Link<5> {
   static constexpr int RANK = 0;
+  static constexpr bool TAIL = false;
 
   u32 receipts[INBOXES][WARPGROUP / 32];
 };
 
 struct Second : Link<4> {
   static constexpr int RANK = 1;
+  static constexpr bool TAIL = MIXED;
 
-  float4 inboxes[INBOXES][TILE / 8][WARPGROUP];
+  float4 inboxes[INBOXES][MESSAGES][WARPGROUP];
 };
 
 struct Shared {
@@ -55,7 +57,7 @@ static_assert(sizeof(Shared) <= 227 << 10);
 
 template <class Own>
 DEVICE void load(const Latents& latents, Own& link, const Columns& columns, int tiles) {
-  using Lanes = Gather<LOADERS * WARPGROUP / 32>;
+  using Lanes = Gather<LOADERS * WARPGROUP / 32, Own::TAIL>;
   Lanes gather;
   RingStep<Own::SLOTS> step;
   u32 last_stage = 0;
@@ -64,12 +66,12 @@ DEVICE void load(const Latents& latents, Own& link, const Columns& columns, int 
     const Place place = gather.look_up(latents, blockIdx.z, columns, tile);
     if (tile < 0) continue;
     if (tile < tiles) {
-      Lanes::Copies copies = Lanes::aim(latents, columns, tile, place);
+      auto copies = Lanes::aim(latents, columns, tile, place);
 #pragma unroll
       for (auto& token : copies.tokens)
-        token.latent += Own::RANK * LATENT_DIM * (QUANTISED ? 1 : 2), token.scale += Own::RANK * 4 * GROUPS;
+        token.latent += Own::RANK * LATENT_DIM * (QUANTISED ? 1 : 2), token.scale += Own::RANK * (MIXED ? 4 : 8);
       if (tile >= Own::LAST_SLOT) link.released[step.stage].wait(step.parity ^ (step.stage != Own::LAST_SLOT));
-      copies.start<Own::RANK == 0>(link.stages[step.stage]);
+      copies.template start<Own::RANK == MIXED>(link.stages[step.stage]);
       link.publish(step.stage, Lanes::present(place));
     }
     if (QUANTISED) commit_copies();
@@ -85,22 +87,23 @@ DEVICE void load(const Latents& latents, Own& link, const Columns& columns, int 
 }
 
 template <class Own>
-DEVICE void request_queries(const Args& args, Own& link) {
+DEVICE void request_half_queries(const Args& args, Own& link) {
   Floats q = args.q;
   q.data = static_cast<u16*>(q.data) + Own::RANK * LATENT_DIM;
-  const int heads = args.result.heads;
-  copy_queries<HEADS, false, (2 - Own::RANK) * LATENT_DIM>(q, blockIdx.z, blockIdx.y * HEADS, heads, heads,
-                                                           link.stages[Own::LAST_SLOT][0], link.query_rope);
-  commit_copies();
+  request_queries<(2 - Own::RANK) * LATENT_DIM>(q, args.result.heads, link);
 }
 
 template <class Own>
 DEVICE void take_queries(Scorer<Own::SLOTS>& scorer, Own& link) {
-  scorer.await_queries();
+  scorer.await_queries(Own::TAIL);
   if (threadIdx.x % 16 == 0) link.released[Own::LAST_SLOT].arrive();
 }
 
+// Dot product `i` of a thread's `message`.
+DEVICE constexpr int sent(int message, int i) { return 2 * OwnWeights::used(2 * message + i / 2) + i % 2; }
+
 DEVICE void score(const Args&, First& link, int tiles) {
+  constexpr int WARP_WEIGHTS_BYTES = (sizeof(OwnWeights::Words) + sizeof(OwnWeights::Softmaxes)) / (WARPGROUP / 32);
   Second& other = shared_memory<Shared>().second;
   Scorer<First::SLOTS> scorer(link);
   const u32 own = threadIdx.x % WARPGROUP;
@@ -109,15 +112,15 @@ DEVICE void score(const Args&, First& link, int tiles) {
     const u32 inbox = tile % INBOXES;
     float dots[TILE / 2];
     scorer.multiply(dots, false);
-    if (lane_id() == 0) link.weighed[scorer.step.stage].arrive_expecting(32 * sizeof(Weights));
+    if (lane_id() == 0) link.weighed[scorer.step.stage].arrive_expecting(WARP_WEIGHTS_BYTES);
     scorer.advance_and_fence();  // now, as a fence would wait for the messages
     if (tile >= INBOXES) {
       if (own == 0) link.turns[inbox].arrive_expecting(sizeof(link.receipts[0]));
       link.turns[inbox].wait((tile - INBOXES) / INBOXES % 2);
     }
 #pragma unroll
-    for (int i = 0; i < TILE / 8; i++) {
-      const float4 four = {dots[4 * i], dots[4 * i + 1], dots[4 * i + 2], dots[4 * i + 3]};
+    for (int i = 0; i < MESSAGES; i++) {
+      const float4 four = {dots[sent(i, 0)], dots[sent(i, 1)], dots[sent(i, 2)], dots[sent(i, 3)]};
       send(Second::RANK, &other.inboxes[inbox][i][own], four, other.turns[inbox]);
     }
   }
@@ -129,16 +132,16 @@ DEVICE void score(const Args& args, Second& link, int tiles) {
   RingStep<First::SLOTS> there;
   const u32 own = threadIdx.x % WARPGROUP;
   take_queries(scorer, link);
-  float dots[TILE / 2];
+  float dots[TILE / 2] = {};
   const auto receive = [&](int tile) {
     const u32 inbox = tile % INBOXES;
     if (tile >= tiles) return;
     if (own == 0) link.turns[inbox].arrive_expecting(sizeof(link.inboxes[0]));
     link.turns[inbox].wait(tile / INBOXES % 2);
 #pragma unroll
-    for (int i = 0; i < TILE / 8; i++) {
-      const float4 four = link.inboxes[inbox][i][own];
-      dots[4 * i] = four.x, dots[4 * i + 1] = four.y, dots[4 * i + 2] = four.z, dots[4 * i + 3] = four.w;
+    for (int i = 0; i < MESSAGES; i++) {
+      const auto [x, y, z, w] = link.inboxes[inbox][i][own];
+      dots[sent(i, 0)] = x, dots[sent(i, 1)] = y, dots[sent(i, 2)] = z, dots[sent(i, 3)] = w;
     }
   };
   receive(0);
@@ -150,7 +153,8 @@ DEVICE void score(const Args& args, Second& link, int tiles) {
       send(First::RANK, &other.receipts[inbox][own / 32], 0u, other.turns[inbox]);
     apply_softcap(dots, args.scaling.inner);
     scorer.hide_absent(dots);
-    const Weights weights = Weights::of(dots, args.scaling.outer);
+    OwnWeights weights;
+    weights.weigh(dots, args.scaling.outer);
     // These go first, as they would queue behind the messages.
     scorer.advance_and_fence();
     receive(tile + 1);
@@ -158,7 +162,9 @@ DEVICE void score(const Args& args, Second& link, int tiles) {
     if (tile + 1 == tiles) link.weighed[stage].arrive_as_warp();
     __syncwarp();
     weights.put(other.words(there.stage), other.alone[there.stage], [&](auto& to, auto value) {
-      send(First::RANK, &to, reinterpret_cast<const float4&>(value), other.weighed[there.stage]);
+      if constexpr (sizeof(value) == sizeof(float2))
+        send(First::RANK, &to, reinterpret_cast<const float2&>(value), other.weighed[there.stage]);
+      else send(First::RANK, &to, reinterpret_cast<const float4&>(value), other.weighed[there.stage]);
     });
   }
 }
@@ -166,9 +172,10 @@ DEVICE void score(const Args& args, Second& link, int tiles) {
 template <class Own>
 DEVICE void sum(Own& link, int tiles, Softmax& softmax, float (&sums)[2][LATENT_DIM / 4]) {
   RingStep<Own::SLOTS> step;
+  OwnWeights weights;
   for (int tile = 0; tile < tiles; tile++, step = step.next()) {
     link.weighed[step.stage].wait(step.parity);
-    Weights weights = Weights::from(link.words(step.stage), link.alone[step.stage]);
+    weights.take(link.words(step.stage), link.alone[step.stage]);
     const float2 decay = weights.join(softmax);
     rescale(sums[0], decay), rescale(sums[1], decay);
     const Descriptor values = describe(link.stages[step.stage], SLAB_BYTES);
@@ -198,7 +205,7 @@ extern "C" __global__ __launch_bounds__(ALL_THREADS, 1) void mla_chain(const __g
   wait_for_earlier_kernel();
   let_next_kernel_start();
   const Columns columns = args.latents.columns({blockIdx.z, 0, TO_THE_END}, shared.scratch, [&] {
-    if (role == LOADERS) shared.with_own([&](auto& link) { request_queries(args, link); });
+    if (role == LOADERS) shared.with_own([&](auto& link) { request_half_queries(args, link); });
   });
   const int tiles = __shfl_sync(ALL_LANES, columns.tiles(), 0);
   cluster_wait();
@@ -215,7 +222,10 @@ extern "C" __global__ __launch_bounds__(ALL_THREADS, 1) void mla_chain(const __g
     shared.with_own([&](auto& link) { sum(link, tiles, softmax, sums); });
     float ordered[LATENT_DIM / 2];
 #pragma unroll
-    for (int i = 0; i < LATENT_DIM / 2; i++) ordered[i] = sums[i / 64][4 * held_piece(i / 4 % 16) + i % 4];
+    for (int i = 0; i < LATENT_DIM / 2; i++) {
+      const bool is_in_tail = MIXED && blockIdx.x == Second::RANK && i >= 64;
+      ordered[i] = is_in_tail ? sums[1][i % 64] : sums[i / 64][4 * held_piece(i / 4 % 16) + i % 4];
+    }
     write_slice(args.result, softmax, ordered);
   }
 }

@@ -8,7 +8,7 @@ constexpr int ROUND = 4, ALL_THREADS = (ROUND + 1) * WARPGROUP;
 
 // The rounds of values that shared memory holds. With few rows, loaders fill them during the first pass.
 constexpr u32 SLOTS = SLICE_SLABS == 1 ? 5 : 2;
-constexpr u32 WEIGHT_SLOTS = HEADS / HANDED_HEADS;  // likewise
+constexpr u32 WEIGHT_SLOTS = 2 / OWN_QUERIES;  // likewise
 
 struct Args {
   Latents latents;
@@ -21,7 +21,7 @@ using Values = u8[SLICE_SLABS][SLAB_BYTES];
 // A tile's slice before it is widened. Loads into registers would each wait for a line of L1, which has too few.
 struct Codes {
   u8 codes[TILE][SLICE];
-  float scales[TILE][4];
+  u32 scales[TILE][MIXED ? 2 : 4];
 };
 
 struct Shared {
@@ -38,54 +38,87 @@ using Lanes = Gather<WARPGROUP / 32>;
 // Of which this lane has a piece.
 DEVICE u32 token_in(int pass) { return Lanes::first_token() + 4 * pass + lane_id() / 8; }
 
-// Starts copying the slices of a warp's tokens. `to(pass, line)` is the place of the lane's piece. They are read for
-// the last time, and must not push later tiles out of L2.
-template <class To>
-DEVICE void copy_slices(const Latents& latents, Place own, To to) {
-  constexpr int BYTES = SLICE * (QUANTISED ? 1 : 2);
-  const u64 address = u64(latents.at(latents.k, own) + blockIdx.x * BYTES);
+// The block's last slab may come from the 16-bit values that end a MIXED latent.
+constexpr int MIXED_CODES = LATENT_DIM - 64, LAST_SLAB_DIM = SLICE / SLICE_SLABS;
+DEVICE int first_dim() { return blockIdx.x * SLICE; }
+DEVICE bool ends_in_values() { return MIXED && first_dim() + SLICE > MIXED_CODES; }
+
+// Starts copying up to BYTES from the `address` of each of a warp's tokens. `to(pass, line)` is the place of the lane's
+// piece. They are read for the last time, and must not push later tiles out of L2.
+template <int BYTES, class To>
+DEVICE void copy_slices(const u8* address, Place own, To to, u32 bytes = BYTES) {
   const u32 present = Lanes::present(own) >> lane_id() / 8, within = lane_id() % 8 * 16;
 #pragma unroll
   for (int pass = 0; pass < Lanes::PASSES; pass++) {
-    const u8* from = reinterpret_cast<const u8*>(Lanes::of_token(pass, address)) + within;
+    const u8* from = reinterpret_cast<const u8*>(Lanes::of_token(pass, u64(address))) + within;
 #pragma unroll
     for (int line = 0; line < ceil_div(BYTES, 128); line++)
-      if (within < BYTES) copy_once(to(pass, line), from + 128 * line, present >> 4 * pass & 1);
+      if (within < bytes) copy_once(to(pass, line), from + 128 * line, present >> 4 * pass & 1);
   }
 }
 
-DEVICE void copy_codes(const Latents& latents, Place own, Codes& to) {
-  copy_slices(latents, own, [&](int pass, int) { return to.codes[token_in(pass)] + lane_id() % 8 * 16; });
-  if (lane_id() < Lanes::TOKENS)
-    copy_async(to.scales[Lanes::first_token() + lane_id()], latents.at(latents.scale, own), own.present());
-  commit_copies();
-}
+// Where the parts of a lane's token are.
+struct Token {
+  Place place;
+  const u8 *latent, *scale, *rope;
 
-// A lane's share of `Codes`, which makes room for the next.
+  DEVICE Token(const Latents& latents, const Columns& columns, int tile, Place own) : place(own) {
+    latents.with_source(columns, tile, [&](const auto& source, const Span&, int) {
+      latent = source.at(source.k, own), scale = source.at(source.scale, own), rope = source.at(source.rope, own);
+    });
+  }
+
+  DEVICE void copy_codes(Codes& to) const {
+    const auto piece = [&](int pass, int) { return to.codes[token_in(pass)] + lane_id() % 8 * 16; };
+    copy_slices<SLICE>(latent + first_dim(), place, piece, SLICE - ends_in_values() * LAST_SLAB_DIM);
+    if (lane_id() < Lanes::TOKENS)
+      copy_async<sizeof(to.scales[0])>(to.scales[Lanes::first_token() + lane_id()], scale, place.present());
+    commit_copies();
+  }
+
+  // All of the slice, or the end of a MIXED one.
+  DEVICE void copy_values(Values& to) const {
+    const auto piece = [&](int pass, int line) { return to[MIXED ? SLICE_SLABS - 1 : line] + Lanes::own_piece(pass); };
+    if (MIXED) copy_slices<2 * LAST_SLAB_DIM>(rope + 2 * max(first_dim() - MIXED_CODES, 0), place, piece);
+    else copy_slices<2 * SLICE>(latent + 2 * first_dim(), place, piece);
+    commit_copies();
+  }
+};
+
+// A lane's share of `Codes`, which makes room for the next. Unless the latent is MIXED, a lane's codes are adjacent,
+// which shuffles two slabs.
 struct Taken {
   struct alignas(8 * SLICE_SLABS) Piece {
     uint2 by_slab[SLICE_SLABS];
   } pieces[Lanes::PASSES];
-  float scales[Lanes::PASSES];
+  u32 scales[Lanes::PASSES];
 
   DEVICE explicit Taken(const Codes& from) {
+    const u32 own = lane_id() % min(SLICE / 8, 8);
     wait_copies<0>();
     __syncwarp();
 #pragma unroll
     for (int pass = 0; pass < Lanes::PASSES; pass++) {
-      pieces[pass] = reinterpret_cast<const Piece*>(from.codes[token_in(pass)])[lane_id() % min(SLICE / 8, 8)];
-      scales[pass] = from.scales[token_in(pass)][blockIdx.x * SLICE / 128];
+      const u8* codes = from.codes[token_in(pass)];
+      if (!MIXED) pieces[pass] = reinterpret_cast<const Piece*>(codes)[own];
+#pragma unroll
+      for (int slab = 0; MIXED && slab < SLICE_SLABS; slab++)
+        pieces[pass].by_slab[slab] = reinterpret_cast<const uint2*>(codes)[8 * slab + own];
+      scales[pass] = from.scales[token_in(pass)][first_dim() / (MIXED ? 256 : 128)];
     }
     __syncwarp();
   }
 
   DEVICE void widen_into(Values& slabs) const {
 #pragma unroll
-    for (int pass = 0; pass < Lanes::PASSES; pass++) {
+    for (int slab = 0; slab < SLICE_SLABS; slab++) {
+      if (slab == SLICE_SLABS - 1 && ends_in_values()) break;
+      const u32 shift = (first_dim() / 64 + slab) % 4 * 8;
 #pragma unroll
-      for (int slab = 0; slab < SLICE_SLABS; slab++) {
+      for (int pass = 0; pass < Lanes::PASSES; pass++) {
+        const float scale = MIXED ? unpack_e8m0(scales[pass] >> shift & 0xff) : __uint_as_float(scales[pass]);
         const uint2 x = pieces[pass].by_slab[slab];
-        *reinterpret_cast<uint4*>(slabs[slab] + Lanes::own_piece(pass)) = Lanes::widen(x.x, x.y, scales[pass]);
+        *reinterpret_cast<uint4*>(slabs[slab] + Lanes::own_piece(pass)) = Lanes::widen(x.x, x.y, scale);
       }
     }
   }
@@ -96,24 +129,27 @@ DEVICE void load(const Latents& latents, Shared& shared, const Columns& columns,
   const auto look_up = [&](int round) {
     return gather.look_up(latents, blockIdx.z, columns, ROUND * round + own, ROUND);
   };
+  const auto token = [&](int round, Place place) { return Token(latents, columns, ROUND * round + own, place); };
   look_up(-2), look_up(-1);
-  if (QUANTISED && rounds) copy_codes(latents, look_up(0), shared.codes[own]);
+  Place next;
+  if (QUANTISED && rounds) token(0, next = look_up(0)).copy_codes(shared.codes[own]);
 #pragma unroll 1
   for (int round = 0; round < rounds; round++) {
-    const Place place = look_up(round + QUANTISED);
+    const Place place = QUANTISED ? next : look_up(round);
     const u32 slot = round % SLOTS;
     const auto wait_for_slot = [&] { shared.released[slot].wait(round / SLOTS % 2 ^ 1); };
     Values& values = shared.values[slot][own];
     if constexpr (QUANTISED) {
+      next = look_up(round + 1);
       const Taken taken(shared.codes[own]);
-      if (round + 1 < rounds) copy_codes(latents, place, shared.codes[own]);
-      wait_for_slot(), taken.widen_into(values);
-    } else {
+      if (round + 1 < rounds) token(round + 1, next).copy_codes(shared.codes[own]);
       wait_for_slot();
-      copy_slices(latents, place, [&](int pass, int slab) { return values[slab] + Lanes::own_piece(pass); });
-      commit_copies();
-      wait_copies<0>();
+      if (ends_in_values()) token(round, place).copy_values(values);
+      taken.widen_into(values);
+    } else {
+      wait_for_slot(), token(round, place).copy_values(values);
     }
+    if (!QUANTISED || ends_in_values()) wait_copies<0>();
     shared.loaded[slot].arrive_as_warp();
   }
 }
@@ -132,17 +168,17 @@ DEVICE void sum(const Args& args, Shared& shared, int tiles) {
 
   Softmax softmax;
   float sums[SLICE / 2] = {};
+  OwnWeights weights[ROUND];
   for (int round = 0; ROUND * round < tiles; round++) {
     const int slot = round % SLOTS, count = tiles - ROUND * round;
     shared.loaded[slot].wait(round / SLOTS % 2);
-    Weights weights[ROUND];
     float2 decays[ROUND];
     bool is_plain = count >= ROUND;
 #pragma unroll
     for (int i = 0; i < ROUND; i++) {
       const Handover::Tile& tile = shared.weights[round % WEIGHT_SLOTS][i];
-      weights[i] = Weights::from(tile.words, tile.alone);
-      if (i >= count) weights[i].alone = {};
+      weights[i].take(tile.words, tile.alone);
+      if (i >= count) weights[i].forget();
       decays[i] = weights[i].join(softmax), is_plain &= decays[i].x == 1 && decays[i].y == 1;
     }
     fence_async_proxy();
@@ -173,7 +209,7 @@ DEVICE void sum(const Args& args, Shared& shared, int tiles) {
 
   float ordered[SLICE / 2];
 #pragma unroll
-  for (int i = 0; i < SLICE / 2; i++) ordered[i] = sums[SLICE_SLABS > 1 ? 4 * held_piece(i / 4) + i % 4 : i];
+  for (int i = 0; i < SLICE / 2; i++) ordered[i] = sums[SLICE_SLABS > 1 && !MIXED ? 4 * held_piece(i / 4) + i % 4 : i];
   write_slice(args.result, softmax, ordered);
 }
 
@@ -184,6 +220,7 @@ extern "C" __global__ __launch_bounds__(ALL_THREADS, 1) void mla_sums(const __gr
   fence_async_proxy();
   // Only the weights are waited for. The first pass has waited for all else before it let this one start.
   const Columns columns = args.latents.columns({blockIdx.z, 0, TO_THE_END}, shared.scratch, [] {});
+  if (args.latents.has_long_window(blockIdx.z)) return wait_for_earlier_kernel();
   const int tiles = __shfl_sync(ALL_LANES, columns.tiles(), 0);
   if (role < ROUND) {
     shrink_registers<72>();

@@ -30,9 +30,10 @@ DEVICE void load(const Latents& latents, Shared& shared, const Columns& columns,
   Lanes gather;
 #pragma unroll 1
   for (int tile = first_tile - 2 * LOADERS; tile < tiles; tile += LOADERS) {
-    const Place place = gather.look_up(latents, blockIdx.z, columns, tile_in_row(columns, tile), -LOADERS * gridDim.x);
+    const int in_row = tile_in_row(columns, tile);
+    const Place place = gather.look_up(latents, blockIdx.z, columns, in_row, -LOADERS * gridDim.x);
     if (tile < 0) continue;
-    const Lanes::Copies copies = Lanes::aim(latents, columns, tile, place);
+    const Lanes::Copies copies = Lanes::aim(latents, columns, in_row, place);
     Lanes::Held held[Lanes::PASSES];
 #pragma unroll
     for (int pass = 0; QUANTISED && pass < Lanes::PASSES; pass++) held[pass].load(copies.tokens[pass]);
@@ -62,8 +63,8 @@ DEVICE void score(const Args& args, Shared& shared, const Columns& columns, int 
     scorer.hide_absent(dots);
     shared.weighed[scorer.step.stage].arrive_as_warp(), scorer.advance();
     Handover::Tile& to = args.handover[tile_in_row(columns, tile)];
-    const Weights weights = Weights::of(dots, args.scaling.outer);
-    if (threadIdx.x % WARPGROUP < HANDING_THREADS) weights.put(to.words, to.alone);
+    OwnWeights weights;
+    weights.weigh(dots, args.scaling.outer), weights.put(to.words, to.alone);
   }
 }
 
@@ -77,12 +78,10 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_weights(const __gri
   wait_for_earlier_kernel();
   let_next_kernel_start();
   const Columns columns = args.latents.columns({row, 0, TO_THE_END}, shared.scratch, [&] {
-    if (!scores) return;
-    copy_queries<HEADS, false>(args.q, row, blockIdx.y * HEADS, args.heads, args.heads, shared.stages[LAST_SLOT][0],
-                               shared.query_rope);
-    commit_copies();
+    if (scores) request_queries(args.q, args.heads, shared);
   });
-  const int tiles = __shfl_sync(ALL_LANES, (columns.tiles() + gridDim.x - 1 - blockIdx.x) / gridDim.x, 0);
+  const u32 own_tiles = (columns.tiles() + gridDim.x - 1 - blockIdx.x) / gridDim.x;
+  const int tiles = __shfl_sync(ALL_LANES, args.latents.has_long_window(row) ? 0 : own_tiles, 0);
   if (scores) {
     grow_registers<200>();
     score(args, shared, columns, tiles);

@@ -1,4 +1,5 @@
 // MLA for 64 queries of one run of rows, or of a part of it, as wide.cuh describes. The summing warps gather the tiles.
+// With LONG_WINDOWS, it takes only the rows that passes.cuh has left.
 #include "attention/finite.cuh"
 #include "attention/mla/wide.cuh"
 #include "device/remote.cuh"
@@ -22,8 +23,10 @@ struct Args {
 };
 
 struct Shared : Ring {
-  Barrier received;
-  Share share;
+  union {
+    Barrier received;  // if PAIRED
+    Share share;       // if BALANCED
+  };
   Columns columns;  // the summing warps have no registers to keep this in
   u32 run_rows;
   int scratch[THREADS / 32];
@@ -346,7 +349,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_c
   if (!OVERTAKES) wait_for_earlier_kernel();
   if (!BALANCED) let_next_kernel_start();
   HeadStart head = {};
-  if (OVERTAKES) head = {min(args.head_start->shares, gridDim.y), args.head_start->steps};
+  if (LONG_WINDOWS && !args.latents.has_long_window(work.row)) return leave();
+  if (OVERTAKES && BALANCED) head = {min(args.head_start->shares, gridDim.y), args.head_start->steps};
   if constexpr (BALANCED) {
     const auto is_taken = [&](u32 row) { return !LEFTOVERS || args.next_rows[row] == row; };
     const u32 width = SPARSE ? args.latents.width : 0;

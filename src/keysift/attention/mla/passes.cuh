@@ -1,17 +1,14 @@
 // Two passes that share a row among many blocks, and still give the bits of one block: see invariant.cuh.
 // mla_weights.cu divides the tokens. mla_sums.cu divides the dimensions, and each of its blocks goes through all tiles
-// in order. Both grids are parts x blocks of heads x rows.
+// in order. Both grids are parts x blocks of heads x rows. They leave a row with a long window to mla_wide.cu.
 #pragma once
 #include "attention/mla/slices.cuh"
 
-// The macro HANDED_HEADS is 32 or 64: those of a block, rounded up.
-constexpr u32 HANDING_THREADS = 2 * HANDED_HEADS;
-
-// What the first pass hands to the second: for each tile, the `Weights` of the threads that have heads.
+// What the first pass hands to the second.
 struct Handover {
   struct Tile {
-    Weights::Words<HANDING_THREADS> words;
-    Softmax alone[HANDING_THREADS];
+    OwnWeights::Words words;
+    OwnWeights::Softmaxes alone;
   };
 
   Tile* data;  // [rows, blocks of heads, tiles]

@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
-from keysift.attention.plan import PARTIAL_BYTES, pages_of_each
+from keysift.attention.plan import EXTRA_LENGTH, PARTIAL_BYTES, pages_of_each
 from keysift.attention.segments import MOST_DRAFT_ROWS, repays_balancing
 from keysift.device.shares import Balance
 from keysift.runtime.backend import Gpu
@@ -12,8 +12,9 @@ from keysift.sizes import ceil_div, ceil_pow2, floor_pow2
 
 TILE = 64  # tokens
 WIDE = 64  # queries in a block of mla_wide.cu
-WEIGHTS_BYTES = 160  # of a tile and a head, in passes.cuh
+WEIGHTS_BYTES = 5120  # of a tile, for each of `own_queries`
 MOST_FIXED_HEADS = 16  # with which a block of mla_codes.cu has registers for a second set of sums
+MOST_WINDOW = 1024  # tokens of an extra cache with no indices, for which two passes have room
 
 _FIXED_TILES = 4  # in a part of a batch-invariant row
 _MOST_RUN_QUERIES = 512
@@ -199,32 +200,47 @@ def plan_leftovers(gpu: Gpu, heads: int) -> Plan:
     return Plan(WIDE, 1, 1, _balance(gpu, ceil_div(heads, WIDE)))
 
 
-def handed_heads(heads: int) -> int:
-    """Those of a block whose weights go from the first pass to the second."""
-    return WIDE if 2 * heads > WIDE else WIDE // 2
+def own_queries(heads: int) -> int:
+    """Those of a thread, in slices.cuh."""
+    return 2 if 2 * heads > WIDE else 1
 
 
-def plan_passes(gpu: Gpu, rows: int, heads: int, width: Length, reading: Reading) -> Passes | None:
-    """They pay while all blocks of the second run at once, and L2 keeps enough of the latents for it."""
+def _is_long(width: Length, extra: int | None) -> bool:
+    """Enough for a batch-invariant row to be shared."""
+    return width.exceeds((_LEAST_SHARED_TILES - _extra_tiles(extra)) * TILE)
+
+
+def _extra_tiles(extra: int | None, window: int = EXTRA_LENGTH) -> int:
+    return 0 if extra is None else ceil_div(extra or window, TILE)
+
+
+def plan_passes(
+    gpu: Gpu, rows: int, heads: int, width: Length, reading: Reading, extra: int | None = None
+) -> Passes | None:
+    """They pay while all blocks of the second run at once, and L2 keeps enough of the latents for it.
+
+    `extra` is the width of an extra cache's indices, or 0 if it has none.
+    """
     blocks = rows * ceil_div(heads, WIDE)
     room = gpu.multiprocessors // blocks
-    if room < 4 or not width.exceeds(_LEAST_SHARED_TILES * TILE):
+    if room < 4 or not _is_long(width, extra):
         return None
     if reading is Reading.VALUES and rows > _MOST_REREAD_ROWS:
         return None
-    most = PARTIAL_BYTES // (blocks * handed_heads(heads) * WEIGHTS_BYTES)
-    if (tiles := pages_of_each(width, TILE, most)) > most:
+    most, spare = PARTIAL_BYTES // (blocks * own_queries(heads) * WEIGHTS_BYTES), _extra_tiles(extra, MOST_WINDOW)
+    if (own := pages_of_each(width, TILE, most)) + spare > most:
         return None
+    tiles = own + _extra_tiles(extra)
     # On multiprocessors of its own, the second loads its slices during the first.
     side_by_side = room >= 16 and tiles <= _MOST_PRELOADED_TILES
     slices = min(floor_pow2(room // 2 if side_by_side else room), 16)
-    return Passes(_parts(Length(tiles * TILE), room - slices * side_by_side), slices, tiles)
+    return Passes(_parts(Length(tiles * TILE), room - slices * side_by_side), slices, own + spare)
 
 
-def suits_chains(gpu: Gpu, rows: int, heads: int, width: Length) -> bool:
+def suits_chains(gpu: Gpu, rows: int, heads: int, width: Length, extra: int | None = None) -> bool:
     """For mla_chain.cu, which pays while all its pairs run at once."""
     fits = gpu.largest_cluster > 1 and rows * ceil_div(heads, WIDE) <= gpu.clusters(2)
-    return fits and width.exceeds(_LEAST_SHARED_TILES * TILE)
+    return fits and _is_long(width, extra)
 
 
 def rows_at_once(gpu: Gpu, rows: int, heads: int, rows_are_alike: bool) -> int:

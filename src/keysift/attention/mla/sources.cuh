@@ -8,6 +8,9 @@
 constexpr int TILE = 64;  // tokens
 static_assert(!(EXTRA && BALANCED));
 
+// A second cache with no indices is a *window*, whose length only the device knows. passes.cuh has room for this many.
+constexpr int MOST_WINDOW = 1024;  // as in plan.py
+
 // The columns of one row's indices that a block attends to. Without indices, columns are positions.
 struct Span {
   Range range;
@@ -123,6 +126,12 @@ struct Latents : OwnSource {
   DEVICE void with_source(const Columns& columns, int tile, Visit visit) const {
     if (EXTRA && tile >= int(columns.own().tiles())) visit(extra, columns.spans[EXTRA], tile - columns.own().tiles());
     else visit(static_cast<const OwnSource&>(*this), columns.own(), tile);
+  }
+
+  DEVICE bool has_long_window(u32 row) const {
+    if constexpr (!EXTRA || ExtraSource::LISTED) return false;
+    const Range range = extra.rows.range(row);
+    return range.end - range.start > MOST_WINDOW;
   }
 
   DEVICE void prefetch_lookups(u32 row) const {

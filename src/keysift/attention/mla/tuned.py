@@ -75,10 +75,11 @@ def _attend_in_16_bits(program: Program, job: Attention) -> None:
     (count, heads, _), form = job.q.shape, FormConfig.of(job.source, job.q.dtype)
     length = program.length if job.indices is None else Length(_listed_width(job))
     keeps_tile_order = job.batch_invariant and reading(job) is not Reading.CODES  # which has fixed parts instead
-    may_share = keeps_tile_order and program.gpu.has_wgmma and job.extra is None and not form.mixed
-    if may_share and (passes := plan_passes(program.gpu, count, heads, length, reading(job))):
+    may_share = keeps_tile_order and program.gpu.has_wgmma
+    own, extra = program.length if job.indices is None else Length(job.source.width), job.extra and job.extra.width
+    if may_share and (passes := plan_passes(program.gpu, count, heads, own, reading(job), extra)):
         return attend_in_two_passes(program, job, passes)
-    if may_share and suits_chains(program.gpu, count, heads, length):
+    if may_share and suits_chains(program.gpu, count, heads, own, extra):
         return attend_in_chains(program, job)
     plan = plan_mla(program.gpu, count, heads, length, reading(job), job.batch_invariant, _drafts(job))
     at_once = rows_at_once(program.gpu, count, heads, _rows_are_alike(job))

@@ -55,8 +55,8 @@ struct Scorer {
   // Where this lane points ldmatrix and stmatrix for the first 16 columns. Later steps flip the bits of 32 * step.
   const int matrix_row = swizzled(threadIdx.x % WARPGROUP / 32 * 16 + threadIdx.x % 16, threadIdx.x % 32 / 16);
   u32 queries[LATENT_DIM / 4];
-  Weights rounded;  // with INVARIANT, from `weigh` to `store_weights`
-  u64 present;      // a bit for each token of the tile, from `multiply` to `hide_absent`
+  Weights<2> rounded;  // with INVARIANT, from `weigh` to `store_weights`
+  u64 present;         // a bit for each token of the tile, from `multiply` to `hide_absent`
   RingStep<STAGES> step;
   u32 last_stage = 0;
   bool next_is_loaded = false;
@@ -67,11 +67,11 @@ struct Scorer {
   DEVICE void advance() { last_stage = step.stage, step = step.next(); }
 
   // The queries' latent parts pass through a stage. This ends with the warpgroup's barrier.
-  DEVICE void take_queries(int stage) {
+  DEVICE void take_queries(int stage, bool has_tail = MIXED) {
 #pragma unroll
     for (int i = 0; i < LATENT_STEPS; i++) {
       // The pieces are shuffled here, since in the copy each would become a request of its own.
-      const u32 low = true_piece(2 * i), high = true_piece(2 * i + 1);
+      const u32 low = true_piece(2 * i, has_tail), high = true_piece(2 * i + 1, has_tail);
       const int row = high - low == 1 ? matrix_row : matrix_row ^ threadIdx.x % 32 / 16 * 48;
       load_matrices(queries + 4 * i, ring.stages[stage][low / 8] + (row ^ low % 8 * 16));
     }
@@ -81,10 +81,10 @@ struct Scorer {
   }
 
   // The same for queries that the warpgroup is itself copying into the last stage.
-  DEVICE void await_queries() {
+  DEVICE void await_queries(bool has_tail = MIXED) {
     wait_copies<0>();
     sync_named(SCORERS, WARPGROUP);
-    take_queries(STAGES - 1);
+    take_queries(STAGES - 1, has_tail);
   }
 
   // With `holds_last`, the sums of the tile before are still to be let go. If it CONTINUES, it adds to `dots`,
@@ -125,7 +125,7 @@ struct Scorer {
   // With draft rows, it gives whether any thread of the warpgroup has cast a `vote`. `store_weights` must follow.
   DEVICE bool weigh(Softmax& softmax, float (&dots)[TILE / 2], float outer, bool vote = false) {
     hide_absent(dots);
-    if constexpr (INVARIANT) rounded = Weights::of(dots, outer);
+    if constexpr (INVARIANT) rounded.weigh(dots, outer);
     store_decay(INVARIANT ? rounded.join(softmax) : softmax.weigh(dots, outer));
     // Past either barrier, all four warps have read the stage.
     if (RUN_ROWS > 1) return any_named(SCORERS, WARPGROUP, vote);
