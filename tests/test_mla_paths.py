@@ -14,7 +14,7 @@ from core import test_extra_cache as extra_cache
 from core.cases import ATTENDERS, Attender, choose, choose_blocks
 from keysift.attention.mla import launches, staging
 from keysift.attention.mla import tuned as mla
-from keysift.attention.mla.plan import MOST_WINDOW, Passes, Plan, Reading
+from keysift.attention.mla.plan import MOST_WINDOW, Passes, Plan, Reading, plan_fixed_parts
 from keysift.device.shares import Balance
 from keysift.runtime import backend
 from keysift.runtime.operation import CALLS
@@ -56,6 +56,13 @@ PASSES = ON_GPU | {
     "32-fp8": path(64, 20, "fp8/128", 64),
     "32-no-rope": Path(64, NO_ROPE_FP8.case._replace(heads=20)),
     "32": path(32, 30, "f16", 48, dtype=F16),
+}
+FIXED = {
+    "16-fp8": PASSES["16-fp8"],
+    "16-no-rope": NO_ROPE_FP8,
+    "8-fp8": CODES["8-fp8"],
+    "8": NARROW,
+    "16-v4": Path(16, V4.case._replace(heads=16)),
 }
 every_path = pytest.mark.parametrize(
     ("tuned_device", "path"),
@@ -202,6 +209,17 @@ def invariant_call(device, path, is_sparse):
     return name, call, partial(assert_attention_close, expected=expected, dtype=q.dtype)
 
 
+def invariant_call_on_two_caches(device, path, width, other_width):
+    """As `invariant_call`. One window just fits two passes, and one does not."""
+    scene = Scene(device, [(0, 0, 600), (1, 3, 90), (0, 0, 0), (1, 0, 64)], path.case.page_size, absent=0.15)
+    windows = Scene(device, [(0, 7, 7 + MOST_WINDOW), (0, 0, 0), (1, 0, 70), (0, 0, MOST_WINDOW + 1)], 6)
+    q, source, extra, parts = extra_cache.two_caches(path.case, scene, windows, width, other_width)
+    name, sink = "sparse_attention" if width else "paged_attention", torch.randn(path.case.heads, device=device)
+    call = partial(getattr(keysift, name), q, *source, extra=extra, sink=sink, return_lse=True, batch_invariant=True)
+    expected = oracles.joint_attention(parts, q, sink=sink)
+    return name, call, partial(assert_attention_close, expected=expected, dtype=q.dtype)
+
+
 def result_however_shared(monkeypatch, path, name, call, tiles):
     """It asserts that one block, a chain and two passes give the same bits."""
     results, whole = [], "mla_wide" if path.block == 64 else "mla_narrow"
@@ -225,7 +243,7 @@ def result_however_shared(monkeypatch, path, name, call, tiles):
         pytest.param(path, is_sparse, id=f"{name}-{'sparse' if is_sparse else 'dense'}")
         for name, path in PASSES.items()
         for is_sparse in (True, False)
-        if not (is_sparse and path.case.heads <= 16 and "fp8" in path.case.form)
+        if not (is_sparse and path.case.heads <= 16)
     ],
 )
 def test_sharing_a_row_changes_no_bits(tuned_device, monkeypatch, path, is_sparse):
@@ -235,35 +253,55 @@ def test_sharing_a_row_changes_no_bits(tuned_device, monkeypatch, path, is_spars
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize(("width", "other_width"), [(300, None), (200, 100), (None, None)])
-@pytest.mark.parametrize("path", [V4, V4_NARROW, NO_ROPE, PASSES["16-fp8"]], ids=["v4", "8-v4", "no-rope", "16-fp8"])
+@pytest.mark.parametrize(
+    ("path", "width", "other_width"),
+    [
+        pytest.param(V4, 300, None, id="v4-window"),
+        pytest.param(V4, 200, 100, id="v4-lists"),
+        pytest.param(V4_NARROW, None, None, id="8-v4-dense"),
+        pytest.param(NO_ROPE, 300, None, id="no-rope-window"),
+        pytest.param(PASSES["32-fp8"], 200, 100, id="32-fp8-lists"),
+        pytest.param(PASSES["16-fp8"], None, None, id="16-fp8-dense"),
+    ],
+)
 def test_sharing_a_row_of_two_caches_changes_no_bits(tuned_device, monkeypatch, path, width, other_width):
-    """One window just fits the passes, and one does not."""
     poison_allocations(monkeypatch)
-    scene = Scene(tuned_device, [(0, 0, 300), (1, 3, 90), (0, 0, 0), (1, 0, 64)], path.case.page_size, absent=0.15)
-    windows = Scene(tuned_device, [(0, 7, 7 + MOST_WINDOW), (0, 0, 0), (1, 0, 70), (0, 0, MOST_WINDOW + 1)], 6)
-    q, source, extra, parts = extra_cache.two_caches(path.case, scene, windows, width, other_width)
-    name, sink = "sparse_attention" if width else "paged_attention", torch.randn(path.case.heads, device=tuned_device)
-    call = partial(getattr(keysift, name), q, *source, extra=extra, sink=sink, return_lse=True, batch_invariant=True)
-    result = result_however_shared(monkeypatch, path, name, call, 5 + MOST_WINDOW // 64)
-    assert_attention_close(result, oracles.joint_attention(parts, q, sink=sink), q.dtype)
+    name, call, assert_close = invariant_call_on_two_caches(tuned_device, path, width, other_width)
+    assert_close(result_however_shared(monkeypatch, path, name, call, (width or 600) // 64 + 1 + MOST_WINDOW // 64))
+
+
+def result_in_fixed_parts(monkeypatch, path, name, call, counts):
+    """It asserts that one block for each row gives the same bits as a block for each of so many parts."""
+    results, reads_codes = [], path.case.form == "fp8/128"
+    monkeypatch.setattr(mla, "rows_in_last_wave", lambda *shape: 0)
+    for block, stages, parts in ((16, 2, 1), (8, 1, 1), (16, 1, counts[0]), *((8, 2, count) for count in counts)):
+        plan = Plan(block, parts, stages=1 if reads_codes else stages, part_tiles=4)
+        monkeypatch.setattr(mla, "plan_fixed_parts", lambda *shape, plan=plan: plan)
+        CALLS.clear()
+        with running("mla_codes" if reads_codes else "mla_narrow", name):
+            results.append(call())
+        assert_same_bits(results[0], results[-1])
+    return results[0]
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("path", [PASSES["16-fp8"], NO_ROPE_FP8, CODES["8-fp8"]], ids=["16", "no-rope", "8-f16"])
+@pytest.mark.parametrize("path", FIXED.values(), ids=FIXED)
 def test_fixed_parts_give_the_same_bits_in_one_block_and_in_many(tuned_device, monkeypatch, path):
     poison_allocations(monkeypatch)
     name, call, assert_close = invariant_call(tuned_device, path, is_sparse=True)
-    results = []
-    monkeypatch.setattr(mla, "rows_in_last_wave", lambda *shape: 0)
-    for block, parts in ((16, 1), (8, 1), (16, 6), (8, 6), (8, 11)):  # the last merges in two rounds
-        plan = Plan(block, parts, part_tiles=4)
-        monkeypatch.setattr(mla, "plan_mla", lambda *shape, plan=plan: plan)
-        CALLS.clear()
-        with running("mla_codes", name):
-            results.append(call())
-        assert_same_bits(results[0], results[-1])
-    assert_close(results[0])
+    assert_close(result_in_fixed_parts(monkeypatch, path, name, call, (6, 11)))  # the last merges in two rounds
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(("width", "other_width"), [(512, None), (400, None), (100, 500)])
+@pytest.mark.parametrize("name", ["16-fp8", "8", "16-v4"])
+def test_fixed_parts_of_two_caches(tuned_device, monkeypatch, name, width, other_width):
+    poison_allocations(monkeypatch)
+    path = FIXED[name]
+    _, call, assert_close = invariant_call_on_two_caches(tuned_device, path, width, other_width)
+    parts = plan_fixed_parts(backend.gpu(tuned_device), 1, 8, width, Reading.VALUES, other_width or 0).parts
+    assert parts > 1
+    assert_close(result_in_fixed_parts(monkeypatch, path, "sparse_attention", call, [parts]))
 
 
 @pytest.mark.ragged

@@ -15,6 +15,7 @@ from keysift.attention.mla import tuned as mla
 from keysift.attention.mla.plan import (
     MOST_FIXED_HEADS,
     Reading,
+    plan_fixed_parts,
     plan_mla,
     plan_passes,
     rows_in_last_wave,
@@ -171,10 +172,16 @@ def test_a_batch_invariant_mla_plan_adds_in_one_order(gpu):
             alone = plan_mla(gpu, 1, heads, Length(64), reading, True, drafts)
             assert plan._replace(stages=alone.stages) == alone
             assert plan.stages == 1 or rows * -(-heads // plan.heads) <= gpu.multiprocessors
-        if heads <= MOST_FIXED_HEADS:
-            plan = plan_mla(gpu, rows, heads, Length(width), Reading.CODES, True, None)
-            assert (plan.part_tiles, plan.stages) == (4, 1)
-            assert plan.parts == 1 or (plan.parts == width // 256 and rows * plan.parts * heads * 2048 <= PARTIAL_BYTES)
+
+
+@every_gpu
+def test_fixed_parts_cover_both_caches(gpu):
+    for rows, heads, reading in itertools.product(ROWS, (1, 8, MOST_FIXED_HEADS), (Reading.VALUES, Reading.CODES)):
+        for width, extra, parts in ((1, None, 1), (1 << 20, None, 4096), (512, 0, 3), (448, 0, 2), (65, 449, 3)):
+            plan = plan_fixed_parts(gpu, rows, heads, width, reading, extra)
+            assert plan.part_tiles == 4
+            assert plan.parts == parts or (plan.parts == 1 and rows > 1)
+            assert plan.parts == 1 or rows * plan.parts * heads * 2048 <= PARTIAL_BYTES
 
 
 @pytest.mark.parametrize(

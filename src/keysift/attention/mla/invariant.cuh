@@ -1,4 +1,4 @@
-// The softmax under the macro INVARIANT, which all MLA kernels for Hopper but mla_codes.cu round alike.
+// The softmax under the macro INVARIANT, which the MLA kernels for Hopper round alike. Fixed parts do without it.
 //
 // A tile is first weighed alone, against a peak of its own, and so any block can do that. Peaks are whole numbers, so
 // a power of two then lifts its rounded weights to the row's peak. Token 16w + 8r + 2c + e of a tile counts towards

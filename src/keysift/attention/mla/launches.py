@@ -60,6 +60,7 @@ class NarrowConfig(LatentsConfig):
     resident: int
     out_format: int
     shared_bytes: int
+    adds_parts: bool
     attenders: int = 1
 
 
@@ -70,7 +71,7 @@ class CodesConfig(LatentsConfig):
     attenders: int
     out_format: int
     shared_bytes: int
-    part_tiles: int
+    adds_parts: bool
 
 
 @dataclass(frozen=True)
@@ -104,11 +105,15 @@ class ChainConfig(SlicesConfig):
     source = "attention/mla/mla_chain.cu"
 
 
+def suits_fixed_parts(job: Attention) -> bool:
+    return job.q.shape[1] <= MOST_FIXED_HEADS and job.indices is not None
+
+
 def reading(job: Attention) -> Reading:
     if job.k.scale is None:
         return Reading.VALUES
-    suits_fixed_parts = job.q.shape[1] <= MOST_FIXED_HEADS and job.indices is not None and job.extra is None
-    return Reading.WIDENED if job.rope_in_values or (job.batch_invariant and not suits_fixed_parts) else Reading.CODES
+    keeps_tile_order = job.batch_invariant and not suits_fixed_parts(job)
+    return Reading.WIDENED if job.rope_in_values or keeps_tile_order else Reading.CODES
 
 
 def _operands(job: Attention, parts: int, part_tiles: int = 0) -> dict[str, Struct]:
@@ -130,25 +135,26 @@ def attend_by(
 ) -> None:
     (count, heads, _), (block, parts, cluster, balance, run_rows, stages, part_tiles) = job.q.shape, plan
     form = FormConfig.of(job.source, job.q.dtype)
-    shared = latents_macros(job, SegmentsConfig(balance is not None, run_rows), form)
+    shared = latents_macros(job, SegmentsConfig(balance is not None, run_rows), form, part_tiles)
     # Parts in a scaled float16 move half the bytes, and are still eight times as exact as a result in bfloat16.
     half_parts = program.gpu.has_wgmma and block == WIDE and job.result.out.dtype == torch.bfloat16
     query_blocks = ceil_div(run_rows * heads, block)
     out_format = FORMATS[job.result.out.dtype if parts == 1 else torch.float32]
     grid = (query_blocks, balance.shares) if balance else (count * parts * query_blocks,)
     in_order = part_tiles > 0
+    adds_parts = in_order and parts == 1
     with segments(program, job.result, parts // cluster, balance, run_rows, half_parts, in_order) as destinations:
         fields: dict[str, Word | Struct] = {**_operands(job, parts, part_tiles), "segments": destinations}
         if not program.gpu.has_wgmma:
             program.launch(AmpereConfig(*shared, heads=block), grid, 256, ampere_bytes(block), **fields)  # type: ignore[misc]
         elif block < WIDE and reading(job) is Reading.CODES:
-            own = block, stages, out_format, codes_bytes(block, stages), part_tiles if parts == 1 else 0
+            own = block, stages, out_format, codes_bytes(block, stages), adds_parts
             codes = CodesConfig(*shared, *own)  # type: ignore[call-arg]
             program.launch(codes, grid, 128 * (1 + stages), codes.shared_bytes, **fields)
         elif block < WIDE:
             resident = narrow_resident(form.latent_dim) // stages
-            shared_bytes = narrow_bytes(block, form.latent_dim, stages, job.batch_invariant)
-            narrow = NarrowConfig(*shared, block, stages, resident, out_format, shared_bytes)  # type: ignore[call-arg]
+            shared_bytes = narrow_bytes(block, form.latent_dim, stages, job.batch_invariant and not in_order)
+            narrow = NarrowConfig(*shared, block, stages, resident, out_format, shared_bytes, adds_parts)  # type: ignore[call-arg]
             program.launch(narrow, grid, 128 * (1 + stages), shared_bytes, **fields)
         else:
             # Boxes gain where several blocks share the latents, and so are bound by their products.

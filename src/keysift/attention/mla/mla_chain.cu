@@ -8,6 +8,9 @@
 constexpr int LOADERS = 2, ALL_THREADS = (LOADERS + 2) * WARPGROUP;  // the other warpgroups score, and sum
 constexpr int INBOXES = 2, MESSAGES = 4 * OWN_QUERIES;  // with a thread's dot products
 
+// A tile's sums wait for the next one's products, and then fill its softmax. That of one query is too short.
+constexpr bool SUMS_WAIT = OWN_QUERIES > 1;
+
 struct Args {
   Latents latents;
   Floats q;
@@ -148,7 +151,7 @@ DEVICE void score(const Args& args, Second& link, int tiles) {
   for (int tile = 0; tile < tiles; tile++, there = there.next()) {
     const u32 inbox = tile % INBOXES, stage = scorer.step.stage;
     pin(dots);
-    scorer.multiply<true>(dots, tile > 0);  // the last tile's sums then fill this one's softmax
+    scorer.multiply<true>(dots, SUMS_WAIT && tile > 0);
     if (lane_id() == 0 && tile + INBOXES < tiles)
       send(First::RANK, &other.receipts[inbox][own / 32], 0u, other.turns[inbox]);
     apply_softcap(dots, args.scaling.inner);
@@ -159,7 +162,7 @@ DEVICE void score(const Args& args, Second& link, int tiles) {
     scorer.advance_and_fence();
     receive(tile + 1);
     weights.put(link.words(stage), link.alone[stage]);
-    if (tile + 1 == tiles) link.weighed[stage].arrive_as_warp();
+    if (!SUMS_WAIT || tile + 1 == tiles) link.weighed[stage].arrive_as_warp();
     __syncwarp();
     weights.put(other.words(there.stage), other.alone[there.stage], [&](auto& to, auto value) {
       if constexpr (sizeof(value) == sizeof(float2))

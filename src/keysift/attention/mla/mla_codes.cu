@@ -1,13 +1,11 @@
 // MLA for HEADS heads of one row, with HEADS 8, 16 or 32, on fp8 latents that stay codes in shared memory. They become
 // float16 on their way to the tensor cores, exactly, and their scales are applied to partial dot products and to
 // weights. ATTENDERS warpgroups take tiles in turn, and one more loads them. See docs/kernels/mla.md.
-//
-// Unless the macro PART_TILES is 0, a block takes a whole row in parts of so many tiles, and adds them as a merge does.
 #include "attention/mla/gather.cuh"
 #include "attention/mla/narrow.cuh"
 #include "attention/mla/products.cuh"
 
-static_assert(QUANTISED && !MIXED && (!PART_TILES || ATTENDERS == 1));
+static_assert(QUANTISED && !MIXED);
 constexpr int THREADS = (ATTENDERS + 1) * WARPGROUP, STAGES = 2 * ATTENDERS;
 constexpr int GROUPS_IN_STAGE = SLAB_BYTES / HEAD_SLAB_BYTES;  // whose weights replace a tile's rope
 static_assert(ATTENDERS * 16 >= HEADS);
@@ -290,10 +288,9 @@ extern "C" __global__ __launch_bounds__(THREADS, 3 - ATTENDERS) void mla_codes(c
     attender.weigh(sums, dots, shared.present[number][own_warp()], args.scaling, tile == role);
     attender.sum(sums);
     shared.released[number].arrive_as_warp();
-    if (PART_TILES && ((tile + 1) % max(PART_TILES, 1) == 0 || tile + 1 == tiles))
-      sums.gather(shared.exchange), earlier_parts.add_in_order(sums), sums = {};
+    if (ADDS_PARTS) sums.end_part(earlier_parts, shared.exchange, columns, tile, tiles);
   }
-  if constexpr (PART_TILES) sums = earlier_parts;
+  if constexpr (ADDS_PARTS) sums = earlier_parts;
   else sums.gather(shared.exchange);
   sums.write(shared.exchange, shared.sums, args.segments.whole, task, [](float* dims, int slab, float x, float y) {
     reinterpret_cast<float2*>(dims)[32 * slab + 8 * own_warp() + threadIdx.x % 32 / 4] = {x, y};

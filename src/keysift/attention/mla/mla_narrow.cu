@@ -11,8 +11,9 @@ constexpr int LATENT_STEPS = LATENT_DIM / 16, ROPE_STEPS = ROPE_DIM / 16, STEPS 
 
 // Loaders need many registers for codes and few otherwise, and attenders need them for many heads.
 constexpr int REGISTERS = 512 / (1 + STAGES) / RESIDENT / 8 * 8;
+constexpr bool HAS_MANY_SUMS = HEADS << ADDS_PARTS == 32;
 constexpr int LOADER_REGISTERS = RESIDENT > 2               ? 40
-                                 : HEADS == 32              ? (STAGES == 1 ? 56 : 144)
+                                 : HAS_MANY_SUMS            ? (STAGES == 1 ? 56 : 144)
                                  : QUANTISED && STAGES == 1 ? 136
                                                             : REGISTERS;
 constexpr int ATTENDER_REGISTERS = REGISTERS + STAGES * (REGISTERS - LOADER_REGISTERS);
@@ -127,7 +128,7 @@ struct Attender : Sums {
 
   DEVICE void finish(Shared& shared, const Result& result, const Task& task) {
     sync_named(ALL_ATTENDERS, WARPGROUP);  // all have read the last tile
-    if constexpr (!INVARIANT) gather(shared.exchange);
+    if constexpr (!INVARIANT && !ADDS_PARTS) gather(shared.exchange);
 #pragma unroll
     for (int i = 0; INVARIANT && i < 2 * OWN; i++) total[i / 2] += __shfl_xor_sync(ALL_LANES, total[i / 2], 8 << i % 2);
     write(shared.exchange, shared.sums, result, task, [](float* dims, int slab, float x, float y) {
@@ -184,7 +185,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void mla_narrow(const
   }
 
   keep_registers<ATTENDER_REGISTERS>();
-  Attender sums;
+  Attender sums, earlier_parts;
   wait_copies<0>();
   for (int tile = 0; tile < tiles; tile++) {
     const int stage = u32(tile) % STAGES;
@@ -192,6 +193,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void mla_narrow(const
     fence_async_proxy();
     sums.add(shared, stage, args.scaling, tile == 0);
     if (tile + STAGES < tiles) arrive_named(RELEASED + stage, 2 * WARPGROUP);
+    if (ADDS_PARTS) sums.end_part(earlier_parts, shared.exchange, columns, tile, tiles);
   }
-  sums.finish(shared, args.segments.whole, task);
+  (ADDS_PARTS ? earlier_parts : sums).finish(shared, args.segments.whole, task);
 }

@@ -1,11 +1,12 @@
 // The softmax of the MLA kernels in which HEADS heads are wgmma's columns, and tokens and then dimensions its rows.
-// A block's first ATTENDERS warpgroups each take some of a row's tiles.
+// A block's first ATTENDERS warpgroups each take some of a row's tiles. With the macro ADDS_PARTS, a block takes all
+// of a row's fixed parts, and adds them as a merge does.
 #pragma once
 #include "attention/in_order.cuh"
 #include "attention/mla/latents.cuh"
 #include "device/fragments.cuh"
 
-static_assert(!BALANCED);
+static_assert(!BALANCED && (!PART_TILES || ATTENDERS == 1));
 constexpr int WARPS = WARPGROUP / 32;  // of one role
 constexpr int HEAD_SLAB_BYTES = HEADS * TILE_ROW_BYTES;
 constexpr int OWN = HEADS / 4;  // the heads of which a thread has a share
@@ -133,6 +134,12 @@ struct Sums {
         values[slab][at] = next.add(values[slab][at], factor == 0 ? 0 : __fmul_rn(part.values[slab][at], factor));
       }
     }
+  }
+
+  // After each of a row's `tiles`. At the end of a part, these sums move to the `earlier` ones.
+  DEVICE void end_part(Sums& earlier, Exchange& exchange, const Columns& columns, u32 tile, u32 tiles) {
+    if (tile + 1 < tiles && ((tile + 1) % max(PART_TILES, 1) || !columns.may_cut(tile + 1))) return;
+    gather(exchange), earlier.add_in_order(*this), *this = {};
   }
 
   // One thread finishes each head, after the barrier that all attenders pass once they have read their last tile.

@@ -13,10 +13,9 @@ from keysift.sizes import ceil_div, ceil_pow2, floor_pow2
 TILE = 64  # tokens
 WIDE = 64  # queries in a block of mla_wide.cu
 WEIGHTS_BYTES = 5120  # of a tile, for each of `own_queries`
-MOST_FIXED_HEADS = 16  # with which a block of mla_codes.cu has registers for a second set of sums
+MOST_FIXED_HEADS = 16  # with which a block has registers for a second set of sums
 MOST_WINDOW = 1024  # tokens of an extra cache with no indices, for which two passes have room
 
-_FIXED_TILES = 4  # in a part of a batch-invariant row
 _MOST_RUN_QUERIES = 512
 START_COST = 5  # of a segment, in tiles
 _LEAST_TILES = 2  # in a segment
@@ -24,7 +23,8 @@ _MOST_NARROW_TILES = 4  # in a part, up to which blocks of 16 heads are faster t
 _LEAST_WIDE_TILES = 4  # in a part, to repay merging it
 _FEW_TILES = 20  # in a row, up to which parts are few enough to merge even if they have two tiles each
 _LEAST_SPLIT_WIDTH = 1024
-_LEAST_SHARED_TILES = 6  # in a batch-invariant row that several blocks share
+_LEAST_SHARED_TILES = 2  # in a batch-invariant row that several blocks share
+_MOST_CHAINED_TILES = 12  # in a row for which a chain is faster than a second pass in four slices
 _MOST_PRELOADED_TILES = 48  # in a row whose first pass leaves multiprocessors to the second
 _MOST_REREAD_ROWS = 22  # of 16-bit latents, which two passes read twice
 _LONGEST_GRID = 65535
@@ -37,6 +37,12 @@ class Reading(Enum):
     VALUES = auto()  # in 16 bits, by mla_narrow.cu
     WIDENED = auto()  # codes that it widens
     CODES = auto()  # by mla_codes.cu
+
+
+# Tiles in a fixed part. Only V4's latents are widened there, and its rows are short.
+_FIXED_TILES = {Reading.VALUES: 4, Reading.WIDENED: 2, Reading.CODES: 4}
+# Rows whose fixed parts get blocks of their own, in eighths of the multiprocessors.
+_SPLIT_EIGHTHS = {Reading.VALUES: 3, Reading.WIDENED: 4, Reading.CODES: 5}
 
 
 class Plan(NamedTuple):
@@ -121,13 +127,19 @@ def _in_parts(gpu: Gpu, block: int, rows: int, heads: int, width: Length, readin
     return Plan(WIDE, parts, min(2, gpu.largest_cluster) if parts % 2 == 0 else 1)
 
 
-def _in_fixed_parts(gpu: Gpu, block: int, rows: int, heads: int, width: Length) -> Plan:
-    """Parts have blocks of their own while that is faster than a block for each row. Very few have one for 8 heads."""
-    most = PARTIAL_BYTES // (rows * heads * 4 * 512)
-    parts = _tiles_over(width, _FIXED_TILES, most + 1)
-    if parts > most or 8 * rows > 5 * gpu.multiprocessors:
-        return Plan(block, 1, part_tiles=_FIXED_TILES)
-    return Plan(8 if 2 * rows * parts <= gpu.multiprocessors else block, parts, part_tiles=_FIXED_TILES)
+def plan_fixed_parts(gpu: Gpu, rows: int, heads: int, width: int, reading: Reading, extra: int | None = None) -> Plan:
+    """Parts have blocks of their own while that is faster than one for each row. `extra` is as for `plan_passes`."""
+    block, tiles = _block(heads, reading), ceil_div(width, TILE) + _extra_tiles(extra, window=1)
+    each = _FIXED_TILES[reading]
+    parts = max(ceil_div(tiles, each), 1)
+    most_rows = gpu.multiprocessors * _SPLIT_EIGHTHS[reading] // 8
+    if rows > most_rows or rows * parts * heads * 4 * 512 > PARTIAL_BYTES:
+        parts = 1
+    if reading is Reading.CODES:
+        return Plan(8 if 2 * rows * parts <= gpu.multiprocessors else block, parts, part_tiles=each)
+    # Two blocks on a multiprocessor have no registers for both a tile of codes and a second set of sums.
+    is_alone = rows * parts <= gpu.multiprocessors or (parts, block, reading) == (1, 16, Reading.WIDENED)
+    return Plan(block, parts, stages=1 + is_alone, part_tiles=each)
 
 
 def _vector_bytes(latent_dim: int) -> int:
@@ -180,8 +192,6 @@ def plan_mla(
     if not gpu.has_wgmma:
         return _without_wgmma(gpu, rows, heads, width, batch_invariant, drafts)
     block = _block(heads, reading)
-    if batch_invariant and reading is Reading.CODES:
-        return _in_fixed_parts(gpu, block, rows, heads, width)
     if batch_invariant:
         return Plan(block, 1, stages=2 if block < WIDE and rows <= gpu.multiprocessors else 1)
     balanced = drafts and _balanced(gpu, WIDE, rows, heads, width, drafts)
@@ -231,6 +241,8 @@ def plan_passes(
     if (own := pages_of_each(width, TILE, most)) + spare > most:
         return None
     tiles = own + _extra_tiles(extra)
+    if room < 8 and tiles <= _MOST_CHAINED_TILES:
+        return None
     # On multiprocessors of its own, the second loads its slices during the first.
     side_by_side = room >= 16 and tiles <= _MOST_PRELOADED_TILES
     slices = min(floor_pow2(room // 2 if side_by_side else room), 16)

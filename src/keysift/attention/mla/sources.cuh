@@ -1,5 +1,5 @@
 // Which tokens a block of an MLA kernel attends to. With the macro EXTRA, those of a second cache follow the first's.
-// sources.py packs these structs.
+// sources.py packs these structs. Unless the macro PART_TILES is 0, a row's parts are *fixed*, and have so many tiles.
 #pragma once
 #include "attention/segments.cuh"
 #include "device/cache_hints.cuh"
@@ -8,8 +8,9 @@
 constexpr int TILE = 64;  // tokens
 static_assert(!(EXTRA && BALANCED));
 
-// A second cache with no indices is a *window*, whose length only the device knows. passes.cuh has room for this many.
-constexpr int MOST_WINDOW = 1024;  // as in plan.py
+// A second cache with no indices is a *window*, whose length only the device knows.
+constexpr bool HAS_WINDOW = EXTRA && !EXTRA_INDEX_BYTES;
+constexpr int MOST_WINDOW = 1024;  // tokens for which passes.cuh has room, as in plan.py
 
 // The columns of one row's indices that a block attends to. Without indices, columns are positions.
 struct Span {
@@ -31,6 +32,9 @@ struct Columns {
 
   DEVICE const Span& own() const { return spans[0]; }
   DEVICE u32 tiles() const { return spans[0].tiles() + (EXTRA ? spans[EXTRA].tiles() : 0); }
+
+  // Whether a fixed part may start there. The host cannot count a window's, so that stays whole.
+  DEVICE bool may_cut(u32 tile) const { return !HAS_WINDOW || tile <= own().tiles(); }
 };
 
 // The threads that search a row's indices together.
@@ -129,7 +133,7 @@ struct Latents : OwnSource {
   }
 
   DEVICE bool has_long_window(u32 row) const {
-    if constexpr (!EXTRA || ExtraSource::LISTED) return false;
+    if constexpr (!HAS_WINDOW) return false;
     const Range range = extra.rows.range(row);
     return range.end - range.start > MOST_WINDOW;
   }
@@ -172,8 +176,10 @@ struct Latents : OwnSource {
     if constexpr (LISTED) own.count = own_search.count(scratch) * (own_range.end > 0);
     if (LISTED == ExtraSource::LISTED) Team::sync();
     if constexpr (ExtraSource::LISTED) other.count = extra_search.count(scratch) * (extra_range.end > 0);
-    const int each = ceil_div(columns.tiles(), u32(parts)), begin = part * each, before = own.tiles();
-    own.narrow_to(begin, begin + each), other.narrow_to(begin - before, begin + each - before);
+    const int each = PART_TILES && parts > 1 ? PART_TILES : ceil_div(columns.tiles(), u32(parts)), before = own.tiles();
+    const auto cut = [&](int tile) { return !PART_TILES || columns.may_cut(tile) ? tile : int(columns.tiles()); };
+    const int begin = cut(part * each), end = cut(part * each + each);
+    own.narrow_to(begin, end), other.narrow_to(begin - before, end - before);
     return columns;
   }
 };

@@ -58,16 +58,18 @@ class LatentsConfig(Config):
     extra: ExtraConfig
     joined: JoinedConfig
     invariant: bool
+    part_tiles: int
 
 
-def latents_macros(job: Attention, cutting: SegmentsConfig, form: FormConfig) -> tuple[Any, ...]:
+def latents_macros(job: Attention, cutting: SegmentsConfig, form: FormConfig, part_tiles: int = 0) -> tuple[Any, ...]:
     """The fields of `LatentsConfig`."""
     extra = ExtraConfig()
     if job.extra is not None:
         extra = ExtraConfig(True, RowsConfig.of(job.extra.rows), element_bytes(job.extra.indices))
     listing = element_bytes(job.indices), job.block_size
     joined = JoinedConfig.of(job.source, job.extra)
-    return RowsConfig.of(job.rows), SoftmaxConfig.of(job), cutting, *listing, form, extra, joined, job.batch_invariant
+    order = job.batch_invariant and not part_tiles, part_tiles
+    return RowsConfig.of(job.rows), SoftmaxConfig.of(job), cutting, *listing, form, extra, joined, *order
 
 
 def _source_struct(source: Source) -> Struct:
@@ -77,6 +79,6 @@ def _source_struct(source: Source) -> Struct:
 
 def latents_struct(source: Source, parts: int = 1, extra: Source | None = None, part_tiles: int = 0) -> Struct:
     own = _source_struct(source)
-    width = source.width if extra is None else 0  # any other row is shared out by its own length
-    part_columns = max((part_tiles or ceil_div(ceil_div(width, TILE), parts)) * TILE, 1)
+    is_cut_here = source.indices is not None and extra is None  # any other row is shared out by its own length
+    part_columns = max((part_tiles or ceil_div(ceil_div(source.width, TILE), parts)) * TILE * is_cut_here, 1)
     return *own, parts, part_columns, *((0,) * len(own) if extra is None else _source_struct(extra))

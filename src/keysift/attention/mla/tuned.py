@@ -4,12 +4,20 @@ import torch
 
 from keysift.attention.job import Attention
 from keysift.attention.mla.forms import FormConfig
-from keysift.attention.mla.launches import attend_by, attend_in_chains, attend_in_turns, attend_in_two_passes, reading
+from keysift.attention.mla.launches import (
+    attend_by,
+    attend_in_chains,
+    attend_in_turns,
+    attend_in_two_passes,
+    reading,
+    suits_fixed_parts,
+)
 from keysift.attention.mla.plan import (
     TILE,
     WIDE,
     Plan,
     Reading,
+    plan_fixed_parts,
     plan_leftovers,
     plan_mla,
     plan_passes,
@@ -71,16 +79,26 @@ def _drafts(job: Attention) -> int | None:
     return drafts if gains or drafts > MOST_DRAFT_ROWS else 1
 
 
+def _attend_invariantly(program: Program, job: Attention) -> bool:
+    """In a way that can share a row among blocks, unless none suits."""
+    shape, extra = (program.gpu, job.q.shape[0], job.q.shape[1]), job.extra and job.extra.width
+    width = program.length if job.indices is None else Length(job.source.width)
+    if suits_fixed_parts(job):
+        attend_by(program, job, plan_fixed_parts(*shape, job.source.width, reading(job), extra))
+    elif passes := plan_passes(*shape, width, reading(job), extra):
+        attend_in_two_passes(program, job, passes)
+    elif suits_chains(*shape, width, extra):
+        attend_in_chains(program, job)
+    else:
+        return False
+    return True
+
+
 def _attend_in_16_bits(program: Program, job: Attention) -> None:
     (count, heads, _), form = job.q.shape, FormConfig.of(job.source, job.q.dtype)
+    if job.batch_invariant and program.gpu.has_wgmma and _attend_invariantly(program, job):
+        return None
     length = program.length if job.indices is None else Length(_listed_width(job))
-    keeps_tile_order = job.batch_invariant and reading(job) is not Reading.CODES  # which has fixed parts instead
-    may_share = keeps_tile_order and program.gpu.has_wgmma
-    own, extra = program.length if job.indices is None else Length(job.source.width), job.extra and job.extra.width
-    if may_share and (passes := plan_passes(program.gpu, count, heads, own, reading(job), extra)):
-        return attend_in_two_passes(program, job, passes)
-    if may_share and suits_chains(program.gpu, count, heads, own, extra):
-        return attend_in_chains(program, job)
     plan = plan_mla(program.gpu, count, heads, length, reading(job), job.batch_invariant, _drafts(job))
     at_once = rows_at_once(program.gpu, count, heads, _rows_are_alike(job))
     if program.gpu.has_wgmma and plan == Plan(WIDE, 1) and at_once < count and _suits_turns(job, form):
