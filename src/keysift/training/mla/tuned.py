@@ -77,7 +77,7 @@ def _latents(job: AttentionGradients | HeadSums) -> tuple[LatentsConfig, Source]
     softmax, cutting = SoftmaxConfig(OPERANDS[job.q.dtype], softcap=False), SegmentsConfig(False, 1)
     source, index_bytes = Source(job.k, None, job.rope, job.rows, job.indices, False, 1), element_bytes(job.indices)
     rows, joined = RowsConfig.of(job.rows), JoinedConfig.of(source)
-    return LatentsConfig(rows, softmax, cutting, index_bytes, 1, FormConfig(), ExtraConfig(), joined, False), source
+    return LatentsConfig(rows, softmax, cutting, index_bytes, 1, FormConfig(), ExtraConfig(), joined, False, 0), source
 
 
 def _fixed_point(program: Program, tokens: int) -> Struct:
