@@ -46,7 +46,6 @@ _MOST_DRAFT_ROWS = 8
 
 # Starting on a tile of rows costs about as much as this many stages.
 _ITEM_STAGES = 3
-_SHARED_ITEM_STAGES = 2  # in a balanced decode, whose next keys and queries are already on their way
 _FEW_STAGES = 2.5  # that balancing may spare a block, if one tile has all the work
 _FEW_UNSHARED_STAGES = 4  # for each block
 
@@ -84,7 +83,7 @@ def _balance(gpu: Gpu, tiles: int, groups: int, length: int, stage_steps: int) -
     shares, spared = gpu.multiprocessors // groups, (tiles - 1) * groups * length / gpu.multiprocessors
     if spared <= _FEW_STAGES or shares * groups < 0.9 * gpu.multiprocessors:
         return None
-    return Balance(shares, _SHARED_ITEM_STAGES if stage_steps == 1 else _ITEM_STAGES * stage_steps)
+    return Balance(shares, _ITEM_STAGES * stage_steps)
 
 
 def _shared_bytes(sets: int, queries: int, query_bytes: int, stages: int, key_bytes: int) -> int:
@@ -117,9 +116,9 @@ def tuned_plan(
     rows = max(tile_rows, 8 // heads)
     # A third set hides more of the sums over heads, but there is no room for it beside keys of 256 bytes.
     sets = min(ceil_div(query_length, tile_rows), 3 if key_bytes == 128 and gpu.has_wgmma else 2 - doubles)
-    # More loads in flight only slow a long stream from memory down.
     streams = sets == 1 and (ragged or length > 128) and length * count * groups > 8 * gpu.multiprocessors
-    stages = 4 if streams or key_bytes > 128 else 8
+    # More loads in flight only slow a long stream from memory down, and delay a decode batch's first stages.
+    stages = 4 if streams or key_bytes > 128 or (ragged and query_length <= _MOST_DRAFT_ROWS) else 8
     while (shared_bytes := _shared_bytes(sets, rows * heads, query_bytes, stages, key_bytes)) > gpu.shared_bytes:
         if stages > 2:
             stages //= 2

@@ -4,7 +4,7 @@
 #include "device/tiles.cuh"
 #include "scoring/work.cuh"
 
-enum NamedBarrier { RING_BARRIER = 1, TILE_BARRIER, SHARE_BARRIER };
+enum NamedBarrier { RING_BARRIER = 1, TILE_BARRIER, SHARE_BARRIER, TURN_BARRIERS };
 
 constexpr int CONSUMERS = SETS * TEAMS * WARPGROUP;
 constexpr int PRODUCER_WARPS = STAGES < 4 ? STAGES : 4;
@@ -167,7 +167,10 @@ struct Producer {
       const bool is_aligned = !box.present() || (is_whole(box) && box.slot % 4 == 0);
       if (ADJACENT_SCALES) gathers_scales = !PAGE_SIZE && !__all_sync(ALL_LANES, is_aligned);
       wait_for_slot();
+      // The first stages are asked for in order. In a race, the first might come last and all work would wait for it.
+      if (stage - 1 < PRODUCER_WARPS - 1) sync_named(TURN_BARRIERS + stage - 1, 64);
       copy_boxes(slot, group, box, SCALED && !gathers_scales);
+      if (stage < PRODUCER_WARPS - 1) arrive_named(TURN_BARRIERS + stage, 64);
       const bool is_inside = column >= reach.plain_start && column + STAGE_KEYS <= reach.plain_end;
       const bool is_full = (box.present() && is_whole(box)) || lane >= STAGE_KEYS / BOX;
       if (COLUMNS == TOKENS && __all_sync(ALL_LANES, is_inside && is_full))
@@ -213,6 +216,7 @@ struct Producer {
           load(stage + at, list, pass.sequence, item.group, reach, pass.column(at));
       }
     }
+    if (BOX > 0 && warp && stage == warp) arrive_named(TURN_BARRIERS + warp - 1, 64);  // its turn came, with no stage
     commit_copies();
     wait_copies<0>();
   }
