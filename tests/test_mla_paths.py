@@ -293,7 +293,7 @@ def test_fixed_parts_give_the_same_bits_in_one_block_and_in_many(tuned_device, m
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize(("width", "other_width"), [(512, None), (400, None), (100, 500)])
+@pytest.mark.parametrize(("width", "other_width"), [(400, None), (330, None), (100, 500)])
 @pytest.mark.parametrize("name", ["16-fp8", "8", "16-v4"])
 def test_fixed_parts_of_two_caches(tuned_device, monkeypatch, name, width, other_width):
     poison_allocations(monkeypatch)

@@ -176,8 +176,9 @@ def test_a_batch_invariant_mla_plan_adds_in_one_order(gpu):
 
 @every_gpu
 def test_fixed_parts_cover_both_caches(gpu):
+    lists = ((1, None, 1), (1 << 20, None, 4096), (448, 0, 3), (384, 0, 2), (65, 449, 3))
     for rows, heads, reading in itertools.product(ROWS, (1, 8, MOST_FIXED_HEADS), (Reading.VALUES, Reading.CODES)):
-        for width, extra, parts in ((1, None, 1), (1 << 20, None, 4096), (512, 0, 3), (448, 0, 2), (65, 449, 3)):
+        for width, extra, parts in lists:
             plan = plan_fixed_parts(gpu, rows, heads, width, reading, extra)
             assert plan.part_tiles == 4
             assert plan.parts == parts or (plan.parts == 1 and rows > 1)

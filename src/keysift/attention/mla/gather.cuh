@@ -2,6 +2,18 @@
 #pragma once
 #include "attention/mla/latents.cuh"
 
+// Two warpgroups that load tiles in turn ask for the first two in order. In a race, both would come late.
+struct FirstTiles {
+  int barrier, tile, tiles;
+
+  DEVICE void before_asking() const {
+    if (tile == 1) sync_named(barrier, 2 * WARPGROUP);
+  }
+  DEVICE void after_asking() const {
+    if (tile == 0 && tiles > 1) arrive_named(barrier, 2 * WARPGROUP);
+  }
+};
+
 // The part that one of WARPS warps plays in filling stages. Eight lanes copy each token, 128 bytes at a time.
 template <int WARPS, bool TAIL = MIXED>
 struct Gather {

@@ -49,7 +49,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-enum Named { LOADED = ALL_ATTENDERS + 1, RELEASED = LOADED + STAGES };  // by stage
+enum Named { LOADERS_TURN = ALL_ATTENDERS + 1, LOADED, RELEASED = LOADED + STAGES };  // the last two by stage
 
 struct Attender : Sums {
   DEVICE void add(Shared& shared, int stage, const Scaling& scaling, bool is_first) {
@@ -148,8 +148,11 @@ DEVICE void load(const Latents& latents, Shared& shared, u32 row, const Columns&
   for (int tile = stage; tile < tiles; tile += STAGES) {
     const Place place = gather.look_up(latents, row, columns, tile, STAGES);
     const auto copies = gather.aim(latents, columns, tile, place);
+    const FirstTiles order{LOADERS_TURN, STAGES > 1 ? tile : -1, tiles};
+    order.before_asking();
 #pragma unroll
     for (int pass = 0; QUANTISED && pass < gather.PASSES; pass++) held[pass].load(copies.tokens[pass]);
+    if (QUANTISED) order.after_asking();
     const u32 present = gather.present(place);
     if (tile >= STAGES) sync_named(RELEASED + stage, 2 * WARPGROUP);
     if (threadIdx.x % 32 == 0) shared.present[stage][threadIdx.x / 32 % WARPS] = present;
@@ -157,7 +160,7 @@ DEVICE void load(const Latents& latents, Shared& shared, u32 row, const Columns&
 #pragma unroll
       for (int pass = 0; pass < gather.PASSES; pass++) held[pass].store(shared.stages[stage], pass);
     } else {
-      copies.start(shared.stages[stage]);
+      copies.start(shared.stages[stage]), order.after_asking();
       commit_copies();
       wait_copies<0>();
     }

@@ -2,6 +2,7 @@
 #include "attention/mla/passes.cuh"
 
 constexpr int LOADERS = 2;  // warpgroups
+constexpr int LOADERS_TURN = SCORERS + 1;  // a named barrier
 
 // Stages of the ring, through the last of which the queries pass. Codes on their way to registers need L1, and so a
 // third would leave too little of it.
@@ -34,9 +35,12 @@ DEVICE void load(const Latents& latents, Shared& shared, const Columns& columns,
     const Place place = gather.look_up(latents, blockIdx.z, columns, in_row, -LOADERS * gridDim.x);
     if (tile < 0) continue;
     const Lanes::Copies copies = Lanes::aim(latents, columns, in_row, place);
+    const FirstTiles order{LOADERS_TURN, tile, tiles};
     Lanes::Held held[Lanes::PASSES];
+    order.before_asking();
 #pragma unroll
     for (int pass = 0; QUANTISED && pass < Lanes::PASSES; pass++) held[pass].load(copies.tokens[pass]);
+    if (QUANTISED) order.after_asking();
     const u32 stage = tile % SLOTS, present = Lanes::present(place);
     if (tile >= LAST_SLOT) shared.weighed[stage].wait((tile - LAST_SLOT) / SLOTS % 2);
     if (lane_id() == 0) reinterpret_cast<u16*>(shared.present[stage])[warp_id() % 4] = present;
@@ -44,7 +48,7 @@ DEVICE void load(const Latents& latents, Shared& shared, const Columns& columns,
 #pragma unroll
       for (int pass = 0; pass < Lanes::PASSES; pass++) held[pass].store(shared.stages[stage], pass);
     } else {
-      copies.start(shared.stages[stage]);
+      copies.start(shared.stages[stage]), order.after_asking();
       commit_copies();
       wait_copies<0>();
     }

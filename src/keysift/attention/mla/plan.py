@@ -40,7 +40,7 @@ class Reading(Enum):
 
 
 # Tiles in a fixed part. Only V4's latents are widened there, and its rows are short.
-_FIXED_TILES = {Reading.VALUES: 4, Reading.WIDENED: 2, Reading.CODES: 4}
+_FIXED_TILES = {Reading.VALUES: 4, Reading.WIDENED: 3, Reading.CODES: 4}
 # Rows whose fixed parts get blocks of their own, in eighths of the multiprocessors.
 _SPLIT_EIGHTHS = {Reading.VALUES: 3, Reading.WIDENED: 4, Reading.CODES: 5}
 
@@ -129,14 +129,15 @@ def _in_parts(gpu: Gpu, block: int, rows: int, heads: int, width: Length, readin
 
 def plan_fixed_parts(gpu: Gpu, rows: int, heads: int, width: int, reading: Reading, extra: int | None = None) -> Plan:
     """Parts have blocks of their own while that is faster than one for each row. `extra` is as for `plan_passes`."""
-    block, tiles = _block(heads, reading), ceil_div(width, TILE) + _extra_tiles(extra, window=1)
+    block, tiles = _block(heads, reading), ceil_div(width, TILE) + _extra_tiles(extra)
     each = _FIXED_TILES[reading]
     parts = max(ceil_div(tiles, each), 1)
-    most_rows = gpu.multiprocessors * _SPLIT_EIGHTHS[reading] // 8
-    if rows > most_rows or rows * parts * heads * 4 * 512 > PARTIAL_BYTES:
+    if 8 * rows > _SPLIT_EIGHTHS[reading] * gpu.multiprocessors or rows * parts * heads * 4 * 512 > PARTIAL_BYTES:
         parts = 1
+    if (2 if reading is Reading.CODES else 4) * rows * parts <= gpu.multiprocessors:
+        block = 8
     if reading is Reading.CODES:
-        return Plan(8 if 2 * rows * parts <= gpu.multiprocessors else block, parts, part_tiles=each)
+        return Plan(block, parts, part_tiles=each)
     # Two blocks on a multiprocessor have no registers for both a tile of codes and a second set of sums.
     is_alone = rows * parts <= gpu.multiprocessors or (parts, block, reading) == (1, 16, Reading.WIDENED)
     return Plan(block, parts, stages=1 + is_alone, part_tiles=each)

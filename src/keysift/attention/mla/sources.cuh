@@ -10,7 +10,8 @@ static_assert(!(EXTRA && BALANCED));
 
 // A second cache with no indices is a *window*, whose length only the device knows.
 constexpr bool HAS_WINDOW = EXTRA && !EXTRA_INDEX_BYTES;
-constexpr int MOST_WINDOW = 1024;  // tokens for which passes.cuh has room, as in plan.py
+// The tokens that plans expect, and those for which passes.cuh has room: EXTRA_LENGTH and MOST_WINDOW on the host.
+constexpr int USUAL_WINDOW = 128, MOST_WINDOW = 1024;
 
 // The columns of one row's indices that a block attends to. Without indices, columns are positions.
 struct Span {
@@ -33,8 +34,8 @@ struct Columns {
   DEVICE const Span& own() const { return spans[0]; }
   DEVICE u32 tiles() const { return spans[0].tiles() + (EXTRA ? spans[EXTRA].tiles() : 0); }
 
-  // Whether a fixed part may start there. The host cannot count a window's, so that stays whole.
-  DEVICE bool may_cut(u32 tile) const { return !HAS_WINDOW || tile <= own().tiles(); }
+  // Whether a fixed part may start there. The last takes all that a window has beyond the usual.
+  DEVICE bool may_cut(u32 tile) const { return !HAS_WINDOW || tile < own().tiles() + USUAL_WINDOW / TILE; }
 };
 
 // The threads that search a row's indices together.
