@@ -129,6 +129,13 @@ def two_caches():
     kv = ks.KVCache(latents, rope=store(1, 64, BF16), rope_in_values=True)
     ks.append(latents, queries(4, 1, 448), paged_rows(4, 4))
     ks.sparse_attention(queries(64, 64, 512), kv, paged_rows(64, 64), indices(64), extra=(kv, paged_rows(64, 64)))
+    for count, heads in ((2, 64), (40, 32), (200, 16)):
+        rows = paged_rows(count, count)
+        ks.sparse_attention(
+            queries(count, heads, 512), kv, rows, indices(count), extra=(kv, rows), batch_invariant=True
+        )
+    kv = ks.KVCache(store(1, 512, BF16), rope=store(1, 64, BF16))
+    ks.sparse_attention(queries(64, 64, 576), kv, paged_rows(64, 64), indices(64), extra=(kv, paged_rows(64, 64)))
 
 
 def ragged_decode():

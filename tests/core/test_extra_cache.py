@@ -82,6 +82,29 @@ def test_a_batch_invariant_row_ignores_its_neighbours(device, name):
     assert_same_bits(alone, together[1:])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "heads"), [("v4", 16), ("v4", 32), ("v4", 128), ("no-rope", 8)])
+def test_batch_invariant_rows_at_real_sizes_ignore_their_number(device, name, heads):
+    window = Scene(device, causal((140, 20_000), window=128), 256)
+    entries = Scene(device, [(0, 0, end // 4) for _, _, end in window.spans], 64)
+    q, (kv, rows, indices), (other_kv, other_rows), parts = two_caches(
+        ATTENDERS[name]._replace(heads=heads), entries, window, 1024, None
+    )
+
+    def first_rows(rows, count):
+        ends, starts, sequences = (x if x is None else x[:count] for x in (rows.ends, rows.starts, rows.sequences))
+        return keysift.Rows(ends, starts=starts, sequences=sequences, page_table=rows.page_table)
+
+    def attend(count):
+        options = {"extra": (other_kv, first_rows(other_rows, count)), "return_lse": True, "batch_invariant": True}
+        return keysift.sparse_attention(q[:count], kv, first_rows(rows, count), indices[:count], **options)
+
+    together = attend(140)
+    assert_attention_close(together, oracles.joint_attention(parts, q), q.dtype)
+    for count in (1, 15, 30, 60):
+        assert_same_bits(attend(count), [x[:count] for x in together])
+
+
 def test_what_is_refused():
     scene = Scene(torch.device("cpu"), decode(20, 9), 16)
     q, source, (kv, rows), _ = two_caches(ATTENDERS["rope-in-values"], scene, scene, 8, None)

@@ -12,7 +12,8 @@ from keysift.cli import reference
 from keysift.runtime.loader import loader
 from keysift_bench import inputs
 from keysift_bench.inputs import LATENT_DIM, ROPE_DIM, Batch
-from keysift_bench.suites import attention, ranking, selection, v4
+from keysift_bench.shapes import Shape
+from keysift_bench.suites import attention, ranking, selection, sweep, v4
 from keysift_bench.suites.selection import decode, label, prefill
 from keysift_bench.workload import Case, Ours, Peer, Sizes, Workload
 
@@ -31,8 +32,15 @@ def invariant(sizes: Sizes) -> Iterator[Workload]:
     for count, heads in ((64, 64), (32, 128), (8, 32), (34, 32), (1, 16), (32, 16), (64, 16), (128, 16)):
         batch = decode(sizes, count, 32768)
         builds[f"mla {label(batch, heads)}"] = partial(attention.mla_case, batch, heads, k)
-    for batch in (decode(sizes, 2, 32768, 2), decode(sizes, 32, 32768, 2)):
-        builds[f"V4 Flash {label(batch, 64)}"] = partial(v4.two_caches_case, batch, 64, 4, sizes.budget(512))
+    for model, budget, shapes in (("Flash", 512, ((2, 64), (32, 64), (2, 8))), ("Pro", 1024, ((4, 128), (32, 16)))):
+        for count, heads in shapes:
+            batch = decode(sizes, count, 32768, 2)
+            builds[f"V4 {model} {label(batch, heads)}"] = partial(
+                v4.two_caches_case, batch, heads, 4, sizes.budget(budget)
+            )
+    for batch in (decode(sizes, 1, 32768), decode(sizes, 64, 8192)):
+        shape = Shape("equal", [batch.context] * batch.sequences, [1] * batch.sequences, batch.context)
+        builds[f"dense mla {label(batch, 64)}"] = partial(sweep.dense_mla_case, shape, 64)
     for count in (1, 32, 256):
         builds[f"gqa decode bf16, {sizes.rows(count)} rows"] = partial(attention.gqa_case, sizes, count, "bf16")
     for batch in (decode(sizes, 1, 16384), decode(sizes, 32, 16384)):

@@ -105,7 +105,7 @@ def _mla_flops(heads: int, tokens: int) -> int:
     return 2 * heads * tokens * (_MLA_DIM + LATENT_DIM)
 
 
-def _dense_mla_case(shape: Shape, heads: int) -> Case:
+def dense_mla_case(shape: Shape, heads: int) -> Case:
     rows, (kv, cache) = shape.make_rows(PAGE), _latents(shape, "bf16")
     q = inputs.normal(len(rows.ends), heads, _MLA_DIM)
     peer = Peer("FlashMLA", partial(peers.flash_mla_dense, q, cache, rows), checks.same_attention)
@@ -115,7 +115,7 @@ def _dense_mla_case(shape: Shape, heads: int) -> Case:
 
 def _dense_mla(draw: Draw, sizes: Sizes, shapes: Iterator[Shape]) -> Iterator[Drawn]:
     for shape, heads in zip(shapes, draw.deal(*_MLA_HEADS), strict=True):
-        yield shape, f"h{heads}", partial(_dense_mla_case, shape, heads)
+        yield shape, f"h{heads}", partial(dense_mla_case, shape, heads)
 
 
 def _random_selection(rows: Rows, k: int) -> tuple[Tensor, Tensor]:
