@@ -7,6 +7,7 @@
 
 constexpr int LOADERS = 2, ALL_THREADS = (LOADERS + 2) * WARPGROUP;  // the other warpgroups score, and sum
 constexpr int INBOXES = 2, MESSAGES = 4 * OWN_QUERIES;  // with a thread's dot products
+constexpr int LATENT_BYTES = LATENT_DIM * (QUANTISED ? 1 : 2), SCALE_BYTES = MIXED ? 4 : 8;  // of the first half
 
 // A tile's sums wait for the next one's products, and then fill its softmax. That of one query is too short.
 constexpr bool SUMS_WAIT = OWN_QUERIES > 1;
@@ -32,14 +33,14 @@ struct Link : RingOf<COUNT> {
 // It keeps a tile while that goes there and back, and so has a stage more.
 struct First : Link<5> {
   static constexpr int RANK = 0;
-  static constexpr bool TAIL = false;
+  static constexpr bool TAIL = false, COPIES_ROPE = !MIXED;
 
   u32 receipts[INBOXES][WARPGROUP / 32];
 };
 
 struct Second : Link<4> {
   static constexpr int RANK = 1;
-  static constexpr bool TAIL = MIXED;
+  static constexpr bool TAIL = MIXED, COPIES_ROPE = MIXED;
 
   float4 inboxes[INBOXES][MESSAGES][WARPGROUP];
 };
@@ -72,9 +73,9 @@ DEVICE void load(const Latents& latents, Own& link, const Columns& columns, int 
       auto copies = Lanes::aim(latents, columns, tile, place);
 #pragma unroll
       for (auto& token : copies.tokens)
-        token.latent += Own::RANK * LATENT_DIM * (QUANTISED ? 1 : 2), token.scale += Own::RANK * (MIXED ? 4 : 8);
+        token.latent += Own::RANK * LATENT_BYTES, token.scale += Own::RANK * SCALE_BYTES;
       if (tile >= Own::LAST_SLOT) link.released[step.stage].wait(step.parity ^ (step.stage != Own::LAST_SLOT));
-      copies.template start<Own::RANK == MIXED>(link.stages[step.stage]);
+      copies.template start<Own::COPIES_ROPE>(link.stages[step.stage]);
       link.publish(step.stage, Lanes::present(place));
     }
     if (QUANTISED) commit_copies();
