@@ -82,6 +82,7 @@ def force(tuned_device, monkeypatch):
             return Plan(block, *forced, stages=2 if (block, reading) == (32, Reading.CODES) else stages)
 
         monkeypatch.setattr(mla, "plan_mla", plan)
+        monkeypatch.setattr(mla, "_attend_invariantly", lambda *arguments: False)
         CALLS.clear()
 
     with running("mla", "sparse_attention", "paged_attention"):
@@ -182,6 +183,7 @@ def test_turns_change_no_bits(tuned_device, monkeypatch, path):
     q, kv, _, _ = path.case.inputs(scene, named_tokens)
     options = {"sink": torch.randn(path.case.heads, device=tuned_device), "return_lse": True, "batch_invariant": True}
     results = []
+    monkeypatch.setattr(mla, "_attend_invariantly", lambda *arguments: False)
     for kernel, rows in (("mla_wide", 3), ("mla_persistent", 2)):
         monkeypatch.setattr(mla, "rows_at_once", lambda *shape, rows=rows: rows)
         CALLS.clear()
