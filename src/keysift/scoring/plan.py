@@ -46,6 +46,7 @@ _MOST_DRAFT_ROWS = 8
 
 # Starting on a tile of rows costs about as much as this many stages.
 _ITEM_STAGES = 3
+_SIFTED_ITEM_STAGES = 16  # in a prefill. They include filling the rows' lists, which takes as long for short rows.
 _FEW_STAGES = 2.5  # that balancing may spare a block, if one tile has all the work
 _FEW_UNSHARED_STAGES = 4  # for each block
 
@@ -78,12 +79,12 @@ def _even_splits(multiprocessors: int, tiles: int, stages: int) -> int:
     )
 
 
-def _balance(gpu: Gpu, tiles: int, groups: int, length: int, stage_steps: int) -> Balance | None:
+def _balance(gpu: Gpu, tiles: int, groups: int, length: int, start_cost: int) -> Balance | None:
     """With few stages for each block, no division of them is slow, and a fixed one starts sooner."""
     shares, spared = gpu.multiprocessors // groups, (tiles - 1) * groups * length / gpu.multiprocessors
     if spared <= _FEW_STAGES or shares * groups < 0.9 * gpu.multiprocessors:
         return None
-    return Balance(shares, _ITEM_STAGES * stage_steps)
+    return Balance(shares, start_cost)
 
 
 def _shared_bytes(sets: int, queries: int, query_bytes: int, stages: int, key_bytes: int) -> int:
@@ -141,7 +142,8 @@ def tuned_plan(
     stage_steps = sets + 2 if mixed else 1  # as in work.cuh
     # A row adds at most 3 steps to a stage, if it has a pass to itself.
     may_balance = ragged and count * length * min(stage_steps, 3) < MOST_STEPS
-    balance = _balance(gpu, tiles, groups, length, stage_steps) if may_balance else None
+    start_cost = stage_steps * (_SIFTED_ITEM_STAGES if sifts and mixed else _ITEM_STAGES)
+    balance = _balance(gpu, tiles, groups, length, start_cost) if may_balance else None
     if balance:
         blocks, latency_bound = balance.shares * groups, False
     shape = (sets, teams, rows, tile_rows, heads, stages, shared_bytes)
