@@ -20,8 +20,8 @@ using Stage = u8[SLABS][SLAB_BYTES];
 // `has_tail` is false for the first half of one.
 constexpr int GROUPS = LATENT_DIM / 128 - MIXED;  // of 128 codes
 DEVICE constexpr bool is_shuffled(u32 piece, bool has_tail) { return QUANTISED && (!has_tail || piece < 16 * GROUPS); }
-DEVICE constexpr u32 held_piece(u32 piece, bool has_tail = MIXED) {
-  return is_shuffled(piece, has_tail) ? piece / 16 * 16 + piece % 2 * 8 + piece % 16 / 2 : piece;
+DEVICE constexpr u32 held_piece(u32 piece) {
+  return is_shuffled(piece, MIXED) ? piece / 16 * 16 + piece % 2 * 8 + piece % 16 / 2 : piece;
 }
 DEVICE constexpr u32 true_piece(u32 held, bool has_tail = MIXED) {
   return is_shuffled(held, has_tail) ? held / 16 * 16 + held % 8 * 2 + held / 8 % 2 : held;
