@@ -272,12 +272,12 @@ def test_sharing_a_row_of_two_caches_changes_no_bits(tuned_device, monkeypatch, 
     assert_close(result_however_shared(monkeypatch, path, name, call, (width or 600) // 64 + 1 + MOST_WINDOW // 64))
 
 
-def result_in_fixed_parts(monkeypatch, path, name, call, counts):
+def result_in_fixed_parts(monkeypatch, path, name, call, counts, part_tiles=4):
     """It asserts that one block for each row gives the same bits as a block for each of so many parts."""
     results, reads_codes = [], path.case.form == "fp8/128"
     monkeypatch.setattr(mla, "rows_in_last_wave", lambda *shape: 0)
     for block, stages, parts in ((16, 2, 1), (8, 1, 1), (16, 1, counts[0]), *((8, 2, count) for count in counts)):
-        plan = Plan(block, parts, stages=1 if reads_codes else stages, part_tiles=4)
+        plan = Plan(block, parts, stages=1 if reads_codes else stages, part_tiles=part_tiles)
         monkeypatch.setattr(mla, "plan_fixed_parts", lambda *shape, plan=plan: plan)
         CALLS.clear()
         with running("mla_codes" if reads_codes else "mla_narrow", name):
@@ -301,9 +301,10 @@ def test_fixed_parts_of_two_caches(tuned_device, monkeypatch, name, width, other
     poison_allocations(monkeypatch)
     path = FIXED[name]
     _, call, assert_close = invariant_call_on_two_caches(tuned_device, path, width, other_width)
-    parts = plan_fixed_parts(backend.gpu(tuned_device), 1, 8, width, Reading.VALUES, other_width or 0).parts
-    assert parts > 1
-    assert_close(result_in_fixed_parts(monkeypatch, path, "sparse_attention", call, [parts]))
+    reading = Reading.WIDENED if name == "16-v4" else Reading.VALUES
+    plan = plan_fixed_parts(backend.gpu(tuned_device), 1, 8, width, reading, other_width or 0)
+    assert plan.parts > 1
+    assert_close(result_in_fixed_parts(monkeypatch, path, "sparse_attention", call, [plan.parts], plan.part_tiles))
 
 
 @pytest.mark.ragged

@@ -176,11 +176,12 @@ def test_a_batch_invariant_mla_plan_adds_in_one_order(gpu):
 
 @every_gpu
 def test_fixed_parts_cover_both_caches(gpu):
-    lists = ((1, None, 1), (1 << 20, None, 4096), (448, 0, 3), (384, 0, 2), (65, 449, 3))
+    lists = ((1, None, 1), (2048, None, 8), (1 << 20, None, 4096), (448, 0, 3), (384, 0, 2), (65, 449, 3))
     for rows, heads, reading in itertools.product(ROWS, (1, 8, MOST_FIXED_HEADS), (Reading.VALUES, Reading.CODES)):
         for width, extra, parts in lists:
             plan = plan_fixed_parts(gpu, rows, heads, width, reading, extra)
             assert plan.part_tiles == 4
+            assert plan.stages == 1 or reading is not Reading.CODES
             assert plan.parts == parts or (plan.parts == 1 and rows > 1)
             assert plan.parts == 1 or rows * plan.parts * heads * 2048 <= PARTIAL_BYTES
 
