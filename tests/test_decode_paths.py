@@ -43,10 +43,11 @@ def test_warps_splits_and_clusters(tuned_device, monkeypatch, name, warps, split
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("shares", [2, 9, 70])
+@pytest.mark.parametrize(("shares", "kept_bytes"), [(2, 0), (9, 0), (9, 1 << 30), (70, 0)])
 @pytest.mark.parametrize("name", ["qwen-int8", "smollm"])
-def test_shares_of_ragged_rows(tuned_device, monkeypatch, name, shares):
+def test_shares_of_ragged_rows(tuned_device, monkeypatch, name, shares, kept_bytes):
     poison_allocations(monkeypatch)
+    monkeypatch.setattr(plan, "_KEPT_BYTES", kept_bytes)
     monkeypatch.setattr(plan, "_balance", lambda *shape: Balance(shares, 1))
     case, spans = ATTENDERS[name], [(1, 3, 90), (0, 0, 4500), (0, 0, 0), (1000, 0, 9), (2, 650, 651), (1, 0, 130)]
     scene = Scene(tuned_device, spans, case.page_size, absent=0.1, wild=True, max_query_length=1)
@@ -81,6 +82,20 @@ def test_draft_rows_read_their_keys_together(tuned_device, monkeypatch, drafts, 
     poison_allocations(monkeypatch)
     spans = [*causal((drafts, 385), (2, 2), (drafts, 130)), (0, 100, 300), (0, 0, 0), (0, 7, 64), (1000, 0, 9)]
     scene = Scene(tuned_device, spans, case.page_size, absent=0.1, wild=True, max_query_length=drafts)
+    q, kv, keys, values = case.inputs(scene)
+    actual = keysift.paged_attention(q, kv, scene.rows, return_lse=True)
+    assert_attention_close(actual, oracles.attention(scene, q, keys, values), q.dtype)
+
+
+@pytest.mark.ragged
+@pytest.mark.usefixtures("two_sets")
+@pytest.mark.parametrize(("drafts", "case"), DRAFTS.values(), ids=DRAFTS)
+def test_draft_rows_in_lockstep(tuned_device, monkeypatch, drafts, case):
+    """The share that ends the first run reads that run's last tile, which only some rows see whole, before others."""
+    poison_allocations(monkeypatch)
+    monkeypatch.setattr(plan, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(plan, "_balance", lambda *shape: Balance(3, 1))
+    scene = Scene(tuned_device, causal((drafts, 1700), (drafts, 1000)), case.page_size, max_query_length=drafts)
     q, kv, keys, values = case.inputs(scene)
     actual = keysift.paged_attention(q, kv, scene.rows, return_lse=True)
     assert_attention_close(actual, oracles.attention(scene, q, keys, values), q.dtype)

@@ -29,6 +29,8 @@ class Shape(NamedTuple):
     queries: Sequence[int]
     limit: int  # `max_length`, and the capacity of the page table
     chunks: int = 0
+    prefix: int = 0  # tokens, whose whole pages each `group` of adjacent sequences has in common
+    group: int = 1
 
     @property
     def decoding(self) -> int:
@@ -42,6 +44,8 @@ class Shape(NamedTuple):
         pages, queries = torch.tensor(self.pages(page_size)), torch.tensor(self.queries)
         table = torch.zeros(len(pages), self.limit // page_size, dtype=torch.int32)
         table[torch.arange(table.shape[1]) < pages[:, None]] = torch.randperm(int(pages.sum()), dtype=torch.int32)
+        shared = table[:, : self.prefix // page_size]
+        shared[:] = shared[:: self.group].repeat_interleave(self.group, 0)
         owners = torch.repeat_interleave(queries)
         ends = (torch.tensor(self.lengths) - queries.cumsum(0))[owners] + torch.arange(len(owners)) + 1
         most = max(self.queries)

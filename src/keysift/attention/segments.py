@@ -9,6 +9,7 @@ import torch
 from keysift.attention.job import Attention, Result
 from keysift.attention.splits import SUM_BYTES, destination, partials, result_struct, vectors_per_head
 from keysift.device.shares import MOST_STEPS, Balance, balance_struct
+from keysift.runtime.backend import Gpu
 from keysift.runtime.nvrtc import Config, FromAmpere
 from keysift.runtime.program import Length, Program, Struct
 from keysift.sizes import ceil_div
@@ -25,6 +26,7 @@ _MERGE_VECTORS = 2 * _MERGE_THREADS  # for one block, of a run in two parts
 class SegmentsConfig(Config):
     balanced: bool
     run_rows: int
+    read_once: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,12 @@ def draft_rows(job: Attention) -> int:
     """How many adjacent rows may read their keys together."""
     shares_keys = job.indices is None and not job.batch_invariant and not job.rows.one_per_sequence
     return job.rows.query_length if shares_keys else 1
+
+
+def is_read_once(gpu: Gpu, job: Attention, run_rows: int, query_blocks: int) -> bool:
+    """For copier.cuh. `query_blocks` share out the queries that a run has for one KV head."""
+    has_one_reader = query_blocks == 1 and job.rows.query_length <= run_rows
+    return gpu.has_wgmma and job.k.paged and job.extra is None and has_one_reader
 
 
 @contextlib.contextmanager

@@ -19,6 +19,12 @@ DEVICE u64 evict_first() {
   return policy;
 }
 
+DEVICE u64 evict_normal() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // The XOR changes nothing, as `from` is aligned. It keeps ptxas 13.0 from splitting a uniform register off the address,
 // which together with a cache hint it encodes as an illegal instruction.
 DEVICE u32 hinted_address(void* to, const void* from) { return shared_address(to) ^ u32(u64(from)) % 4; }
@@ -37,13 +43,15 @@ DEVICE void copy_once(void* to, const void* from) {
                  : "memory");
 }
 
-// The same for 16 bytes, which become zeros unless they are `present`.
-DEVICE void copy_once(void* to, const void* from, bool present) {
+// Under either policy, for 16 bytes that become zeros unless they are `present`.
+DEVICE void copy_with(u64 policy, void* to, const void* from, bool present) {
   const u32 address = hinted_address(to, from);
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address), "l"(from),
-               "r"(present ? 16 : 0), "l"(evict_first())
+               "r"(present ? 16 : 0), "l"(policy)
                : "memory");
 }
+
+DEVICE void copy_once(void* to, const void* from, bool present) { copy_with(evict_first(), to, from, present); }
 
 // For data that is read once, by requests that each take part of a line. The first brings all of that into L2.
 DEVICE uint4 load_once(const uint4* from) {

@@ -48,7 +48,7 @@ def _pair_for_each_phase(pair: Callable[[Indexer, int], Call], x: Indexer, shape
     return lambda: [call() for call in calls]
 
 
-def _select_case(shape: Shape, heads: int, k: int) -> Case:
+def select_case(shape: Shape, heads: int, k: int) -> Case:
     x = inputs.fp8_indexer(_pool(shape), heads, shape.make_rows(PAGE))
     others = selection.pairs(x, k)
     if shape.chunks:
@@ -62,7 +62,7 @@ def _select_case(shape: Shape, heads: int, k: int) -> Case:
 
 def _select(draw: Draw, sizes: Sizes, shapes: Iterator[Shape]) -> Iterator[Drawn]:
     for shape, heads in zip(shapes, draw.deal(64, 64, 32), strict=True):
-        yield shape, f"h{heads}", partial(_select_case, shape, heads, sizes.budget(2048))
+        yield shape, f"h{heads}", partial(select_case, shape, heads, sizes.budget(2048))
 
 
 def _topk_case(shape: Shape, k: int) -> Case:
@@ -80,7 +80,7 @@ def _topk(draw: Draw, sizes: Sizes, shapes: Iterator[Shape]) -> Iterator[Drawn]:
         yield shape, f"k={k}", partial(_topk_case, shape, k)
 
 
-def _dense_gqa_case(shape: Shape, heads: int, kv_heads: int, page_size: int) -> Case:
+def dense_gqa_case(shape: Shape, heads: int, kv_heads: int, page_size: int) -> Case:
     rows = shape.make_rows(page_size)
     cache = inputs.normal(sum(shape.pages(page_size)), 2, page_size, kv_heads, 128, dtype=torch.float16)
     q = inputs.normal(len(rows.ends), heads, 128, dtype=torch.float16)
@@ -91,7 +91,7 @@ def _dense_gqa_case(shape: Shape, heads: int, kv_heads: int, page_size: int) -> 
 
 def _dense_gqa(draw: Draw, sizes: Sizes, shapes: Iterator[Shape]) -> Iterator[Drawn]:
     for shape, heads, page in zip(shapes, draw.deal(*_GQA_HEADS), draw.deal(16, 64, 128), strict=True):
-        yield shape, f"h{heads[0]}/{heads[1]} page {page}", partial(_dense_gqa_case, shape, *heads, page)
+        yield shape, f"h{heads[0]}/{heads[1]} page {page}", partial(dense_gqa_case, shape, *heads, page)
 
 
 def _latents(shape: Shape, dtype: str) -> tuple[KVCache, Tensor]:
@@ -163,7 +163,7 @@ def _mass(draw: Draw, sizes: Sizes, shapes: Iterator[Shape]) -> Iterator[Drawn]:
         yield shape, f"h{heads[0]}/{heads[1]} {bits} bits", partial(_mass_case, shape, *heads, bits, sizes.budget(3072))
 
 
-def _sparse_decode_case(shape: Shape, heads: int, k: int) -> Case:
+def sparse_decode_case(shape: Shape, heads: int, k: int) -> Case:
     rows, (kv, cache) = shape.make_rows(PAGE), _latents(shape, "fp8")
     q, (indices, slots) = inputs.normal(len(rows.ends), heads, _MLA_DIM), _random_selection(rows, k)
     read = len(slots[slots >= 0].unique()) * MLA_TOKEN_BYTES
@@ -173,7 +173,7 @@ def _sparse_decode_case(shape: Shape, heads: int, k: int) -> Case:
 
 def _sparse_decode(draw: Draw, sizes: Sizes, shapes: Iterator[Shape]) -> Iterator[Drawn]:
     for shape, heads in zip(shapes, draw.deal(*_MLA_HEADS), strict=True):
-        yield shape, f"h{heads}", partial(_sparse_decode_case, shape, heads, sizes.budget(2048))
+        yield shape, f"h{heads}", partial(sparse_decode_case, shape, heads, sizes.budget(2048))
 
 
 def _packed_bf16(kv: KVCache) -> Tensor:

@@ -12,6 +12,9 @@ template <int BYTES>
 DEVICE void copy_once(void* to, const void* from) {
   copy_async<BYTES>(to, from);
 }
+DEVICE u64 evict_first() { return 1; }
+DEVICE u64 evict_normal() { return 2; }
+DEVICE void copy_with(u64, void* to, const void* from, bool present) { copy_async(to, from, present); }
 DEVICE void copy_once(void* to, const void* from, bool present) { copy_async(to, from, present); }
 DEVICE void copy_box_once(void* to, const TensorMap& map, int x, int y, int z, Barrier& landed) {
   copy_box(to, map, x, y, z, landed);

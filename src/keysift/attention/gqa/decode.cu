@@ -1,7 +1,7 @@
 // Sparse GQA attention, and dense decode. A block takes up to 16 or 32 queries of one KV head, a segment at a time. Its
 // warps each stream their own tiles with no barrier between them, and combine their sums at the end.
 #include "attention/gqa/combine.cuh"
-#include "attention/segments.cuh"
+#include "attention/gqa/lockstep.cuh"
 
 struct Args {
   Rows rows;
@@ -11,6 +11,7 @@ struct Args {
   double scale, softcap;
   Source keys, values;
   Segments segments;
+  i64 kept_steps;        // for lockstep.cuh
   const u8* gate_ahead;  // a gate that the merge will read
   i64 gate_row_bytes, gate_head_bytes, gate_bytes;
   const int* done;  // for each DONE_ROWS rows and KV head, whether the kernel ahead attends to them
@@ -77,7 +78,7 @@ DEVICE void attend(const Args& args, Shared& shared, int warp, Stream& stream, i
 #pragma unroll
     for (int i = 0; i < 2 * SETS; i++) {
       seen[i] = present;
-      if (RUN_ROWS > 1 && i < OWN_ROWS) all_see &= seen[i] &= seen_by(ranges[i], stream.first + tile * stream.step);
+      if (RUN_ROWS > 1 && i < OWN_ROWS) all_see &= seen[i] &= seen_by(ranges[i], stream.start_of(tile));
     }
     Logits dots[SCALES] = {}, logits;
     wait_copies<PACED ? 0 : 2 * STAGES - 1>();
@@ -130,7 +131,8 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
       if (holds_merge) args.segments.let_merge_start(shared.share, args.rows);
       holds_merge = false;
     };
-    for (u32 row = shared.share.begin.unit, step; shared.share.reaches(row); row += step) {
+    const Lockstep order(shared.share, args.kept_steps);
+    for (u32 row = order.first(), step; shared.share.reaches(row); row = order.after(row, step)) {
       const auto [rows, range] = DraftRun::at(args.rows, row);
       step = max(rows, 1);
       const QueryTile queries{kv_head, first_query, min(rows * GROUP - first_query, HEADS)};
@@ -138,7 +140,11 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
       const Segment segment = Segments::of(shared.share, row);
       stream.first = range.start + segment.first + warp * TILE;
       stream.stop = min(range.start + segment.stop, u32(range.end));
-      attend(args, shared, warp, stream, row, range, queries, let_merge_start);
+      stream.skip(order.skipped(segment, stream.stop - range.start));
+      attend(args, shared, warp, stream, row, range, queries, [&] {
+        let_merge_start();
+        stream.copier.choose_policy(args.rows, range.sequence, stream.first);
+      });
       combine(shared.warps, shared.inbox, {args.segments.result(segment), segment.target, queries});
       __syncthreads();
     }

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from keysift.attention.plan import fitting_rows
-from keysift.attention.segments import can_balance, repays_balancing
+from keysift.attention.segments import STEP, can_balance, repays_balancing
 from keysift.device.shares import Balance
-from keysift.runtime.backend import Gpu
+from keysift.runtime.backend import L2_BYTES, Gpu
 from keysift.runtime.program import Length
 from keysift.sizes import ceil_div, floor_pow2
 
@@ -35,6 +35,7 @@ _DECODE_TILE = 16
 _LONGEST_IN_ONE_CLUSTER = 3072  # tokens, up to which that beats more blocks and a kernel that merges them
 _BALANCED_WARPS = 4  # in a block
 _START_STEPS = {1: 1, 2: 4}  # what a segment costs, by the sets of queries that a block loads and combines
+_KEPT_BYTES = L2_BYTES * 3 // 4  # beside the pages that only pass through
 _LEAST_DOUBLED_KEYS = 1 << 16  # in a batch, to repay the 1 to 2 us that a second set of queries takes to start and end
 
 
@@ -73,6 +74,11 @@ def _sets(gpu: Gpu, queries: int, dim: int, itemsize: int, runs: int, length: Le
     """Two read the keys once for twice the queries, if their sums fit in registers and in shared memory."""
     fit = dim <= 128 and itemsize == 2 and gpu.shared_bytes >= 163 << 10
     return 2 if fit and ceil_div(queries, SET_QUERIES) % 2 == 0 and length.exceeds(_LEAST_DOUBLED_KEYS // runs) else 1
+
+
+def kept_steps(kv_heads: int, dim: int, itemsize: int) -> int:
+    """Of a sequence's keys and values, up to which L2 keeps them for others that have the same pages."""
+    return _KEPT_BYTES // (2 * STEP * kv_heads * dim * itemsize)
 
 
 def plan_balanced(

@@ -1,5 +1,6 @@
 // One warp's stream of keys and values: it looks tokens up a batch at a time, and copies them a tile at a time.
 #pragma once
+#include "attention/copier.cuh"
 #include "attention/positions.cuh"
 #include "device/cache_hints.cuh"
 #include "device/numbers.cuh"
@@ -55,9 +56,18 @@ struct Stream {
   const Position* list;
   int head;
   u32 first, step, stop;
+  u32 skipped = 0, lap = 0;  // see `skip`
+  Copier copier;
 
   DEVICE bool has(u32 tile) const { return first + tile * step < stop; }
+  DEVICE u32 start_of(u32 tile) const {
+    const u32 at = first + skipped + tile * step;
+    return at - stop < skipped ? at - lap : at;
+  }
   DEVICE Place place(u32 tile, u32 token) const { return buffers.places[tile % (2 * BATCH)][token]; }
+
+  // Leaves the tiles of the first `tokens` until it has reached `stop`.
+  DEVICE void skip(u32 tokens) { skipped = tokens / step * step, lap = ceil_div(stop - first, step) * step; }
 
   // Starts the chain of lookups. The kernel ahead may still be writing these lines, as they go no further than L2.
   DEVICE void prefetch_lookups(const Rows& rows, int row) const {
@@ -77,7 +87,7 @@ struct Stream {
   DEVICE void list_positions(Position (&positions)[BATCH / 2], u32 tile) const {
 #pragma unroll
     for (int i = 0; i < BATCH / 2; i++) {
-      const u32 at = first + (tile + 2 * i + threadIdx.x % 32 / TILE) * step + threadIdx.x % TILE;
+      const u32 at = start_of(tile + 2 * i + threadIdx.x % 32 / TILE) + threadIdx.x % TILE;
       const Position position = SPARSE ? position_in(list[min(at, stop - 1) / INDEX_BLOCK], at) : at;
       positions[i] = at < stop ? position : -1;
     }
@@ -132,7 +142,7 @@ struct Stream {
         u8* to = buffers.tiles[stage][is_value].bytes + (first_piece ^ i % 2 * swizzled(4, 0)) + i / 2 * swizzled(8, 0);
 #pragma unroll
         for (int panel = 0; panel < PIECES / 8; panel++)
-          copy_async(to + panel * TILE * TILE_ROW_BYTES, from[i] + panel * TILE_ROW_BYTES, present >> 4 * i & 1);
+          copier(to + panel * TILE * TILE_ROW_BYTES, from[i] + panel * TILE_ROW_BYTES, present >> 4 * i & 1);
       }
     }
     commit_copies();

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 
 from keysift.arguments import FP8
-from keysift.attention.gqa.plan import SET_QUERIES, DecodePlan, plan_balanced, plan_decode
+from keysift.attention.gqa.plan import SET_QUERIES, DecodePlan, kept_steps, plan_balanced, plan_decode
 from keysift.attention.job import Attention
 from keysift.attention.plan import invariant_splits
-from keysift.attention.segments import SegmentsConfig, draft_rows, segments
+from keysift.attention.segments import SegmentsConfig, draft_rows, is_read_once, segments
 from keysift.attention.splits import FORMATS, floats_struct, require_operands
 from keysift.buffer import Buffer
 from keysift.device.struct_args import RowsConfig, element_bytes, rows_struct, strided_struct
@@ -111,9 +111,10 @@ def attend(program: Program, job: Attention, done: Done | None = None) -> None:
     form, group, run_rows, plan = k.format, heads // k.heads, draft_rows(job), _plan(program, job)
     parts, out, gate = plan.splits // plan.cluster, job.result.out, job.result.gate
     require(done is None or plan.splits == 1)  # a merge would write every row
+    query_tiles, is_balanced = ceil_div(run_rows * group, SET_QUERIES * plan.sets), plan.balance is not None
     config = DecodeConfig(
         RowsConfig.of(job.rows),
-        SegmentsConfig(plan.balance is not None, run_rows),
+        SegmentsConfig(is_balanced, run_rows, is_balanced and is_read_once(program.gpu, job, run_rows, query_tiles)),
         head_major=plan.head_major,
         dim=dim,
         group=group,
@@ -138,7 +139,7 @@ def attend(program: Program, job: Attention, done: Done | None = None) -> None:
         cluster=plan.cluster,
         shared_bytes=plan.shared_bytes,
     )
-    head_tiles, gate_size = k.heads * ceil_div(run_rows * group, SET_QUERIES * plan.sets), element_bytes(gate)
+    head_tiles, gate_size = k.heads * query_tiles, element_bytes(gate)
     for piece in map(job.cut, pieces(count, plan.rows)):
         gate, size = piece.result.gate, piece.rows.size
         grid = (plan.splits, *((size, head_tiles) if plan.head_major else (head_tiles, size)))
@@ -161,6 +162,7 @@ def attend(program: Program, job: Attention, done: Done | None = None) -> None:
                 keys=strided_struct(k.data) + strided_struct(k.scale),
                 values=strided_struct(v.data) + strided_struct(v.scale),
                 segments=destinations,
+                kept_steps=kept_steps(k.heads, dim, k.data.dtype.itemsize),
                 gate_ahead=gate,
                 gate_row_bytes=gate and gate.stride(0) * gate_size,
                 gate_head_bytes=gate and gate.stride(1) * gate_size,

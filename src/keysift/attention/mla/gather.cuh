@@ -1,5 +1,6 @@
 // Gathers tiles of latents into shared memory, and widens them if they are codes.
 #pragma once
+#include "attention/copier.cuh"
 #include "attention/mla/latents.cuh"
 
 // Two warpgroups that load tiles in turn ask for the first two in order. In a race, both would come late.
@@ -113,7 +114,7 @@ struct Gather {
     // and the scales to the first lane's piece of slab 0. A MIXED latent's last 64 codes and its scales go side by side
     // to its spare row, which takes fewer requests than a piece for each lane.
     template <bool WITH_ROPE = true>
-    DEVICE void start(Stage& stage) const {
+    DEVICE void start(Stage& stage, Copier copier = {}) const {
       const u32 within = threadIdx.x % 8 * 16;
 #pragma unroll
       for (int pass = 0; pass < PASSES; pass++) {
@@ -121,7 +122,7 @@ struct Gather {
         u8* to = own_piece(stage[0], pass);
 #pragma unroll
         for (int i = 0; i < (QUANTISED ? GROUPS : ROPE_SLAB); i++)
-          copy_async(to + (QUANTISED ? 2 * i + 1 : i) * SLAB_BYTES, latent + 128 * i, present);
+          copier(to + (QUANTISED ? 2 * i + 1 : i) * SLAB_BYTES, latent + 128 * i, present);
         if constexpr (MIXED) {
           u8* rest = spare_row(stage, pass) + within;
           if (TAIL && within < 64) copy_async(rest, latent + 128 * GROUPS, present);
@@ -129,7 +130,7 @@ struct Gather {
         } else if constexpr (QUANTISED) {
           if (within == 0) copy_async<4 * GROUPS>(to, scale, present);
         }
-        if (WITH_ROPE && has_rope_piece()) copy_async(to + (ROPE_SLAB - MIXED) * SLAB_BYTES, rope, present);
+        if (WITH_ROPE && has_rope_piece()) copier(to + (ROPE_SLAB - MIXED) * SLAB_BYTES, rope, present);
       }
     }
   };

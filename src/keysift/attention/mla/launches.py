@@ -23,7 +23,7 @@ from keysift.attention.mla.plan import (
 )
 from keysift.attention.mla.sources import LatentsConfig, latents_macros, latents_struct
 from keysift.attention.mla.staging import Leftovers
-from keysift.attention.segments import SegmentsConfig, segments
+from keysift.attention.segments import SegmentsConfig, is_read_once, segments
 from keysift.attention.softmax import scaling_struct
 from keysift.attention.splits import FORMATS, floats_struct, result_struct
 from keysift.buffer import Buffer
@@ -135,10 +135,11 @@ def attend_by(
 ) -> None:
     (count, heads, _), (block, parts, cluster, balance, run_rows, stages, part_tiles) = job.q.shape, plan
     form = FormConfig.of(job.source, job.q.dtype)
-    shared = latents_macros(job, SegmentsConfig(balance is not None, run_rows), form, part_tiles)
+    query_blocks = ceil_div(run_rows * heads, block)
+    cutting = SegmentsConfig(balance is not None, run_rows, is_read_once(program.gpu, job, run_rows, query_blocks))
+    shared = latents_macros(job, cutting, form, part_tiles)
     # Parts in a scaled float16 move half the bytes, and are still eight times as exact as a result in bfloat16.
     half_parts = program.gpu.has_wgmma and block == WIDE and job.result.out.dtype == torch.bfloat16
-    query_blocks = ceil_div(run_rows * heads, block)
     out_format = FORMATS[job.result.out.dtype if parts == 1 else torch.float32]
     grid = (query_blocks, balance.shares) if balance else (count * parts * query_blocks,)
     in_order = part_tiles > 0

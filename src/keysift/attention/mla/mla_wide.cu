@@ -11,6 +11,10 @@ using Maps = TensorMap[1 + ROPE];
 using Maps = const TensorMap*;
 #endif
 
+// A block that reads 16-bit latents alone is bound by memory, and has one tile on its way. More would only lengthen the
+// queues there, in which every other access waits.
+constexpr bool PACED = READ_ONCE && !QUANTISED;
+
 struct Args {
   Maps maps;
   Latents latents;
@@ -232,10 +236,12 @@ DEVICE void merge_and_write(const Args& args, Shared& shared, const Work& work, 
 
 DEVICE void sum(const Args& args, Shared& shared, const Work& work, int half) {
   Gather<SUMMING_WARPS> gather;
+  Copier copier;
   const auto look_up = [&](int tile) { return gather.look_up(args.latents, work.row, shared.columns, tile); };
   const auto request = [&](int tile, Place place) {
     const int stage = tile % STAGES;
     const auto wait_for_stage = [&] {
+      if (PACED && tile) shared.loaded[(tile - 1) % STAGES].wait((tile - 1) / STAGES % 2);
       if (tile >= QUERY_STAGE) shared.released[stage].wait((tile - QUERY_STAGE) / STAGES % 2);
     };
     if (tile >= 0 && tile < work.tiles) {
@@ -243,7 +249,7 @@ DEVICE void sum(const Args& args, Shared& shared, const Work& work, int half) {
         wait_for_stage(), shared.copy_boxes(stage, args.maps, place);
       } else {
         const auto copies = gather.aim(args.latents, shared.columns, tile, place);
-        wait_for_stage(), copies.start(shared.stages[stage]);
+        wait_for_stage(), copies.start(shared.stages[stage], copier);
         shared.publish(stage, gather.present(place));
       }
     }
@@ -257,6 +263,8 @@ DEVICE void sum(const Args& args, Shared& shared, const Work& work, int half) {
 #pragma unroll 1
   for (int tile = -2; tile < STAGES; tile++) {
     request(tile, tile < work.tiles ? look_up(tile) : Place{});
+    const Span& span = shared.columns.own();
+    if (tile == 0) copier.choose_policy(args.latents.rows, span.range.sequence, span.first);
     if (QUANTISED && tile > 0) wait_copies<1>(), dequantise(tile - 1);
   }
 

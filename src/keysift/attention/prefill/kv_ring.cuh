@@ -1,6 +1,7 @@
 // The ring of key and value tiles in prefill.cu, and the warpgroup that fills it. The macro DIM is the head size,
 // and a stage has room for WING tokens beyond a tile.
 #pragma once
+#include "attention/copier.cuh"
 #include "attention/finite.cuh"
 #include "attention/softmax.cuh"
 #include "device/lanes.cuh"
@@ -48,6 +49,7 @@ struct Loader {
   Place place;   // of the token that has this lane's number
   u32 rows = 0;  // that have chosen it, in a union
   bool is_winged = false;
+  Copier copier;
 
   DEVICE static int slot(int token) { return TokenMask::slot(warp_id() % LOADING_WARPS, token); }
   DEVICE static int own_slot() { return slot(lane_id() % (TOKENS + WING_TOKENS)); }
@@ -67,7 +69,7 @@ struct Loader {
       const u8* from = reinterpret_cast<u8*>(__shfl_sync(ALL_LANES, mine, pass + lane_id() / 8)) + threadIdx.x % 8 * 16;
 #pragma unroll
       for (int slab = 0; slab < SLABS; slab++)
-        copy_async(tile[slab] + offset(pass), from + 128 * slab, present & 1u << pass);
+        copier(tile[slab] + offset(pass), from + 128 * slab, present & 1u << pass);
     }
     ring.loaded[iteration % STAGES].arrive_after_copies();
   }

@@ -84,13 +84,15 @@ DEVICE void for_each_run(const Args& args, const Shared& shared, Visit visit) {
 DEVICE void load(const Args& args, Shared& shared) {
   u32 first = 0;
   for_each_run(args, shared, [&](const Run& run, const Segment&) {
+    Copier copier;
     const auto load_keys = [&](int tile) {
       const int position = (run.first_tile + tile) * TILE + Loader::own_slot();
       const u32 iteration = first + tile;
       const Place place = args.runs.rows.locate(run.sequence, position, position >= run.start && position < run.end);
-      const Loader loader{place};
+      const Loader loader{place, 0, false, copier};
       loader.copy<false>(shared.keys, shared.key_tiles[iteration % STAGES], iteration, args.k, run.kv_head);
       loader.publish(shared.keys, iteration, __ballot_sync(ALL_LANES, !place.present()));
+      if (tile == 1) copier.choose_policy(args.runs.rows, run.sequence, (run.first_tile + tile) * TILE);
       return loader;
     };
     load_keys_ahead(run.tiles, load_keys, [&](int tile, const Loader& loader) {

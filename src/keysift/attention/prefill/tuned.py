@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from keysift.attention.job import Attention
-from keysift.attention.segments import MOST_DRAFT_ROWS, SegmentsConfig, can_balance, segments
+from keysift.attention.segments import MOST_DRAFT_ROWS, SegmentsConfig, can_balance, is_read_once, segments
 from keysift.attention.softmax import SoftmaxConfig, scaling_struct
 from keysift.attention.splits import floats_struct, require_operands
 from keysift.device.shares import Balance
@@ -82,8 +82,11 @@ def launch(
     program: Program, job: Attention, stretches: Stretches, unions: Struct = (0,) * 5, balance: Balance | None = None
 ) -> None:
     k, listing = job.k, (0, 0, 1) if job.indices is None else (job.block_size, wing(job), stretches.rows)
-    group, shape = job.q.shape[1] // k.heads, SegmentsConfig(balance is not None, stretches.rows if balance else 1)
-    with segments(program, job.result, stretches.parts, balance, shape.run_rows) as destinations:
+    group, run_rows = job.q.shape[1] // k.heads, stretches.rows if balance else 1
+    shape = SegmentsConfig(
+        balance is not None, run_rows, balance is not None and is_read_once(program.gpu, job, run_rows, 1)
+    )
+    with segments(program, job.result, stretches.parts, balance, run_rows) as destinations:
         program.launch(
             PrefillConfig(RowsConfig.of(job.rows), SoftmaxConfig.of(job), shape, k.dim, *listing),
             (k.heads, balance.shares) if balance else (stretches.blocks,),
