@@ -67,30 +67,39 @@ struct Balance {
     const u32 each = ceil_div(units, 32u * BLOCK_WARPS), first = threadIdx.x * each;
     // Other warps go straight to the barriers, since every instruction of theirs would delay these.
     const bool has_units = __any_sync(ALL_LANES, first < units);
-    u32 own = 0, through = 0;
-    int steps = 0;
-    if (has_units) {
-#pragma unroll 2
-      for (u32 unit = first; unit < min(first + each, units); unit++) own += cost(steps = steps_of(unit));
-      through = sum_through_lane(own);
-    }
-    if (lane_id() == 31) by_warp[warp_id()] = through;
-    if (threadIdx.x == 0) share.begin = share.end = {units, 0, 0};
-    sync();
-
-    const u32 of_warp = lane_id() < BLOCK_WARPS ? by_warp[lane_id()] : 0, total = __reduce_add_sync(ALL_LANES, of_warp);
-    const u32 before = __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? of_warp : 0) + through - own;
-    if (threadIdx.x == 0) share.total = total;
+    // A thread counts its units, and then looks for cuts in them. One loop does both, so that with a unit each, the
+    // code runs straight through.
+    u32 own = 0, ahead[2];
+    bool is_counted = false;
 #pragma unroll 1
-    for (u32 next = number; has_units && next < number + 2; next++) {
-      u32 ahead = edge(next, total, head) - before, unit = first;
-      if (ahead >= own) continue;
-      while (each > 1 && ahead >= cost(steps = steps_of(unit))) ahead -= cost(steps), unit++;
-      const u32 step = max(ahead, start) - start;
-      // Field by field: NVRTC 13.0 leaves the omitted ones unset in a choice between `Cut{unit}` and a whole one.
-      const bool at_start = step < least, at_end = !at_start && steps - step < least;
-      Cut& cut = next == number ? share.begin : share.end;
-      cut.unit = unit + at_end, cut.step = at_start || at_end ? 0 : step, cut.steps = steps;
+    for (u32 taken = 0; !is_counted || taken < each;) {
+      const u32 unit = first + taken++;
+      const int counted = has_units ? steps_of(min(unit, units - 1)) : 0, steps = unit < units ? counted : ALREADY_COUNTED;
+      if (!is_counted) {
+        own += cost(steps);
+        if (taken < each) continue;
+        const u32 through = sum_through_lane(own);
+        if (lane_id() == 31) by_warp[warp_id()] = through;
+        if (threadIdx.x == 0) share.begin = share.end = {units, 0, 0};
+        sync();
+        const u32 of_warp = lane_id() < BLOCK_WARPS ? by_warp[lane_id()] : 0;
+        const u32 total = __reduce_add_sync(ALL_LANES, of_warp);
+        const u32 before = __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? of_warp : 0) + through - own;
+        if (threadIdx.x == 0) share.total = total;
+        if (!has_units) break;
+        ahead[0] = edge(number, total, head) - before, ahead[1] = edge(number + 1, total, head) - before;
+        is_counted = true, taken = each == 1;
+        if (!taken) continue;
+      }
+#pragma unroll
+      for (int i = 0; i < 2; i++) {
+        const u32 step = max(ahead[i], start) - start;
+        // Field by field: NVRTC 13.0 leaves the omitted ones unset in a choice between `Cut{unit}` and a whole one.
+        const bool at_start = step < least, at_end = !at_start && steps - step < least;
+        Cut& cut = i ? share.end : share.begin;
+        if (ahead[i] < cost(steps)) cut.unit = unit + at_end, cut.step = at_start || at_end ? 0 : step, cut.steps = steps;
+        ahead[i] -= cost(steps);
+      }
     }
     sync();
   }

@@ -11,7 +11,7 @@ struct Args {
   double scale, softcap;
   Source keys, values;
   Segments segments;
-  i64 kept_steps;        // for lockstep.cuh
+  i64 kept_steps;        // that L2 has room for
   const u8* gate_ahead;  // a gate that the merge will read
   i64 gate_row_bytes, gate_head_bytes, gate_bytes;
   const int* done;  // for each DONE_ROWS rows and KV head, whether the kernel ahead attends to them
@@ -131,6 +131,7 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
       if (holds_merge) args.segments.let_merge_start(shared.share, args.rows);
       holds_merge = false;
     };
+    const bool outgrows_l2 = shared.share.total > 2 * u32(args.kept_steps);
     const Lockstep order(shared.share, args.kept_steps);
     for (u32 row = order.first(), step; shared.share.reaches(row); row = order.after(row, step)) {
       const auto [rows, range] = DraftRun::at(args.rows, row);
@@ -140,10 +141,11 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
       const Segment segment = Segments::of(shared.share, row);
       stream.first = range.start + segment.first + warp * TILE;
       stream.stop = min(range.start + segment.stop, u32(range.end));
-      stream.skip(order.skipped(segment, stream.stop - range.start));
+      stream.skipped = 0;
       attend(args, shared, warp, stream, row, range, queries, [&] {
+        if (order.is_deferred(row)) stream.skip(order.lead(stream.stop - range.start), args.rows, range);
+        if (outgrows_l2) stream.copier.choose_policy(args.rows, range.sequence, stream.first);
         let_merge_start();
-        stream.copier.choose_policy(args.rows, range.sequence, stream.first);
       });
       combine(shared.warps, shared.inbox, {args.segments.result(segment), segment.target, queries});
       __syncthreads();

@@ -14,14 +14,13 @@ struct Lockstep {
       : share(share), defers(share.begin.step && share.begin.steps > kept_steps) {}
 
   // Follow both with `share.reaches`.
-  DEVICE u32 first() const { return from(share.begin.unit + defers); }
+  DEVICE u32 first() const { return defers ? from(share.begin.unit + 1) : share.begin.unit; }
   DEVICE u32 after(u32 row, u32 run_rows) const { return is_deferred(row) ? NO_ROW : from(row + run_rows); }
 
-  // The first tokens of a segment that come after its others, if it ends `stop` tokens into its run.
-  DEVICE u32 skipped(const Segment& segment, u32 stop) const {
-    if (!is_deferred(segment.row)) return 0;
-    const u32 period = max(share.total / gridDim.y, 1u), tokens = (period - ceil_div(stop, STEP) % period) * STEP;
-    return tokens < stop - segment.first ? tokens : 0;
+  // How far a block jumps ahead in the deferred run, if its share of that ends after `stop` tokens.
+  DEVICE u32 lead(u32 stop) const {
+    const u32 period = max(share.total / gridDim.y, 1u);
+    return (period - ceil_div(stop, STEP) % period) % period * STEP;
   }
 
   DEVICE bool is_deferred(u32 row) const { return defers && row == share.begin.unit; }

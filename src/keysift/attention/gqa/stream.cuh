@@ -56,18 +56,15 @@ struct Stream {
   const Position* list;
   int head;
   u32 first, step, stop;
-  u32 skipped = 0, lap = 0;  // see `skip`
+  u32 skipped = 0;  // see `skip`
   Copier copier;
 
   DEVICE bool has(u32 tile) const { return first + tile * step < stop; }
   DEVICE u32 start_of(u32 tile) const {
-    const u32 at = first + skipped + tile * step;
-    return at - stop < skipped ? at - lap : at;
+    const u32 at = first + tile * step + (tile < STAGES ? 0 : skipped);
+    return at - stop < skipped ? at - (ceil_div(stop - first, step) - STAGES) * step : at;
   }
   DEVICE Place place(u32 tile, u32 token) const { return buffers.places[tile % (2 * BATCH)][token]; }
-
-  // Leaves the tiles of the first `tokens` until it has reached `stop`.
-  DEVICE void skip(u32 tokens) { skipped = tokens / step * step, lap = ceil_div(stop - first, step) * step; }
 
   // Starts the chain of lookups. The kernel ahead may still be writing these lines, as they go no further than L2.
   DEVICE void prefetch_lookups(const Rows& rows, int row) const {
@@ -114,6 +111,14 @@ struct Stream {
     // Tiles of padding at the end of a list would hold the whole block up.
     if (SPARSE && !has(tile + BATCH)) stop = min(stop, first + (tile + __reduce_max_sync(ALL_LANES, used)) * step);
     __syncwarp();
+  }
+
+  // Once the first tiles are on their way, leaves the next `tokens` until it has reached `stop`, if there are so many.
+  DEVICE void skip(u32 tokens, const Rows& rows, Range range) {
+    if (!has(STAGES + tokens / step)) return;
+    skipped = tokens / step * step;
+    Position positions[BATCH / 2];
+    list_positions(positions, 0), look_up<false>(positions, rows, range, 0);
   }
 
   // The low lanes stand for a tile's keys, and the high lanes for its values.

@@ -92,7 +92,7 @@ DEVICE void load(const Args& args, Shared& shared) {
       const Loader loader{place, 0, false, copier};
       loader.copy<false>(shared.keys, shared.key_tiles[iteration % STAGES], iteration, args.k, run.kv_head);
       loader.publish(shared.keys, iteration, __ballot_sync(ALL_LANES, !place.present()));
-      if (tile == 1) copier.choose_policy(args.runs.rows, run.sequence, (run.first_tile + tile) * TILE);
+      if (tile == 1) copier.choose_policy(args.runs.rows, run.sequence, run.first_tile * TILE);
       return loader;
     };
     load_keys_ahead(run.tiles, load_keys, [&](int tile, const Loader& loader) {
