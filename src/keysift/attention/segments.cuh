@@ -46,7 +46,7 @@ struct Segments {
     if (blockIdx.x == 0) {
       Continued run{share.begin.unit, 0, 0, 0};
       if (share.begin.step) {
-        run.rows = DraftRun::at(rows, run.row).rows;
+        run.rows = DraftRun::of_warp(rows, run.row).rows;
 #pragma unroll 1
         for (u32 other = lane_id(); other < gridDim.y; other += 32)
           if (balance.cuts_same_unit(other, share, blockIdx.y, head)) run.shares++, run.earlier += other < blockIdx.y;

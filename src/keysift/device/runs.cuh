@@ -1,5 +1,6 @@
 // Draft rows, which a decode kernel serves together.
 #pragma once
+#include "device/lanes.cuh"
 #include "device/rows.cuh"
 
 // Adjacent rows of one sequence, inside one aligned stretch of RUN_ROWS. They read their keys together.
@@ -22,5 +23,20 @@ struct DraftRun {
     }
     if (first % RUN_ROWS && all.sequences.load(first - 1) == sequence) run.rows = 0;
     return run;
+  }
+
+  // The same in half the instructions, where a whole warp asks. A lane reads each row.
+  DEVICE static DraftRun of_warp(const Rows& all, u32 first) {
+    if constexpr (RUN_ROWS == 1) return at(all, first);
+    const u32 earlier = first % RUN_ROWS, most = min(RUN_ROWS - earlier, u32(all.count) - first), lane = lane_id();
+    const u32 row = first + min(lane, most - 1);
+    const Range own = all.range(row);
+    const auto sequence = all.sequences.load(first);
+    const bool follows_on = earlier && all.sequences.load(first - (earlier > 0)) == sequence;
+    const u32 rows = __reduce_min_sync(ALL_LANES, all.sequences.load(row) == sequence ? most : lane);
+    const bool sees = lane < rows && own.end;
+    const int end = __reduce_max_sync(ALL_LANES, sees ? own.end : 0);
+    const int start = STARTS_BYTES ? __reduce_min_sync(ALL_LANES, sees ? own.start : end) : 0;
+    return {follows_on ? 0 : int(rows), {start, end, end ? int(sequence) : 0}};
   }
 };

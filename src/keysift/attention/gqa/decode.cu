@@ -134,7 +134,7 @@ extern "C" __global__ __launch_bounds__(WARPS * 32, BLOCKS) void decode(const __
     const bool outgrows_l2 = shared.share.total > 2 * u32(args.kept_steps);
     const Lockstep order(shared.share, args.kept_steps);
     for (u32 row = order.first(), step; shared.share.reaches(row); row = order.after(row, step)) {
-      const auto [rows, range] = DraftRun::at(args.rows, row);
+      const auto [rows, range] = DraftRun::of_warp(args.rows, row);
       step = max(rows, 1);
       const QueryTile queries{kv_head, first_query, min(rows * GROUP - first_query, HEADS)};
       if (queries.count <= 0) continue;

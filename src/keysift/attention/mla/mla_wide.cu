@@ -306,7 +306,7 @@ DEVICE bool begin(const Args& args, Shared& shared, Work& work, bool scores) {
   u32 run_rows = 1;
   if constexpr (BALANCED) {
     for (; RUN_ROWS > 1 && shared.share.reaches(work.row); work.row += max(run_rows, 1u)) {
-      run_rows = DraftRun::at(args.latents.rows, work.row).rows;
+      run_rows = DraftRun::of_warp(args.latents.rows, work.row).rows;
       if (__any_sync(ALL_LANES, run_rows * heads > work.first_query)) break;
     }
     if (LEFTOVERS) work.row = args.next_rows[work.row];

@@ -150,7 +150,7 @@ struct Latents : OwnSource {
     if constexpr (EXTRA) return columns_of_both<Team>(segment.row, segment.first, scratch, meanwhile);
     u32 first = segment.first;
     Search<Team, 32 * WARPS, 2048> search(*this, segment.row, first, segment.stop);
-    const Range range = DraftRun::at(rows, segment.row).range;
+    const Range range = DraftRun::of_warp(rows, segment.row).range;
     const i64 offset = PAGE_SIZE ? 0 : rows.first_entry(range.sequence);
     meanwhile();
     if constexpr (!SPARSE) {
