@@ -7,7 +7,7 @@
 #include "device/runs.cuh"
 #include "device/shares.cuh"
 
-constexpr u32 STEP = 64, TO_THE_END = 0x7fffffff;  // in tokens
+constexpr u32 STEP = STEP_TOKENS, TO_THE_END = 0x7fffffff;  // in tokens
 static_assert(RUN_ROWS == 1 || (BALANCED && !SPARSE));
 
 struct Segment {

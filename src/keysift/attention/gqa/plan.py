@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from keysift.attention.plan import fitting_rows
-from keysift.attention.segments import STEP, can_balance, repays_balancing
+from keysift.attention.segments import can_balance, repays_balancing
 from keysift.device.shares import Balance
 from keysift.runtime.backend import L2_BYTES, Gpu
 from keysift.runtime.program import Length
@@ -23,6 +23,10 @@ class DecodePlan(NamedTuple):
     sets: int = 1  # of 16 queries, in a block
 
     @property
+    def step_tokens(self) -> int:
+        return self.warps * _DECODE_TILE
+
+    @property
     def is_paced(self) -> bool:
         """Whether a tile's values are asked for only once its keys have landed. That suits warps with many tiles."""
         return self.stages == 1 and self.splits == self.cluster
@@ -34,7 +38,7 @@ _DECODE_WARPS = 8  # on one multiprocessor
 _DECODE_TILE = 16
 _LONGEST_IN_ONE_CLUSTER = 3072  # tokens, up to which that beats more blocks and a kernel that merges them
 _BALANCED_WARPS = 4  # in a block
-_START_STEPS = {1: 1, 2: 4}  # what a segment costs, by the sets of queries that a block loads and combines
+_START_STEPS = {1: 1, 2: 2}  # what a segment costs, by the sets of queries that a block loads and combines
 _KEPT_BYTES = L2_BYTES * 3 // 4  # beside the pages that only pass through
 _LEAST_DOUBLED_KEYS = 1 << 16  # in a batch, to repay the 1 to 2 us that a second set of queries takes to start and end
 
@@ -64,7 +68,7 @@ def _stages_and_bytes(warps: int, dim: int, itemsize: int, sets: int = 1) -> tup
 def _balance(gpu: Gpu, rows: int, run_rows: int, query_tiles: int, sets: int, length: Length) -> Balance | None:
     """Half of the blocks can keep memory busy, so two rows need no balancing."""
     shares = max(_DECODE_WARPS // (_BALANCED_WARPS * sets) * gpu.multiprocessors // query_tiles, 1)
-    balance = Balance(shares, _START_STEPS[sets], least_steps=sets)
+    balance = Balance(shares, _START_STEPS[sets])
     if run_rows > 1:
         return balance if can_balance(rows, length) else None
     return balance if rows > 2 and shares > 2 and repays_balancing(rows, shares, length) else None
@@ -76,9 +80,9 @@ def _sets(gpu: Gpu, queries: int, dim: int, itemsize: int, runs: int, length: Le
     return 2 if fit and ceil_div(queries, SET_QUERIES) % 2 == 0 and length.exceeds(_LEAST_DOUBLED_KEYS // runs) else 1
 
 
-def kept_steps(kv_heads: int, dim: int, itemsize: int) -> int:
+def kept_tokens(kv_heads: int, dim: int, itemsize: int) -> int:
     """Of a sequence's keys and values, up to which L2 keeps them for others that have the same pages."""
-    return _KEPT_BYTES // (2 * STEP * kv_heads * dim * itemsize)
+    return _KEPT_BYTES // (2 * kv_heads * dim * itemsize)
 
 
 def plan_balanced(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from keysift.arguments import FP8
-from keysift.attention.gqa.plan import SET_QUERIES, DecodePlan, kept_steps, plan_balanced, plan_decode
+from keysift.attention.gqa.plan import SET_QUERIES, DecodePlan, kept_tokens, plan_balanced, plan_decode
 from keysift.attention.job import Attention
 from keysift.attention.plan import invariant_splits
 from keysift.attention.segments import SegmentsConfig, draft_rows, is_read_once, segments
@@ -112,9 +112,10 @@ def attend(program: Program, job: Attention, done: Done | None = None) -> None:
     parts, out, gate = plan.splits // plan.cluster, job.result.out, job.result.gate
     require(done is None or plan.splits == 1)  # a merge would write every row
     query_tiles, is_balanced = ceil_div(run_rows * group, SET_QUERIES * plan.sets), plan.balance is not None
+    read_once = is_balanced and is_read_once(program.gpu, job, run_rows, query_tiles)
     config = DecodeConfig(
         RowsConfig.of(job.rows),
-        SegmentsConfig(is_balanced, run_rows, is_balanced and is_read_once(program.gpu, job, run_rows, query_tiles)),
+        SegmentsConfig(is_balanced, run_rows, read_once, plan.step_tokens),
         head_major=plan.head_major,
         dim=dim,
         group=group,
@@ -162,7 +163,7 @@ def attend(program: Program, job: Attention, done: Done | None = None) -> None:
                 keys=strided_struct(k.data) + strided_struct(k.scale),
                 values=strided_struct(v.data) + strided_struct(v.scale),
                 segments=destinations,
-                kept_steps=kept_steps(k.heads, dim, k.data.dtype.itemsize),
+                kept_steps=kept_tokens(k.heads, dim, k.data.dtype.itemsize) // plan.step_tokens,
                 gate_ahead=gate,
                 gate_row_bytes=gate and gate.stride(0) * gate_size,
                 gate_head_bytes=gate and gate.stride(1) * gate_size,

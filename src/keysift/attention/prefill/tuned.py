@@ -22,7 +22,7 @@ _THREADS = 384
 WINGED_TILE, _WING = 64, 16  # tokens
 _LEAST_QUERIES = 33  # of one sequence and KV head; a block of decode.cu takes fewer
 _LEAST_SPAN = 1024  # tokens in one part
-_TILE_STEPS = 2  # of segments.cuh. Starting on a run costs about a tile, and no piece of one is shorter.
+_STEP_TOKENS = 128  # of a share: one tile, or two. Starting on a run costs about as much.
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def plan_drafts(gpu: Gpu, rows: BoundRows, kv_heads: int, group: int, length: Le
     """Sequences whose rows each fit in one block are shared out by their real lengths."""
     shares, fit = gpu.multiprocessors // kv_heads, rows.query_length <= min(MOST_DRAFT_ROWS, QUERIES // group)
     is_batch = rows.sequences is not None and rows.sequence_count > 1 and shares > 1
-    return Balance(shares, _TILE_STEPS, _TILE_STEPS) if fit and is_batch and can_balance(rows.size, length) else None
+    return Balance(shares, 1) if fit and is_batch and can_balance(rows.size, length) else None
 
 
 def require_covered(job: Attention) -> None:
@@ -83,9 +83,8 @@ def launch(
 ) -> None:
     k, listing = job.k, (0, 0, 1) if job.indices is None else (job.block_size, wing(job), stretches.rows)
     group, run_rows = job.q.shape[1] // k.heads, stretches.rows if balance else 1
-    shape = SegmentsConfig(
-        balance is not None, run_rows, balance is not None and is_read_once(program.gpu, job, run_rows, 1)
-    )
+    read_once = balance is not None and is_read_once(program.gpu, job, run_rows, 1)
+    shape = SegmentsConfig(balance is not None, run_rows, read_once, _STEP_TOKENS)
     with segments(program, job.result, stretches.parts, balance, run_rows) as destinations:
         program.launch(
             PrefillConfig(RowsConfig.of(job.rows), SoftmaxConfig.of(job), shape, k.dim, *listing),
