@@ -14,7 +14,7 @@ from keysift.runtime.nvrtc import Config, FromAmpere
 from keysift.runtime.program import Length, Program, Struct
 from keysift.sizes import ceil_div
 
-STEP = 64  # tokens, at least
+STEP = 64  # tokens in the least step of a share
 MOST_DRAFT_ROWS = 8  # a batch with more rows to a sequence is a prefill
 _MOST_ROWS = 8192  # every block reads the ends of all
 _FEW_STEPS = 4  # for a share, or in a row
@@ -27,7 +27,7 @@ class SegmentsConfig(Config):
     balanced: bool
     run_rows: int
     read_once: bool = False
-    step_tokens: int = STEP  # which a block takes together, so that no segment ends in a part of them
+    step_tokens: int = STEP  # what a block takes in one round
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ struct DraftRun {
     return run;
   }
 
-  // The same in half the instructions, where a whole warp asks. A lane reads each row.
+  // The same in fewer instructions, where a whole warp asks. A lane reads each row.
   DEVICE static DraftRun of_warp(const Rows& all, u32 first) {
     if constexpr (RUN_ROWS == 1) return at(all, first);
     const u32 earlier = first % RUN_ROWS, most = min(RUN_ROWS - earlier, u32(all.count) - first), lane = lane_id();

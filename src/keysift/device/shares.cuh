@@ -57,49 +57,55 @@ struct Balance {
     return step >= least && step <= int(share.begin.steps) - least;
   }
 
+  DEVICE u32 cost(int steps) const { return steps == ALREADY_COUNTED ? 0 : u32(start_cost) + steps; }
+
+  // Sets `cut` if its edge, which lies `ahead` of the unit's start, is inside the unit. Then it moves on to the next.
+  DEVICE void look_for(Cut& cut, u32& ahead, u32 unit, int steps) const {
+    const u32 start = start_cost, least = least_steps, step = max(ahead, start) - start;
+    // Field by field: NVRTC 13.0 leaves the omitted ones unset in a choice between `Cut{unit}` and a whole one.
+    const bool at_start = step < least, at_end = !at_start && steps - step < least;
+    if (ahead < cost(steps)) cut.unit = unit + at_end, cut.step = at_start || at_end ? 0 : step, cut.steps = steps;
+    ahead -= cost(steps);
+  }
+
   // A block's first BLOCK_WARPS find share `number`, and end with a barrier: the named one, unless they are all.
   template <int BARRIER = 0, int BLOCK_WARPS, class Steps>
   DEVICE void find(Share& share, int (&by_warp)[BLOCK_WARPS], u32 number, u32 units, Steps steps_of,
                    HeadStart head = {}) const {
     const auto sync = [] { BARRIER ? sync_named(BARRIER, 32 * BLOCK_WARPS) : __syncthreads(); };
-    const u32 start = start_cost, least = least_steps;
-    const auto cost = [=](int steps) { return steps == ALREADY_COUNTED ? 0 : start + steps; };
     const u32 each = ceil_div(units, 32u * BLOCK_WARPS), first = threadIdx.x * each;
-    // Other warps go straight to the barriers, since every instruction of theirs would delay these.
+    // Other warps only pass the barriers, since every instruction of theirs would delay these.
     const bool has_units = __any_sync(ALL_LANES, first < units);
-    // A thread counts its units, and then looks for cuts in them. One loop does both, so that with a unit each, the
-    // code runs straight through.
-    u32 own = 0, ahead[2];
+    u32 own = 0, to_begin, to_end;
+    const auto add_up = [&] {
+      const u32 through = sum_through_lane(own);
+      if (lane_id() == 31) by_warp[warp_id()] = through;
+      if (threadIdx.x == 0) share.begin = share.end = {units, 0, 0};
+      sync();
+      const u32 of_warp = lane_id() < BLOCK_WARPS ? by_warp[lane_id()] : 0;
+      const u32 total = __reduce_add_sync(ALL_LANES, of_warp);
+      const u32 before = __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? of_warp : 0) + through - own;
+      if (threadIdx.x == 0) share.total = total;
+      to_begin = edge(number, total, head) - before, to_end = edge(number + 1, total, head) - before;
+    };
+    // A thread counts its units, and then goes through them again for the cuts. One loop does both, so that with a unit
+    // each the code runs straight through. Jumping over copies of `steps_of` would cost a short call up to 0.3 us.
     bool is_counted = false;
 #pragma unroll 1
     for (u32 taken = 0; !is_counted || taken < each;) {
       const u32 unit = first + taken++;
-      const int counted = has_units ? steps_of(min(unit, units - 1)) : 0, steps = unit < units ? counted : ALREADY_COUNTED;
+      const int found = has_units ? steps_of(min(unit, units - 1)) : 0, steps = unit < units ? found : ALREADY_COUNTED;
       if (!is_counted) {
         own += cost(steps);
         if (taken < each) continue;
-        const u32 through = sum_through_lane(own);
-        if (lane_id() == 31) by_warp[warp_id()] = through;
-        if (threadIdx.x == 0) share.begin = share.end = {units, 0, 0};
-        sync();
-        const u32 of_warp = lane_id() < BLOCK_WARPS ? by_warp[lane_id()] : 0;
-        const u32 total = __reduce_add_sync(ALL_LANES, of_warp);
-        const u32 before = __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? of_warp : 0) + through - own;
-        if (threadIdx.x == 0) share.total = total;
+        add_up(), is_counted = true;
         if (!has_units) break;
-        ahead[0] = edge(number, total, head) - before, ahead[1] = edge(number + 1, total, head) - before;
-        is_counted = true, taken = each == 1;
-        if (!taken) continue;
+        if (each > 1) {
+          taken = 0;
+          continue;
+        }
       }
-#pragma unroll
-      for (int i = 0; i < 2; i++) {
-        const u32 step = max(ahead[i], start) - start;
-        // Field by field: NVRTC 13.0 leaves the omitted ones unset in a choice between `Cut{unit}` and a whole one.
-        const bool at_start = step < least, at_end = !at_start && steps - step < least;
-        Cut& cut = i ? share.end : share.begin;
-        if (ahead[i] < cost(steps)) cut.unit = unit + at_end, cut.step = at_start || at_end ? 0 : step, cut.steps = steps;
-        ahead[i] -= cost(steps);
-      }
+      look_for(share.begin, to_begin, unit, steps), look_for(share.end, to_end, unit, steps);
     }
     sync();
   }

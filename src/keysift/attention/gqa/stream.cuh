@@ -56,7 +56,7 @@ struct Stream {
   const Position* list;
   int head;
   u32 first, step, stop;
-  u32 skipped = 0;  // see `skip`
+  u32 skipped = 0;  // tokens, which `skip` has left until last
   Copier copier;
 
   DEVICE bool has(u32 tile) const { return first + tile * step < stop; }

@@ -136,8 +136,8 @@ def attend_by(
     (count, heads, _), (block, parts, cluster, balance, run_rows, stages, part_tiles) = job.q.shape, plan
     form = FormConfig.of(job.source, job.q.dtype)
     query_blocks = ceil_div(run_rows * heads, block)
-    cutting = SegmentsConfig(balance is not None, run_rows, is_read_once(program.gpu, job, run_rows, query_blocks))
-    shared = latents_macros(job, cutting, form, part_tiles)
+    read_once = block == WIDE and not form.quantised and is_read_once(program.gpu, job, run_rows, query_blocks)
+    shared = latents_macros(job, SegmentsConfig(balance is not None, run_rows, read_once), form, part_tiles)
     # Parts in a scaled float16 move half the bytes, and are still eight times as exact as a result in bfloat16.
     half_parts = program.gpu.has_wgmma and block == WIDE and job.result.out.dtype == torch.bfloat16
     out_format = FORMATS[job.result.out.dtype if parts == 1 else torch.float32]

@@ -224,7 +224,6 @@ struct Attender {
 // A token that is not present becomes zeros, as its weight of 0 would not cancel a NaN.
 DEVICE void load(const Latents& latents, Shared& shared, u32 row, const Columns& columns, int tiles) {
   Gather<WARPS> gather;
-  const Copier copier;
 #pragma unroll 1
   for (int ahead = 2; ahead; ahead--) gather.look_up(latents, row, columns, -ahead);
   for (u32 tile = 0; tile < tiles; tile++) {
@@ -240,10 +239,10 @@ DEVICE void load(const Latents& latents, Shared& shared, u32 row, const Columns&
         u8* to = gather.own_piece(stage.codes[0], pass);
 #pragma unroll
         for (int group = 0; group < GROUPS; group++)
-          copier(to + group * SLAB_BYTES, latent + 128 * group, place.present());
+          copy_async(to + group * SLAB_BYTES, latent + 128 * group, place.present());
         const u8* rope =
             ROPE_IS_JOINED ? latent + (source.rope.base - source.k.base) : source.at(source.rope, place) + within;
-        if (ROPE) copier(to + GROUPS * SLAB_BYTES, rope, place.present());
+        if (ROPE) copy_async(to + GROUPS * SLAB_BYTES, rope, place.present());
       }
       if (threadIdx.x % 32 < gather.TOKENS)
         copy_async(&stage.scales[gather.first_token() + threadIdx.x % 32], source.at(source.scale, own), own.present());

@@ -13,7 +13,7 @@ using Maps = const TensorMap*;
 
 // A block that reads 16-bit latents alone is bound by memory, and has one tile on its way. More would only lengthen the
 // queues there, in which every other access waits.
-constexpr bool PACED = READ_ONCE && !QUANTISED;
+constexpr bool PACED = READ_ONCE;
 
 struct Args {
   Maps maps;

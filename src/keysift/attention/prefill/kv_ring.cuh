@@ -62,7 +62,8 @@ struct Loader {
   DEVICE void copy(Ring& ring, Tile& tile, u32 iteration, const Strided& store, int head) const {
     const u64 mine = u64(store.at(place, head));
     const u32 present = ZEROES_ABSENT ? __ballot_sync(ALL_LANES, place.present()) >> lane_id() / 8 : ~0u;
-    if (BALANCED && iteration) ring.wait_loaded(iteration - 1);  // more on their way would only lengthen memory's queues
+    // Draft rows are bound by memory, where more tiles on their way would only lengthen the queues.
+    if (BALANCED && iteration) ring.wait_loaded(iteration - 1);
     ring.released[iteration % STAGES].wait(iteration / STAGES % 2 ^ 1);
 #pragma unroll
     for (int pass = 0; pass < TOKENS + WING_TOKENS; pass += 4) {
