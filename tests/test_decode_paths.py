@@ -62,6 +62,33 @@ def test_shares_of_ragged_rows(tuned_device, monkeypatch, name, shares, kept_byt
     out.assert_intact()
 
 
+@pytest.mark.ragged
+def test_shares_of_more_rows_than_a_block_has_threads(tuned_device, monkeypatch):
+    """A thread then counts three rows. The long ones are its first, second and third."""
+    poison_allocations(monkeypatch)
+    monkeypatch.setattr(plan, "_balance", lambda *shape: Balance(9, 1))
+    spans = [(0, 0, 3000 if row in (30, 151, 260) else row % 4) for row in range(262)]
+    case = Attender(2, 1, 64, F16, "f16", 16)
+    scene = Scene(tuned_device, spans, case.page_size, max_query_length=1)
+    q, kv, keys, values = case.inputs(scene)
+    actual = keysift.paged_attention(q, kv, scene.rows, return_lse=True)
+    assert_attention_close(actual, oracles.attention(scene, q, keys, values), q.dtype)
+
+
+def test_forks_give_the_bits_of_copies(tuned_device, monkeypatch):
+    monkeypatch.setattr(plan, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(plan, "_balance", lambda *shape: Balance(7, 1))
+    q, pages = (
+        normal(3, 2, 64, dtype=F16, device=tuned_device),
+        normal(2, 180, 16, 1, 64, dtype=F16, device=tuned_device),
+    )
+    ends, own = torch.tensor([900, 960, 700], device=tuned_device), torch.arange(180, device=tuned_device).view(3, 60)
+    forks = torch.cat([own[:1, :40].expand(3, -1), own[:, 40:]], 1)
+    shared = keysift.paged_attention(q, keysift.KVCache(*pages), keysift.Rows(ends, page_table=forks))
+    copies = keysift.KVCache(*pages[:, forks.flatten()])
+    assert_same_bits(shared, keysift.paged_attention(q, copies, keysift.Rows(ends, page_table=own)))
+
+
 DRAFTS = {
     "one set": (4, Attender(8, 2, 128, F16, "f16", 16)),
     "two sets": (3, Attender(7, 1, 64, BF16, "bf16", 5)),

@@ -139,6 +139,31 @@ def test_draft_rows_of_128_heads_run_together_only_if_no_sequence_lacks_any(head
     assert attend_by.call_args.args[2].run_rows == run_rows
 
 
+@pytest.mark.parametrize(
+    ("gpu", "heads", "drafts", "dtype", "read_once"),
+    [
+        pytest.param(H100, 64, 1, BF16, True, id="one block"),
+        pytest.param(H100, 16, 4, BF16, True, id="draft rows in one block"),
+        pytest.param(H100, 128, 1, BF16, False, id="two blocks"),
+        pytest.param(H100, 64, 2, BF16, False, id="draft rows in two blocks"),
+        pytest.param(H100, 64, 1, FP8, False, id="bound by widening"),
+        pytest.param(GPUS[80], 64, 1, BF16, False, id="ampere"),
+    ],
+)
+def test_which_dense_latents_are_read_once(gpu, heads, drafts, dtype, read_once):
+    scale = torch.empty(8, 64, 1, 4) if dtype == FP8 else None
+    latents, rope = torch.empty(8, 64, 1, 512, dtype=dtype), torch.empty(8, 64, 1, 64, dtype=BF16)
+    ends, table = torch.zeros(8 * drafts, dtype=torch.int32), torch.empty(8, 512, dtype=torch.int32)
+    kv = keysift.KVCache(keysift.Store(latents, scale), rope=rope)
+    rows = keysift.Rows(ends, sequences=ends, page_table=table, max_query_length=drafts)
+    with (
+        mock.patch.object(CudaBuild, "compile", autospec=True, return_value=Binary(b"")) as compiled,
+        absent_gpu(gpu, ["triton"]),
+    ):
+        keysift.paged_attention(torch.empty(len(ends), heads, 576, dtype=BF16), kv, rows)
+    assert any(call.args[0].config.macros().get("READ_ONCE") for call in compiled.call_args_list) == read_once
+
+
 def test_a_batch_invariant_decode_plan_adds_in_one_order():
     plans = [
         plan_decode(H100, rows, 2, 12, 256, 1, Length(n), invariant_splits(True)) for rows in ROWS for n in (1, 9999)

@@ -18,7 +18,7 @@ from keysift.runtime.triton_build import TritonBuild
 from keysift_bench import checks, sglang
 from keysift_bench.measure import measure
 from keysift_bench.prebuild import prebuild
-from keysift_bench.shapes import KINDS, LONGEST, Draw
+from keysift_bench.shapes import KINDS, LONGEST, Draw, Shape
 from keysift_bench.suites import SUITES, workloads
 from keysift_bench.workload import Case, Ours, Peer, Sizes, Work, Workload
 
@@ -171,6 +171,13 @@ def test_every_seed_covers_the_shapes_within_their_bounds(seed):
         least = 2048 if shape.chunks else 90
         assert max(shape.lengths) <= shape.limit <= LONGEST
         assert all(length - least >= count > 0 for length, count in zip(shape.lengths, shape.queries, strict=True))
+
+
+def test_a_group_shares_only_the_pages_of_its_prefix():
+    table = Shape("equal", [64] * 4, [1] * 4, 64, prefix=40, group=2).make_rows(16).page_table
+    assert table[0, :2].equal(table[1, :2])
+    assert table[2, :2].equal(table[3, :2])
+    assert len(table.unique()) == 16 - 4
 
 
 def test_a_seed_fixes_the_sweep():
