@@ -43,7 +43,8 @@ def test_warps_splits_and_clusters(tuned_device, monkeypatch, name, warps, split
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize(("shares", "kept_bytes"), [(2, 0), (9, 0), (9, 1 << 30), (70, 0)])
+@pytest.mark.parametrize("kept_bytes", [1 << 30, 0], ids=["in order", "in lockstep"])
+@pytest.mark.parametrize("shares", [2, 9, 70])
 @pytest.mark.parametrize("name", ["qwen-int8", "smollm"])
 def test_shares_of_ragged_rows(tuned_device, monkeypatch, name, shares, kept_bytes):
     poison_allocations(monkeypatch)
@@ -78,10 +79,8 @@ def test_shares_of_more_rows_than_a_block_has_threads(tuned_device, monkeypatch)
 def test_forks_give_the_bits_of_copies(tuned_device, monkeypatch):
     monkeypatch.setattr(plan, "_KEPT_BYTES", 0)
     monkeypatch.setattr(plan, "_balance", lambda *shape: Balance(7, 1))
-    q, pages = (
-        normal(3, 2, 64, dtype=F16, device=tuned_device),
-        normal(2, 180, 16, 1, 64, dtype=F16, device=tuned_device),
-    )
+    q = normal(3, 2, 64, dtype=F16, device=tuned_device)
+    pages = normal(2, 180, 16, 1, 64, dtype=F16, device=tuned_device)
     ends, own = torch.tensor([900, 960, 700], device=tuned_device), torch.arange(180, device=tuned_device).view(3, 60)
     forks = torch.cat([own[:1, :40].expand(3, -1), own[:, 40:]], 1)
     shared = keysift.paged_attention(q, keysift.KVCache(*pages), keysift.Rows(ends, page_table=forks))
