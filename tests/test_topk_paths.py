@@ -111,6 +111,7 @@ def rows_with_close_calls(width, k, device):
     [
         pytest.param(SHORT._replace(threads=128), 3001, id="small block"),
         pytest.param(SHORT, 9001, id="short"),
+        pytest.param(CLUSTER, 4000, id="least tile"),
         pytest.param(ALONE, 17_001, id="list"),
         pytest.param(SLICED, 20_001, id="sliced"),
         pytest.param(CLUSTER._replace(items=20), 40_001, id="longest slices"),
@@ -125,13 +126,19 @@ def test_scores_that_share_the_bin_of_the_kth(tuned_device, plan, width):
 @pytest.mark.parametrize("discardable", [False, True])
 @pytest.mark.parametrize(
     ("plan", "width", "dtype"),
-    [(SHORT, 4160, torch.float32), (SHORT, 4094, torch.bfloat16), (SHORT._replace(threads=128), 1023, torch.float32)],
+    [
+        (SHORT, 4160, torch.float32),
+        (SHORT, 4094, torch.bfloat16),
+        (SHORT._replace(threads=128), 1023, torch.float32),
+        (ALONE, 4160, torch.float32),
+        (CLUSTER._replace(cluster=4, clusters=1), 4094, torch.float32),
+    ],
     ids=str,
 )
-def test_scores_that_are_loaded_before_the_length_is_known(tuned_device, monkeypatch, plan, width, dtype, discardable):
-    """Rows end on either side of those scores, and in the vector that sticks out of the matrix."""
+def test_the_least_tile_of_a_row(tuned_device, monkeypatch, plan, width, dtype, discardable):
+    """Rows end on either side of it, and in the vector that sticks out of the matrix."""
     monkeypatch.setattr(tuned, "_may_discard", lambda job: job.discardable)
-    early, k = min(8 * plan.threads, width // 4 * 4), 100
+    early, k = min(8 * plan.threads, 4096, width // 4 * 4), 100
     lengths = torch.tensor([width, early + 1, early, k], device=tuned_device)  # the emulator has 4 multiprocessors
     scores = placed(0, (len(lengths), 4160), dtype, tuned_device).normal_()[:, :width]
     scores[:, early - 2 :] += 9
@@ -201,6 +208,28 @@ def test_helpers_serve_the_long_rows_of_a_ragged_batch(tuned_device, monkeypatch
     expected, indices = expected_topk(scores.neg_(), 3000, lengths)[0], lengths.new_empty(8, 3000, dtype=torch.int32)
     rank_by(plan, scores, indices, None, lengths, discardable=True)
     assert_equal(indices, expected)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("guess", GUESSES)
+def test_helpers_keep_their_slices_if_the_row_is_read_again(tuned_device, monkeypatch, guess):
+    """Only on a GPU are they still there when their owner answers."""
+    monkeypatch.setattr(tuned, "sample_depth", GUESSES[guess])
+    monkeypatch.setattr(tuned, "_may_discard", lambda job: job.discardable)
+    scores = placed(0, (2, 49_152), torch.float32, tuned_device).normal_()
+    expected, indices = expected_topk(scores, 2048)[0], torch.empty(2, 2048, dtype=torch.int32, device=tuned_device)
+    rank_by(HELPED, scores, indices, None, None, discardable=True)
+    assert_equal(indices, expected)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("longest", [20_480, 20_481])
+@pytest.mark.parametrize("helpers", [2, 5, 9])
+def test_idle_helpers_take_the_rows_that_would_start_late(tuned_device, monkeypatch, helpers, longest):
+    monkeypatch.setattr(Plan, "late_rows", lambda plan, gpu, rows: min(plan.helpers - 1, rows))
+    lengths = torch.tensor([700, 4096, 0, longest, 50, 9000, 4097], device=tuned_device)
+    scores = placed(0, (len(lengths), 20_484), torch.float32, tuned_device).normal_()
+    assert_plan_is_exact(ALONE._replace(helpers=helpers), scores, 100, lengths)
 
 
 @pytest.mark.ragged

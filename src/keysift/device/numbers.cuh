@@ -66,6 +66,12 @@ DEVICE uint2 e4m3_to_f16(u32 codes) {
   return pairs;
 }
 
+// One instruction, within 1 ulp, for a normal `x`.
+DEVICE float fast_inverse(float x) {
+  asm volatile("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // One instruction, within 2 ulp. It gives exactly 1 at 0, and 0 for a result below 2^-126.
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

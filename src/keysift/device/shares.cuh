@@ -60,16 +60,18 @@ struct Balance {
   DEVICE u32 cost(int steps) const { return steps == ALREADY_COUNTED ? 0 : u32(start_cost) + steps; }
 
   // Sets `cut` if its edge, which lies `ahead` of the unit's start, is inside the unit. Then it moves on to the next.
-  DEVICE void look_for(Cut& cut, u32& ahead, u32 unit, int steps) const {
-    const u32 start = start_cost, least = least_steps, step = max(ahead, start) - start;
+  // The unit's steps come after `start` of its cost.
+  DEVICE void look_for(Cut& cut, u32& ahead, u32 unit, int steps, u32 start) const {
+    const u32 least = least_steps, step = max(ahead, start) - start;
     // Field by field: NVRTC 13.0 leaves the omitted ones unset in a choice between `Cut{unit}` and a whole one.
-    const bool at_start = step < least, at_end = !at_start && steps - step < least;
+    const bool at_start = step < least, at_end = !at_start && step + least > steps;
     if (ahead < cost(steps)) cut.unit = unit + at_end, cut.step = at_start || at_end ? 0 : step, cut.steps = steps;
     ahead -= cost(steps);
   }
 
   // A block's first BLOCK_WARPS find share `number`, and end with a barrier: the named one, unless they are all.
-  template <int BARRIER = 0, int BLOCK_WARPS, class Steps>
+  // With ENDS_EARLY a share ends behind its last unit, and not before the next that counts. Those must all have steps.
+  template <int BARRIER = 0, bool ENDS_EARLY = false, int BLOCK_WARPS, class Steps>
   DEVICE void find(Share& share, int (&by_warp)[BLOCK_WARPS], u32 number, u32 units, Steps steps_of,
                    HeadStart head = {}) const {
     const auto sync = [] { BARRIER ? sync_named(BARRIER, 32 * BLOCK_WARPS) : __syncthreads(); };
@@ -86,7 +88,9 @@ struct Balance {
       const u32 total = __reduce_add_sync(ALL_LANES, of_warp);
       const u32 before = __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? of_warp : 0) + through - own;
       if (threadIdx.x == 0) share.total = total;
-      to_begin = edge(number, total, head) - before, to_end = edge(number + 1, total, head) - before;
+      const u32 stop = edge(number + 1, total, head), start = start_cost;
+      to_begin = edge(number, total, head) - before;
+      to_end = (ENDS_EARLY ? max(min(stop, total), start) - start : stop) - before;
     };
     // A thread counts its units, and then goes through them again for the cuts. One loop does both, so that with a unit
     // each the code runs straight through. Jumping over copies of `steps_of` would cost a short call up to 0.3 us.
@@ -105,7 +109,8 @@ struct Balance {
           continue;
         }
       }
-      look_for(share.begin, to_begin, unit, steps), look_for(share.end, to_end, unit, steps);
+      look_for(share.begin, to_begin, unit, steps, start_cost);
+      look_for(share.end, to_end, unit, steps, ENDS_EARLY ? 0 : start_cost);
     }
     sync();
   }

@@ -19,6 +19,10 @@ DEVICE int add_earlier_lane(int x, int step) {
   return x;
 }
 
+// For a kernel that is always launched in clusters. Any other finds that out at each of their barriers, from a constant
+// whose first read takes about 0.15 us.
+#define IN_CLUSTERS __cluster_dims__()
+
 DEVICE int cluster_rank() {
   int rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));

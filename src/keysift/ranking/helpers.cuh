@@ -1,5 +1,5 @@
 // Blocks beyond one for each row are helpers. They are dealt to the long rows by length, sift a slice each, and post
-// their lists to the row's owner through global memory. Helpers come first in the grid and wait for nothing.
+// their lists to the row's owner through global memory. Helpers come first in the grid, and depend on no other block.
 #pragma once
 #include "ranking/sieve.cuh"
 
@@ -10,16 +10,24 @@ constexpr int LEAST_SLICE = 8192;
 constexpr int BLANKED = 1024;
 static_assert(BLANKED <= 2 * THREADS);
 
+constexpr bool RELEASES_EARLY = DISCARD && !VALUES;  // writing those reads the row
+
 // A helper's room in the scratch, which nothing clears beforehand. So its size comes in two words, each under a stamp
 // that the owner wipes. Their 96 bits are NaNs, which no arithmetic yields in any float format.
 struct alignas(128) Post {
   static constexpr u64 STAMP = 0xffa5ffa7ffa9;
+  static constexpr u64 SPENT = 1;  // the owner's answer, if no block will read the row again
 
   u64 stamped_sizes[16];  // two of them, on a line of their own
   u64 entries[CAPACITY];  // a score, and its slot above it
 };
 
 DEVICE bool wants_help(int end) { return end > LONGEST_ALONE; }
+
+// A whole block asks, if it has a thread for each row.
+DEVICE bool any_wants_help(const Job& job, u32 rows) {
+  return __syncthreads_or(threadIdx.x < rows && wants_help(wanted_end(job, threadIdx.x)));
+}
 
 // A whole block finds its team. Each thread stands for the longest of every THREADS-th row, which alone may get help.
 DEVICE Team find_team(Shared& shared, Counter& count, const Job& job, u32 helpers) {
@@ -66,8 +74,19 @@ DEVICE void post_list(const Sieve& sieve, Post& post) {
   if (tells && lane_id() < 2) store_release(post.stamped_sizes + lane_id(), Post::STAMP << 16 | size);
 }
 
-// Appends the helpers' lists to the owner's, unless one is unfinished or they do not fit.
-DEVICE void collect_lists(Sieve& sieve, Post* posts, int helpers) {
+// A helper releases its own slice, as a whole row takes the owner over 1 us. It gives up on an owner that is late.
+DEVICE void release_if_spent(const Row& row, const Post& post, int first, int stop) {
+  constexpr int MOST_TRIES = 32;
+  bool is_spent = false;
+#pragma unroll 1
+  for (int tries = 0; threadIdx.x == THREADS - 32 && !is_spent && tries < MOST_TRIES; tries++)
+    is_spent = load_relaxed(post.stamped_sizes) == Post::SPENT;
+  if (__syncthreads_or(is_spent)) row.release(first, stop);
+}
+
+// Appends the helpers' lists to the owner's, unless one is unfinished or they do not fit. Gives whether they have been
+// told to release their slices.
+DEVICE bool collect_lists(Sieve& sieve, Post* posts, int helpers) {
   Shared& shared = sieve.shared;
   if (threadIdx.x < 2 * helpers) {
     u64* word = posts[threadIdx.x / 2].stamped_sizes + threadIdx.x % 2;
@@ -79,7 +98,10 @@ DEVICE void collect_lists(Sieve& sieve, Post* posts, int helpers) {
   __syncthreads();
   const int size = lane_id() < helpers ? shared.sizes[lane_id()] : 0;
   const int before = sum_through_lane(size) - size, posted = __shfl_sync(ALL_LANES, before, 31);
-  if (sieve.reported_size() + posted > CAPACITY) return;
+  if (sieve.reported_size() + posted > CAPACITY) return false;
+  const bool is_spent = RELEASES_EARLY && sieve.size + posted >= sieve.row.job.k;
+  if (is_spent && threadIdx.x < 2 * helpers && threadIdx.x % 2 == 0)
+    store_relaxed(posts[threadIdx.x / 2].stamped_sizes, Post::SPENT);
 
   // Warps are dealt to the helpers round-robin. A batch's loads wait for memory together.
   constexpr int BATCH = 4;
@@ -108,4 +130,5 @@ DEVICE void collect_lists(Sieve& sieve, Post* posts, int helpers) {
     }
   }
   sieve.size += posted, sieve.at = sieve.row.end;
+  return is_spent;
 }

@@ -34,7 +34,7 @@ struct alignas(16) Crossing {
 // The scores of a crossing's bin, if they are few enough to be compared with each other.
 template <int BLOCK>
 struct CloseCallsOf {
-  static constexpr int LANES = BLOCK > 512 ? 8 : 4, MOST = BLOCK / LANES;  // the lanes that place one
+  static constexpr int MOST = BLOCK < 512 ? BLOCK / 4 : 128;
 
   // `place` has the block's rank from bit 15, the warp from bit 10, and then the slot in that warp.
   struct alignas(8) Entry {

@@ -42,29 +42,32 @@ struct Ruler {
 };
 
 // Gives the winners among the close calls to their threads, and adds them to the counts that `count` has been given.
+// The warps take the calls in turn, and each lane compares one other with it.
 template <int BLOCK, class Blocks>
 DEVICE void settle(CloseCallsOf<BLOCK>& close, const Crossing& crossing, BlockCounter<BLOCK / 32>& count,
                    Blocks& blocks) {
-  const int number = threadIdx.x / close.LANES, lane = threadIdx.x % close.LANES;
   if constexpr (Blocks::SHARES_ROW) blocks.send_close_calls(close);
-  if (warp_id() * (32 / close.LANES) >= crossing.size) return;
+  int number = warp_id();
+  if (__any_sync(ALL_LANES, number >= crossing.size)) return;
   if constexpr (Blocks::SHARES_ROW) blocks.wait_for_close_calls();
   const auto* entries = Blocks::SHARES_ROW ? close.of_team : close.own;
-  const auto own = entries[number];
-  int better = 0;
 #pragma unroll 1
-  for (int at = lane; at < crossing.size; at += close.LANES) {
-    const auto other = entries[at];
-    if (other.score > own.score | (other.score == own.score & other.place < own.place)) ++better;
-  }
-#pragma unroll
-  for (int flip = 1; flip < close.LANES; flip *= 2) better += __shfl_xor_sync(ALL_LANES, better, flip);
-  if (lane || number >= crossing.size || better >= crossing.wanted) return;
-  const int rank = Blocks::SHARES_ROW ? own.place >> 15 : 0, warp = own.place >> 10 & 31;
-  if (rank < blocks.rank()) atomicAdd(&close.earlier_winners, 1);
-  if (rank != blocks.rank()) return;
-  atomicOr(&close.wins[32 * warp + (own.place >> 2 & 31)], 1u << ((own.place >> 5 & 28) + own.place % 4));
-  count.add(warp);
+  do {
+    const auto own = entries[number];
+    const int rank = Blocks::SHARES_ROW ? own.place >> 15 : 0, warp = own.place >> 10 & 31;
+    int better = 0, at = lane_id();
+#pragma unroll 1
+    do {
+      const auto other = entries[at];
+      const bool is_better = other.score > own.score | (other.score == own.score & other.place < own.place);
+      better += __popc(__ballot_sync(ALL_LANES, is_better & at < crossing.size));
+    } while (__any_sync(ALL_LANES, (at += 32) < crossing.size));
+    if (lane_id() || better >= crossing.wanted) continue;
+    if (rank < blocks.rank()) atomicAdd(&close.earlier_winners, 1);
+    if (rank != blocks.rank()) continue;
+    atomicOr(&close.wins[32 * warp + (own.place >> 2 & 31)], 1u << ((own.place >> 5 & 28) + own.place % 4));
+    count.add(warp);
+  } while (__any_sync(ALL_LANES, (number += BLOCK / 32) < crossing.size));
 }
 
 // Items that are no candidates are NaN. If it gives up, the histogram is as it was.

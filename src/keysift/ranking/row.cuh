@@ -52,10 +52,10 @@ struct Job {
     return scores + (PACKED ? packing.origin(number) : number * score_stride);
   }
 
-  // With ASKS_EARLY, asks L2 for a row's first scores, beside its length. In a wide matrix an `Opening` gains little
-  // more, and holds up the rows that need none.
+  // With ASKS_EARLY, the last warps ask L2 for a row's first scores, while the others read its length. In a wide matrix
+  // loads gain little more, and hold up the rows that need none.
   DEVICE void prefetch(u32 number) const {
-    const int at = threadIdx.x * (128 / sizeof(Score));
+    const int at = (THREADS - 1 - threadIdx.x) * (128 / sizeof(Score));
     if (ASKS_EARLY && at < min(4096, int(width))) prefetch_line(row(number) + at);
   }
 };
@@ -104,23 +104,6 @@ DEVICE void wait_for_scores() {
 }
 
 DEVICE int wanted_end(const Job& job, u32 row) { return job.wanted.load(row, 1) ? Extent(job, row).end : 0; }
-
-// With ASKS_EARLY, a row's least tile, which is loaded beside its length. A block cannot end before that has come.
-struct Opening {
-  Vector vectors[LEAST_VECTORS] = {};
-  int slots;  // in whole vectors, inside the matrix
-
-  DEVICE Opening(const Job& job, u32 row) : slots(min(4 * LEAST_VECTORS * SHORT_BLOCK, int(job.width) & ~3)) {
-    const int first = Tile<4 * LEAST_VECTORS>{}.slot(0);
-    const Vector* from = reinterpret_cast<const Vector*>(job.row(row) + u32(first));
-    asm("" : "+l"(from));  // or each load works its address out
-#pragma unroll
-    for (int i = 0; i < LEAST_VECTORS; ++i)
-      if (ASKS_EARLY && first + 128 * i < slots) vectors[i] = __ldcs(from + 32 * i);
-  }
-
-  DEVICE bool holds(const Extent& row) const { return ASKS_EARLY && row.end <= slots; }
-};
 
 // What a whole warp reads of a row ahead of its extent.
 struct Header {

@@ -14,10 +14,10 @@ struct Held {
 
   // Makes all other items of a busy warp absent.
   DEVICE void hide_others() {
-    if (tile.warp_slot() >= begin && tile.warp_slot() + tile.warp_slots() <= slots) return;
+    if (COUNT > 8 && tile.warp_slot() >= begin && tile.warp_slot() + tile.warp_slots() <= slots) return;
     const int first = begin - tile.slot(0), stop = slots - tile.slot(0);
     tile.each([&](int i) {
-      if (tile.distance(i) >= stop || (i < 4 && i < first)) tile.items[i] = ABSENT_BITS;
+      if (tile.distance(i) >= stop || (!ALIGNED && i < 4 && i < first)) tile.items[i] = ABSENT_BITS;
     });
   }
 
@@ -38,11 +38,11 @@ struct Winners {
 };
 
 // Lists in `order` the slots of the best `k`, ascending. Blocks that share a row have more than `k` slots between them,
-// and each lists its own winners.
+// and each lists its own winners. HAS_LOSERS promises as many of one block.
 //
 // A selection by keys must follow a barrier. One BY_VALUES is a block's last, unless it gives up. Callers then go by
 // keys in a function that is not inlined, which ptxas puts out of the way of the usual path.
-template <bool BY_VALUES, int COUNT, int BLOCK, class Blocks = OneBlock>
+template <bool BY_VALUES, bool HAS_LOSERS = false, int COUNT, int BLOCK, class Blocks = OneBlock>
 DEVICE Winners select(HistogramOf<BLOCK>& histogram, Held<COUNT, BLOCK>& held, int k, u16* order,
                       BlockCounter<BLOCK / 32>& count, Window hint = {}, Blocks&& blocks = {}) {
   auto& tile = held.tile;
@@ -51,7 +51,7 @@ DEVICE Winners select(HistogramOf<BLOCK>& histogram, Held<COUNT, BLOCK>& held, i
   if constexpr (!BY_VALUES) {
     if (busy) turn_into_keys(tile, held.candidates());
     marks = mark_by_keys(histogram, tile, held.slots, k, count, hint, blocks);
-  } else if (blocks.SHARES_ROW || held.slots > k) {
+  } else if (blocks.SHARES_ROW || HAS_LOSERS || held.slots > k) {
     if (busy) held.hide_others();
     if (!mark_by_values(marks, histogram, tile, held.slots, k, count, blocks)) return {-1};
   } else {
@@ -67,55 +67,4 @@ DEVICE Winners select(HistogramOf<BLOCK>& histogram, Held<COUNT, BLOCK>& held, i
   __syncthreads();
   const int before = blocks.SHARES_ROW && BY_VALUES ? histogram.close.earlier_winners : blocks.before();
   return {marks.counts.in_block, before, marks.floor};
-}
-
-template <int BLOCK>
-DEVICE HistogramOf<BLOCK>& histogram_for(Histogram& histogram) {
-  return reinterpret_cast<HistogramOf<BLOCK>&>(histogram);
-}
-
-// By threads that never leave early. A barrier must follow.
-DEVICE void reset_at_start(Histogram& histogram) {
-  if (THREADS == SHORT_BLOCK || threadIdx.x < SHORT_BLOCK) histogram_for<SHORT_BLOCK>(histogram).reset();
-}
-
-template <int COUNT, int BLOCK, class Shared>
-__device__ __noinline__ void rank_by_keys(const Job& job, u32 row);
-
-// Ranks a row of at most COUNT slots for each of BLOCK threads, and writes its result. Other threads must then leave.
-// The histogram must have been reset. It waits for the scores itself, as late as it can.
-template <int COUNT, int BLOCK = THREADS, bool BY_VALUES = TRIES_VALUES, class Shared>
-DEVICE void rank_short_row(const Row& row, Shared& shared, const Opening* opening = nullptr) {
-  if constexpr (BY_VALUES == TRIES_VALUES) {  // only a first try asks
-    if (row.is_written(row.job)) {
-      if (row.row == 0) wait_for_scores();  // which keeps the launches in order
-      return;
-    }
-    if (row.keeps_all(row.job)) return wait_for_scores(), row.write_all();
-    if (BLOCK < THREADS && __any_sync(ALL_LANES, threadIdx.x >= BLOCK)) return;  // the vote shows that it is uniform
-  }
-  Held<COUNT, BLOCK> held;
-  held.tile.fit(held.slots = row.end);
-  if (opening && opening->holds(row)) {
-#pragma unroll
-    for (int i = 0; i < LEAST_VECTORS; ++i) held.tile.set_vector(i, widen(opening->vectors[i]));
-  } else if (held.busy()) {
-    row.load<true>(held.tile, 0, row.end);
-  } else {
-    wait_for_scores();
-  }
-  held.begin = row.begin;
-  if (!BY_VALUES) __syncthreads();
-  HistogramOf<BLOCK>& histogram = histogram_for<BLOCK>(shared.histogram);
-  BlockCounter<BLOCK / 32> count{histogram.totals};
-  const Winners winners = select<BY_VALUES>(histogram, held, row.job.k, shared.order, count);
-  if constexpr (BY_VALUES)
-    if (winners.gave_up()) return rank_by_keys<COUNT, BLOCK, Shared>(row.job, row.row);
-  row.write_slots<BLOCK>(winners.count, shared.order);
-  row.release<BLOCK>(0, row.end);
-}
-
-template <int COUNT, int BLOCK, class Shared>
-__device__ __noinline__ void rank_by_keys(const Job& job, u32 row) {
-  rank_short_row<COUNT, BLOCK, false>(Row(job, row), shared_memory<Shared>());
 }

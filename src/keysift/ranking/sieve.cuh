@@ -3,6 +3,7 @@
 // A full list is cut down to its best k, which raises the threshold. One that ends short of k is made again with none.
 #pragma once
 #include "ranking/guess.cuh"
+#include "ranking/short_row.cuh"
 #include "ranking/team.cuh"
 
 struct Shared {

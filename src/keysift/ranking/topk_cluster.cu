@@ -97,7 +97,8 @@ DEVICE void rank_in_team(ClusterShared& shared, const Team& team, const Row& row
   else sift_and_rank(shared, cluster, row, first, stop, depth);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_cluster(const __grid_constant__ Args args) {
+extern "C" __global__ void IN_CLUSTERS __launch_bounds__(THREADS, RESIDENT)
+    topk_cluster(const __grid_constant__ Args args) {
   if (args.job.packing.leaves_idle()) return;
   ClusterShared& shared = afresh(shared_memory<ClusterShared>());
   const Job& job = args.job;
@@ -109,19 +110,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_cluster(con
 
   if (DEALT && __any_sync(ALL_LANES, threadIdx.x >= SHORT_BLOCK)) {
     // These warps have no part in a short row, and every instruction of theirs would delay it.
-    if (__any_sync(ALL_LANES, warp_id() == WARPS - 1)) find_team(shared, job, rows);
+    if (number < rows) job.prefetch(number);
+    if (__any_sync(ALL_LANES, warp_id() == SHORT_BLOCK / 32)) find_team(shared, job, rows);
     sync_named(UPPER_HALF, THREADS - SHORT_BLOCK);
     if (__any_sync(ALL_LANES, shared.team.size == ALONE)) return;
   } else if ((!DEALT || number < rows) && job.wanted.load(number, 1)) {
-    if (is_owner) job.prefetch(number);
+    if (!DEALT && is_owner) job.prefetch(number);
     const Row row(job, number);
+    Opening<false> opening(job, number);
     if (row.keeps_all(job)) {
       if (is_owner && !row.is_written(job)) wait_for_scores(), row.write_all();
     } else if (row.end > LONGEST_ALONE) {  // ptxas puts the other branch first, where its code arrives soonest
       if (!DEALT) return wait_for_scores(), rank_in_team(shared, {number, block, cluster_size()}, row, args.depth);
     } else if (is_owner) {
       if (DEALT) cluster_arrive_relaxed();  // or the cluster's teams would wait for this block to end
-      return rank_short_row<LONGEST_ALONE / SHORT_BLOCK, SHORT_BLOCK>(row, shared);
+      if (!opening.holds(row)) return rank_short_row<LONGEST_ALONE / SHORT_BLOCK, SHORT_BLOCK>(row, shared);
+      return opening.rank(row, shared);
     }
     // Nothing reads this. Unused, these loads would be waited for when their registers are next needed, and with them
     // a team's sample, before its scores are asked for.

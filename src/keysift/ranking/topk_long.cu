@@ -6,6 +6,7 @@ constexpr int LONGEST_HELD = 16384;  // in registers, with no sifting
 
 struct Args {
   i64 depth, helpers;
+  i64 late;  // the last rows, if they start only once helpers have left
   Post* posts;
   Job job;
 };
@@ -20,17 +21,26 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
   const u32 helpers = HELPED ? args.helpers : 0;
   Counter count{shared.histogram.totals};
   Team team = {int(blockIdx.x - helpers), 0, 1};
-  if (blockIdx.x < helpers && !(team = find_team(shared, count, args.job, helpers)).size) return;
+  const u32 late = HELPED ? args.late : 0, rows = gridDim.x - helpers;
+  // Helpers that nobody needs take the late rows themselves.
+  if ((blockIdx.x < late || gridDim.x - blockIdx.x <= late) && !any_wants_help(args.job, rows)) {
+    if (blockIdx.x >= late) return;
+    team.row = rows - 1 - blockIdx.x;
+  } else if (blockIdx.x < helpers && !(team = find_team(shared, count, args.job, helpers)).size) {
+    return;
+  }
 
   if (!args.job.wanted.load(team.row, 1)) return;
   args.job.prefetch(team.row);
   const Row row(args.job, team.row);
+  Opening<false> opening(args.job, team.row);
+  if (keeps_whole(row)) return;
   const auto find_helpers = [&] {
     if (!HELPED || team.rank || !wants_help(row.end)) return;
     if (const Team found = find_team(shared, count, args.job, helpers); found.size) team = found;
   };
   // ptxas puts the other branch first, where its code arrives soonest.
-  if (row.end > 8 * THREADS) {
+  if (!opening.holds(row)) {
     if (row.end <= LONGEST_HELD) return rank_short_row<LONGEST_HELD / THREADS>(row, shared);
     if (KNOWN_LENGTHS) find_helpers(), wait_for_scores();
     const Sampler::Batch samples(row);
@@ -40,10 +50,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
     const int share = HELPED ? team.share(row.end) : row.end;
     sieve.at = team.rank * share, sieve.stop = min(sieve.at + share, row.end);
     sieve.sift_slice(samples, args.depth);
-    if (HELPED && team.rank) return post_list(sieve, args.posts[blockIdx.x]);
-    if (HELPED && team.size > 1) collect_lists(sieve, args.posts + team.first_helper, team.size - 1);
-    sieve.finish(row.end, [] {});
+    if (HELPED && team.rank) {
+      post_list(sieve, args.posts[blockIdx.x]);
+      if (RELEASES_EARLY) release_if_spent(row, args.posts[blockIdx.x], team.rank * share, sieve.stop);
+      return;
+    }
+    const bool is_spent = HELPED && team.size > 1 && collect_lists(sieve, args.posts + team.first_helper, team.size - 1);
+    sieve.finish(is_spent ? sieve.stop : row.end, [] {});
   } else {
-    rank_short_row<8 * THREADS / SHORT_BLOCK, SHORT_BLOCK>(row, shared);
+    opening.rank(row, shared);
   }
 }

@@ -166,6 +166,7 @@ def rank(program: Program, job: Ranking, wanted: Buffer | None = None) -> None:
             *block,
             depth=depth,
             helpers=plan.helpers,
+            late=plan.late_rows(program.gpu, rows),
             posts=program.scratch((plan.helpers, post_words), torch.int64) if plan.helpers else None,
             job=_job_struct(job, wanted),
         )

@@ -37,19 +37,22 @@ using Scores = float[ROWS_PER_THREAD][KEYS_PER_THREAD];
 
 // The query in one column of a tile.
 struct Column {
-  i64 row, head;
-  int place;  // of its weight
-  bool real;
+  u32 row, member;  // in the tile, and among the heads of its key head
+  u32 place;        // of its weight
 
-  DEVICE Column(const Queries& queries, u32 column, i64 first_row, int rows, int group) {
+  DEVICE explicit Column(u32 column) {
     const u32 lane = column / 2 % 4, held = column / 8 * 2 + column % 2;
-    const u32 own = own_row(lane, held / HEADS), member = held % HEADS + lane % LANES_PER_ROW * (N / 4);
-    row = first_row + own, head = group * queries.heads + member;
-    place = lane * (N / 4) + held, real = int(own) < rows && member < u32(queries.heads);
+    row = own_row(lane, held / HEADS), member = held % HEADS + lane % LANES_PER_ROW * (N / 4);
+    place = lane * (N / 4) + held;
   }
-  DEVICE const uint4* vector(const Queries& queries) const {
-    const i64 offset = real ? row * queries.row_stride + head * queries.head_stride : 0;
-    return reinterpret_cast<const uint4*>(queries.q + offset);
+
+  // Of this one, or of the one a `step` further on. Rows and members add up where columns have no bit in common.
+  DEVICE bool is_real(const Queries& queries, int rows, Column step = Column(0)) const {
+    return int(row + step.row) < rows && member + step.member < u32(queries.heads);
+  }
+  DEVICE u32 head(const Queries& queries, int group) const { return group * u32(queries.heads) + member; }
+  DEVICE const u8* vector(const Queries& queries, u32 first_row, int group) const {
+    return queries.q + (first_row + row) * queries.row_stride + head(queries, group) * queries.head_stride;
   }
 };
 
@@ -60,43 +63,48 @@ struct alignas(1024) QueryTile {
   float weights[WIDTH];
 
   // All consumers of the tile call it. Follow with a wait for the copies, fence_async_proxy() and a barrier.
-  DEVICE void load(const Queries& queries, i64 first_row, int rows, int group) {
+  DEVICE void load(const Queries& queries, u32 first_row, int rows, int group) {
     if constexpr (WIDENS) return widen(queries, first_row, rows, group);
-    const u32 own = threadIdx.x % LOADERS, piece = own % PIECES;
+    const u32 at = threadIdx.x % LOADERS / PIECES, piece = threadIdx.x % PIECES;
+    const Column own(at);
+    const u8* from = own.vector(queries, first_row, group) + 16 * piece;
 #pragma unroll
     for (int first = 0; first < N; first += LOADERS / PIECES) {
-      const u32 at = first + own / PIECES;
-      if (at >= N) break;
-      const Column column(queries, at, first_row, rows, group);
-      copy_async(&q[piece / 8][swizzled(at, piece % 8)], column.vector(queries) + piece, column.real);
+      if (first + at >= N) break;
+      const Column step(first);
+      const i64 offset = step.row * queries.row_stride + step.member * queries.head_stride;
+      u8* to = &q[piece / 8][swizzled(at, piece % 8) + first * TILE_ROW_BYTES];
+      copy_async(to, from + offset, own.is_real(queries, rows, step));
     }
     load_weights(queries, first_row, rows, group);
   }
 
-  DEVICE void load_weights(const Queries& queries, i64 first_row, int rows, int group) {
+  DEVICE void load_weights(const Queries& queries, u32 first_row, int rows, int group) {
     static_assert(N <= LOADERS);
     if (threadIdx.x % LOADERS >= N) return;
-    const Column column(queries, threadIdx.x % LOADERS, first_row, rows, group);
-    const i64 index = column.real ? column.row * queries.weight_stride + column.head : 0;
+    const Column column(threadIdx.x % LOADERS);
+    const bool is_real = column.is_real(queries, rows);
+    const i64 index = (first_row + column.row) * queries.weight_stride + column.head(queries, group);
     float& weight = weights[column.place];
     if constexpr (WEIGHTS == F32_WEIGHTS) {
-      copy_async<4>(&weight, static_cast<const float*>(queries.weights) + index, column.real);
+      copy_async<4>(&weight, static_cast<const float*>(queries.weights) + index, is_real);
     } else if constexpr (WEIGHTS != NO_WEIGHTS) {
-      const u16 bits = column.real ? static_cast<const u16*>(queries.weights)[index] : 0;
+      const u16 bits = is_real ? static_cast<const u16*>(queries.weights)[index] : 0;
       weight = (WEIGHTS == F16_WEIGHTS ? unpack_f16(bits) : unpack_bf16(bits)).x;
     }
   }
 
   // All of a thread's codes wait for memory together.
-  DEVICE void widen(const Queries& queries, i64 first_row, int rows, int group) {
+  DEVICE void widen(const Queries& queries, u32 first_row, int rows, int group) {
     constexpr int TURNS = ceil_div(N * PIECES, LOADERS);
     const int own = threadIdx.x % LOADERS;
     uint4 codes[TURNS] = {};
 #pragma unroll
     for (int turn = 0; turn < TURNS; turn++) {
       const int at = turn * LOADERS + own;
-      const Column column(queries, at / PIECES, first_row, rows, group);
-      if (at < N * PIECES && column.real) codes[turn] = column.vector(queries)[at % PIECES];
+      const Column column(at / PIECES);
+      const uint4* vector = reinterpret_cast<const uint4*>(column.vector(queries, first_row, group));
+      if (at < N * PIECES && column.is_real(queries, rows)) codes[turn] = vector[at % PIECES];
     }
     load_weights(queries, first_row, rows, group);
 #pragma unroll

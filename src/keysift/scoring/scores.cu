@@ -204,7 +204,7 @@ DEVICE bool start(const Args& args, Shared& shared, const Producer& producer, bo
     fence_async_proxy();
   }
   if constexpr (BALANCED) {
-    schedule.balance.find<GUESSES * SHARE_BARRIER>(
+    schedule.balance.find<GUESSES * SHARE_BARRIER, SKIPS_IDLE>(
         shared.share, shared.steps_by_warp, blockIdx.x / GROUPS, schedule.tiles, [&](u32 tile) {
           const int steps = steps_of_tile(args.rows, args.window, tile);
           return SKIPS_IDLE && !steps ? ALREADY_COUNTED : steps;
@@ -220,7 +220,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_con
   // The first warp is about to read the rows, so other warps ask for these.
   if (threadIdx.x == 64) prefetch_line(args.rows.ends.data);
   if (SEQUENCES_BYTES && threadIdx.x == 64) prefetch_line(args.rows.sequences.data);
-  Shared& shared = TEAMS == 4 ? afresh(shared_memory<Shared>()) : shared_memory<Shared>();  // it slows longer loops
+  Shared& shared = afresh(shared_memory<Shared>());
   const int warpgroup = __shfl_sync(ALL_LANES, int(threadIdx.x) / WARPGROUP, 0);
   const Producer producer{shared.ring, args.rows, args.window, args.keys, args.map};
   if (GUESSES && __any_sync(ALL_LANES, warp_id() == THREADS / 32 - 1)) {
@@ -234,7 +234,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void scores(const __grid_con
   }
   if (warpgroup < SETS * TEAMS) {
     if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
-    consume(args, shared, warpgroup);
+    consume(args, TEAMS == 4 ? shared : shared_memory<Shared>(), warpgroup);  // `afresh` slows longer loops
     write_unranked(args, PRODUCER_WARPS + warp_id());
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<56>();

@@ -1,5 +1,6 @@
 // How the Hopper scoring kernel's work is dealt out. The producer and the consumers each derive the same schedule.
 #pragma once
+#include "device/numbers.cuh"
 #include "device/shares.cuh"
 #include "device/unranked.cuh"
 
@@ -82,7 +83,8 @@ constexpr u64 ALL_COLUMNS = u64(1) << 32;
 
 // It aims at the middle of the cut's step, so that rounding cannot move it to another.
 DEVICE u64 fraction_at(const Cut& cut) {
-  return cut.step ? u32(fminf(__fdividef(cut.step + .5f, cut.steps) * 0x1p32f, 0x1.fffffep31f)) : 0;
+  const u32 fraction = fminf(fmaf(cut.step, 0x1p32f, 0x1p31f) * fast_inverse(max(cut.steps, 1u)), 0x1.fffffep31f);
+  return cut.step ? fraction : 0;
 }
 
 // A BALANCED block takes one key head of a share of the stages. Otherwise, of the tiles, counted once for each key
@@ -107,8 +109,9 @@ struct Schedule {
   DEVICE Item item(const Share& share, int round) const {
     if constexpr (BALANCED) {
       const u32 tile = share.begin.unit + round;
-      const u64 end = tile == share.end.unit ? fraction_at(share.end) : ALL_COLUMNS;
-      return {int(tile) * TILE_ROWS, int(blockIdx.x % GROUPS), round ? 0 : fraction_at(share.begin), end};
+      const u64 begin = fraction_at(share.begin), end = fraction_at(share.end);  // side by side, with no branch
+      return {int(tile) * TILE_ROWS, int(blockIdx.x % GROUPS), round ? 0 : begin,
+              tile == share.end.unit ? end : ALL_COLUMNS};
     }
     u64 begin = 0, end = ALL_COLUMNS;
     u32 at = number(round), split = 0;

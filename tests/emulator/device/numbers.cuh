@@ -30,4 +30,5 @@ DEVICE uint2 e4m3_to_f16(u32 codes, float factor = 1) {
   return {pack_f16(value(0), value(1)), pack_f16(value(2), value(3))};
 }
 DEVICE uint2 e4m3_to_small_f16(u32 codes) { return e4m3_to_f16(codes, 1.f / 256); }
+DEVICE float fast_inverse(float x) { return 1 / x; }
 DEVICE float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }

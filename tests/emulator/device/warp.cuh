@@ -15,6 +15,8 @@ DEVICE int add_earlier_lane(int x, int step) {
   return threadIdx.x % 32 >= step ? x + earlier : x;
 }
 
+#define IN_CLUSTERS
+
 DEVICE int cluster_rank() { return emu::self->rank; }
 DEVICE int cluster_size() { return emu::launch.cluster; }
 DEVICE void cluster_arrive() { emu::cluster_arrive(); }
