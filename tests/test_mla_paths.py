@@ -272,6 +272,50 @@ def test_sharing_a_row_of_two_caches_changes_no_bits(tuned_device, monkeypatch, 
     assert_close(result_however_shared(monkeypatch, path, name, call, (width or 600) // 64 + 1 + MOST_WINDOW // 64))
 
 
+def use_sections(monkeypatch, shares, run_rows):
+    """With parts of 2 tiles up to 4,096 tokens, and of 3 up to twice that."""
+    plan = Plan(64, 1, 1, Balance(shares, 1), run_rows, part_tiles=1, sections=8)
+    monkeypatch.setattr(mla, "plan_sections", lambda *shape: plan)
+    CALLS.clear()
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("path", [WIDE, WIDE_FP8, NARROW, V4], ids=["wide", "fp8", "few heads", "v4"])
+def test_sections_give_the_same_bits_in_any_shares(tuned_device, monkeypatch, path):
+    poison_allocations(monkeypatch)
+    name, call, assert_close = invariant_call(tuned_device, path, is_sparse=False)
+    results = []
+    for shares in (1, 3, 17):
+        use_sections(monkeypatch, shares, 1)
+        with running("mla_wide", name):
+            results.append(call())
+        assert_same_bits(results[0], results[-1])
+    assert_close(results[0])
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(
+    "spans",
+    [
+        pytest.param(causal((4, 130), (4, 1026), (2, 0)), id="another part, another section"),
+        pytest.param(causal((4, 4098)), id="longer parts"),
+        pytest.param([(0, start, 300) for start in (0, 0, 7, 7)], id="other starts"),
+    ],
+)
+def test_rows_that_share_their_tiles_keep_their_own_parts(tuned_device, monkeypatch, spans):
+    poison_allocations(monkeypatch)
+    scene = Scene(tuned_device, spans, 64, absent=0.15)
+    q, kv, keys, values = NARROW.case._replace(heads=11, page_size=64).inputs(scene)
+    q[:4, 1] = 2 * keys[0, 129, 0].nan_to_num()  # a part that outweighs those before it
+    results = []
+    for shares, run_rows in ((2, 1), (5, 4)):
+        use_sections(monkeypatch, shares, run_rows)
+        with running("mla_wide", "paged_attention"):
+            results.append(keysift.paged_attention(q, kv, scene.rows, return_lse=True, batch_invariant=True))
+    assert_same_bits(*results)
+    assert_attention_close(results[0], oracles.attention(scene, q, keys, values, None), q.dtype)
+
+
 def result_in_fixed_parts(monkeypatch, path, name, call, counts, part_tiles=4):
     """It asserts that one block for each row gives the same bits as a block for each of so many parts."""
     results, reads_codes = [], path.case.form == "fp8/128"

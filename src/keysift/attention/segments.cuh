@@ -10,6 +10,8 @@
 constexpr u32 STEP = STEP_TOKENS, TO_THE_END = 0x7fffffff;  // in tokens
 static_assert(RUN_ROWS == 1 || (BALANCED && !SPARSE));
 
+using DraftRun = DraftRunOf<BAND_TOKENS>;
+
 struct Segment {
   u32 row;
   u32 first, stop;  // dense ones count from the start of the run's range

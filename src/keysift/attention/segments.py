@@ -28,6 +28,7 @@ class SegmentsConfig(Config):
     run_rows: int
     read_once: bool = False
     step_tokens: int = STEP  # what a block takes in one round
+    band_tokens: int = 0  # for runs.cuh
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,18 @@ DEVICE uint2 e4m3_to_f16(u32 codes) {
   return pairs;
 }
 
+// Subnormal terms and results are taken as zeros.
+DEVICE float add_flushing(float x, float y) {
+  asm("add.rn.ftz.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+// L2 adds as `add_flushing` does, and nothing waits for it. From Hopper on.
+DEVICE void add_in_memory(float4& to, float4 x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&to), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
+               : "memory");
+}
+
 // One instruction, within 1 ulp, for a normal `x`.
 DEVICE float fast_inverse(float x) {
   asm volatile("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));

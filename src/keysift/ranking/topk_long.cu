@@ -55,7 +55,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
       if (RELEASES_EARLY) release_if_spent(row, args.posts[blockIdx.x], team.rank * share, sieve.stop);
       return;
     }
-    const bool is_spent = HELPED && team.size > 1 && collect_lists(sieve, args.posts + team.first_helper, team.size - 1);
+    const int others = HELPED ? team.size - 1 : 0;
+    const bool is_spent = others && collect_lists(sieve, args.posts + team.first_helper, others);
     sieve.finish(is_spent ? sieve.stop : row.end, [] {});
   } else {
     opening.rank(row, shared);

@@ -30,5 +30,12 @@ DEVICE uint2 e4m3_to_f16(u32 codes, float factor = 1) {
   return {pack_f16(value(0), value(1)), pack_f16(value(2), value(3))};
 }
 DEVICE uint2 e4m3_to_small_f16(u32 codes) { return e4m3_to_f16(codes, 1.f / 256); }
+DEVICE float add_flushing(float x, float y) {
+  const auto flushed = [](float x) { return fabsf(x) < 0x1p-126f ? x * 0 : x; };
+  return flushed(flushed(x) + flushed(y));
+}
+DEVICE void add_in_memory(float4& to, float4 x) {
+  to = {add_flushing(to.x, x.x), add_flushing(to.y, x.y), add_flushing(to.z, x.z), add_flushing(to.w, x.w)};
+}
 DEVICE float fast_inverse(float x) { return 1 / x; }
 DEVICE float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }

@@ -1,5 +1,7 @@
 """The launches of the MLA kernels. tuned.py chooses among them."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,12 +17,14 @@ from keysift.attention.mla.plan import (
     Plan,
     Reading,
     ampere_bytes,
+    band_tokens,
     codes_bytes,
     first_pass_bytes,
     narrow_bytes,
     narrow_resident,
     own_queries,
 )
+from keysift.attention.mla.sections import NO_SECTIONS, sections
 from keysift.attention.mla.sources import LatentsConfig, latents_macros, latents_struct
 from keysift.attention.mla.staging import Leftovers
 from keysift.attention.segments import SegmentsConfig, is_read_once, segments
@@ -130,21 +134,34 @@ def _tensor_maps(job: Attention) -> tuple[TensorMap, ...]:
     return tuple(TensorMap(x[:, :, 0], (1, TILE, 64)) for x in stores)
 
 
+@contextlib.contextmanager
+def _destinations(program: Program, job: Attention, plan: Plan, half_parts: bool) -> Iterator[tuple[Struct, Struct]]:
+    """The `Segments` and `Sections` structs."""
+    if plan.sections:
+        with sections(program, job.result, plan) as both:
+            yield both
+    else:
+        cutting = plan.parts // plan.cluster, plan.balance, plan.run_rows
+        with segments(program, job.result, *cutting, half_parts, plan.part_tiles > 0) as destinations:
+            yield destinations, NO_SECTIONS
+
+
 def attend_by(
     program: Program, job: Attention, plan: Plan, leftovers: Leftovers | None = None, *, long_windows: bool = False
 ) -> None:
-    (count, heads, _), (block, parts, cluster, balance, run_rows, stages, part_tiles) = job.q.shape, plan
+    (count, heads, _), (block, parts, cluster, balance, run_rows, stages, part_tiles, _) = job.q.shape, plan
     form = FormConfig.of(job.source, job.q.dtype)
     query_blocks = ceil_div(run_rows * heads, block)
     read_once = block == WIDE and not form.quantised and is_read_once(program.gpu, job, run_rows, query_blocks)
-    shared = latents_macros(job, SegmentsConfig(balance is not None, run_rows, read_once), form, part_tiles)
+    cutting = SegmentsConfig(bool(balance), run_rows, read_once, band_tokens=band_tokens(part_tiles) if balance else 0)
+    shared = latents_macros(job, cutting, form, part_tiles)
     # Parts in a scaled float16 move half the bytes, and are still eight times as exact as a result in bfloat16.
-    half_parts = program.gpu.has_wgmma and block == WIDE and job.result.out.dtype == torch.bfloat16
+    half_parts = program.gpu.has_wgmma and block == WIDE and job.result.out.dtype == torch.bfloat16 and not part_tiles
     out_format = FORMATS[job.result.out.dtype if parts == 1 else torch.float32]
     grid = (query_blocks, balance.shares) if balance else (count * parts * query_blocks,)
     in_order = part_tiles > 0
     adds_parts = in_order and parts == 1
-    with segments(program, job.result, parts // cluster, balance, run_rows, half_parts, in_order) as destinations:
+    with _destinations(program, job, plan, half_parts) as (destinations, own_sections):
         fields: dict[str, Word | Struct] = {**_operands(job, parts, part_tiles), "segments": destinations}
         if not program.gpu.has_wgmma:
             program.launch(AmpereConfig(*shared, heads=block), grid, 256, ampere_bytes(block), **fields)  # type: ignore[misc]
@@ -165,7 +182,7 @@ def attend_by(
             macros = cluster == 2, half_parts, bool(next_rows), overtakes, bool(maps), long_windows
             config = WideConfig(*shared, *macros)  # type: ignore[call-arg]
             fields = {"maps": maps or None, **fields, "wave": wave, "next_rows": next_rows, "head_start": head_start}
-            program.launch(config, grid, 384, 227 << 10, cluster, overtakes, **fields)
+            program.launch(config, grid, 384, 227 << 10, cluster, overtakes, **fields, sections=own_sections)
 
 
 def attend_in_two_passes(program: Program, job: Attention, passes: Passes) -> None:

@@ -1,6 +1,7 @@
 // MLA for 64 queries of one run of rows, or of a part of it, as wide.cuh describes. The summing warps gather the tiles.
 // With LONG_WINDOWS, it takes only the rows that passes.cuh has left.
 #include "attention/finite.cuh"
+#include "attention/mla/parts.cuh"
 #include "attention/mla/wide.cuh"
 #include "device/remote.cuh"
 
@@ -24,6 +25,7 @@ struct Args {
   i64 wave;                     // the blocks that run at once
   const int* next_rows;         // with LEFTOVERS, it takes only those that allot_pages.cu names here
   const HeadStart* head_start;  // from there too, with OVERTAKES
+  Sections sections;
 };
 
 struct Shared : Ring {
@@ -78,7 +80,7 @@ struct Work {
   }
   // Of the thread's query `r`.
   DEVICE Destination destination(const Args& args, const Shared& shared, int r) const {
-    const Segment own = segment(args, shared);
+    const Segment own = SECTIONED ? Segment{row, 0, 0, row} : segment(args, shared);
     const auto [row_in_run, head] = Query(query() + 8 * r, args.segments.whole.heads);
     return {args.segments.result(own), own.target + row_in_run, head, query() + 8 * r < queries(args, shared)};
   }
@@ -112,6 +114,22 @@ DEVICE void prefetch_for(const Args& args, u32 block) {
   prefetch_heads<ROPE_SLAB + ROPE>(args.q, row, block % head_blocks * HEADS, heads);
 }
 
+// Counts a span's tiles down to the end of each of its parts.
+struct PartEnds {
+  int next = 0x7fffffff;  // the tile after the current part
+
+  DEVICE PartEnds(const Shared& shared, const Work& work) {
+    if (!ends_whole(shared)) pass(shared, work, 0);
+  }
+  DEVICE static bool ends_whole(const Shared& shared) {
+    return !SECTIONED || __all_sync(ALL_LANES, Parts::is_whole(shared.columns.own()));
+  }
+  DEVICE bool is_at(int tile) const { return SECTIONED && tile + 1 == next; }
+  DEVICE void pass(const Shared& shared, const Work& work, int tile) {
+    next = __shfl_sync(ALL_LANES, min(tile + int(Parts(shared.columns.own()).tiles), work.tiles), 0);
+  }
+};
+
 DEVICE void score(const Args& args, Shared& shared, const Work& work) {
   Scorer scorer(shared);
   if constexpr (!BALANCED) {
@@ -134,6 +152,7 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
   }
 
   Softmax softmax;
+  PartEnds ends(shared, work);
   for (int tile = 0; tile < work.tiles; tile++) {
     float dots[TILE / 2];
     scorer.multiply(dots, HOLDS && tile > 0);
@@ -146,15 +165,28 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
     }
     if (scorer.weigh(softmax, dots, args.scaling.outer, meets_fault)) clean(shared.stages[scorer.step.stage]);
     scorer.store_weights([&](int i) { return dots[i]; });
+    if (ends.is_at(tile)) {
+      const Parts parts(shared.columns.own());
+      softmax.gather();
+#pragma unroll
+      for (int r = 0; r < 2; r++) {
+        const Destination to = work.destination(args, shared, r);
+        parts.record(args.sections, to, args.latents.rows.count, tile, softmax.peak[r], softmax.total[r]);
+      }
+      softmax = {}, ends.pass(shared, work, tile + 1);
+    }
     scorer.hand_over(tile + 1 == work.tiles);
   }
+  if (!PartEnds::ends_whole(shared)) return;
 
   softmax.gather();
   if constexpr (PAIRED) {
     if (threadIdx.x % 4 == 0) shared.softmaxes()[own_pair()] = softmax;
   } else {
     const auto factor = [&](int r) {
-      return work.destination(args, shared, r).finish(softmax.peak[r], softmax.total[r]);
+      const Destination to = work.destination(args, shared, r);
+      if (SECTIONED && to.exists && threadIdx.x % 4 == 0) Parts::records(args.sections, to)->parts = 0;
+      return to.finish(softmax.peak[r], softmax.total[r]);
     };
     const float2 factors = {factor(0), factor(1)};
     if (threadIdx.x % 4 == 0) shared.factors()[own_pair()] = factors;
@@ -164,20 +196,42 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
   else if (!BALANCED) prefetch_for(args, blockIdx.x + u32(args.wave));
 }
 
+DEVICE void put_in_order(Sums& ordered, const Sums& sums, int half) {
+#pragma unroll
+  for (int i = 0; i < LATENT_DIM / 4; i++)
+    ordered[i] = MIXED && half ? sums[4 * (held_piece(32 + i / 4) - 32) + i % 4] : sums[4 * held_piece(i / 4) + i % 4];
+}
+
 // Writes query R of `sums`, which is the thread's query `r`, through a patch in `room`.
 template <int R>
 DEVICE void write(const Args& args, const Shared& shared, const Work& work, int half, int r, const Sums& sums,
                   float factor, void* room) {
   Sums ordered;
-#pragma unroll
-  for (int i = 0; i < LATENT_DIM / 4; i++)
-    ordered[i] = MIXED && half ? sums[4 * (held_piece(32 + i / 4) - 32) + i % 4] : sums[4 * held_piece(i / 4) + i % 4];
+  put_in_order(ordered, sums, half);
   const Destination to = work.destination(args, shared, r);
   const i64 format = to.result.out.format;
   Patch<u16>& patch = *static_cast<Patch<u16>*>(room);
   if (HALF_PARTS && format == Floats::f16) to.store_with_scale<R>(ordered, half, factor, patch);
   else if (!HALF_PARTS && format == Floats::f32) to.store<R>(ordered, half, factor, *static_cast<Patch<float>*>(room));
   else to.store<R>(ordered, half, factor, patch);
+}
+
+// Of the part that ends with `tile`. `peaks` are those of the thread's queries in its section.
+DEVICE void put_part_away(const Args& args, const Shared& shared, const Work& work, int half, int tile, Sums& sums,
+                          float (&peaks)[2]) {
+  const u32 part = Parts(shared.columns.own()).number(tile);
+  const auto record_of = [&](int r) {
+    const Destination to = work.destination(args, shared, r);
+    return to.exists ? Parts::records(args.sections, to)[part] : Record::none();
+  };
+  const Record low = record_of(0), high = record_of(1);
+  Sums ordered;
+  put_in_order(ordered, sums, half);
+  put_away<0>(args.sections, low, ordered, half, peaks[0]);
+  put_away<1>(args.sections, high, ordered, half, peaks[1]);
+  __syncwarp();
+#pragma unroll
+  for (float& sum : sums) sum = 0;
 }
 
 DEVICE void swap_queries(Sums& sums, bool swaps) {
@@ -269,13 +323,17 @@ DEVICE void sum(const Args& args, Shared& shared, const Work& work, int half) {
   }
 
   Sums sums = {};
+  PartEnds ends(shared, work);
+  float peaks[2] = {};
   for (int tile = 0; tile < work.tiles; tile++) {
     start_sums(sums, shared, tile, half);
     const Place place = look_up(tile + STAGES);
     end_sums(sums, shared, tile);
     if (QUANTISED) wait_copies<0>(), dequantise(tile + 2);
     request(tile + STAGES, place);
+    if (ends.is_at(tile)) put_part_away(args, shared, work, half, tile, sums, peaks), ends.pass(shared, work, tile + 1);
   }
+  if (!PartEnds::ends_whole(shared)) return;
 
   sync_named(TOTALS_READY, THREADS);
   if constexpr (PAIRED) {
@@ -355,7 +413,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_c
   }
   if (BOXED && threadIdx.x - 64 <= ROPE) prefetch_map(args.maps[threadIdx.x - 64]);
   if (!OVERTAKES) wait_for_earlier_kernel();
-  if (!BALANCED) let_next_kernel_start();
+  if (!BALANCED || SECTIONED) let_next_kernel_start();
   HeadStart head = {};
   if (LONG_WINDOWS && !args.latents.has_long_window(work.row)) return leave();
   if (OVERTAKES && BALANCED) head = {min(args.head_start->shares, gridDim.y), args.head_start->steps};
@@ -366,7 +424,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_c
     work = {shared.share.begin.unit + defers_first(shared), blockIdx.x * HEADS};
   }
   const bool has_work = begin(args, shared, work, role == 2);
-  if (BALANCED && warp_id() == SUMMING_WARPS) args.segments.let_merge_start(shared.share, args.latents.rows, head);
+  if (BALANCED && !SECTIONED && warp_id() == SUMMING_WARPS)
+    args.segments.let_merge_start(shared.share, args.latents.rows, head);
   if (!has_work) return leave();
 
   if (role == 2) {

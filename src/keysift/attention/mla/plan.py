@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from keysift.attention.plan import EXTRA_LENGTH, PARTIAL_BYTES, pages_of_each
 from keysift.attention.segments import MOST_DRAFT_ROWS, repays_balancing
-from keysift.device.shares import Balance
+from keysift.device.shares import MOST_STEPS, Balance
 from keysift.runtime.backend import Gpu
 from keysift.runtime.program import Length
 from keysift.sizes import ceil_div, ceil_pow2, floor_pow2
@@ -14,6 +14,8 @@ TILE = 64  # tokens
 WIDE = 64  # queries in a block of mla_wide.cu
 WEIGHTS_BYTES = 5120  # of a tile, for each of `own_queries`
 MOST_FIXED_HEADS = 16  # with which a block has registers for a second set of sums
+SECTION_PARTS = 8  # as in sections.cuh. A row has at most as many sections.
+SLOT_BYTES = 2048  # of a query's sums there
 MOST_WINDOW = 1024  # tokens of an extra cache with no indices, for which two passes have room
 
 _MOST_RUN_QUERIES = 512
@@ -27,6 +29,8 @@ _LEAST_SHARED_TILES = 2  # in a batch-invariant row that several blocks share
 _MOST_CHAINED_TILES = 12  # in a row for which a chain is faster than a second pass in four slices
 _MOST_PRELOADED_TILES = 48  # in a row whose first pass leaves multiprocessors to the second
 _MOST_REREAD_ROWS = 22  # of 16-bit latents, which two passes read twice
+_SECTIONED_TILES = 4
+_MOST_SECTIONED_ROWS = 4096
 _LONGEST_GRID = 65535
 _MOST_WAVES = 64  # past which a last, short wave costs little
 
@@ -53,6 +57,7 @@ class Plan(NamedTuple):
     run_rows: int = 1
     stages: int = 1  # of mla_narrow.cu, or attenders of mla_codes.cu: two if a multiprocessor gets only one block
     part_tiles: int = 0  # if they are fixed. Parts are then added in order, also where one block takes them all.
+    sections: int = 0  # the most of a row, if fixed parts are shared out
 
 
 class Passes(NamedTuple):
@@ -141,6 +146,30 @@ def plan_fixed_parts(gpu: Gpu, rows: int, heads: int, width: int, reading: Readi
     # Two blocks on a multiprocessor have no registers for both a tile of codes and a second set of sums.
     is_alone = rows * parts <= gpu.multiprocessors or (parts, block, reading) == (1, 16, Reading.WIDENED)
     return Plan(block, parts, stages=1 + is_alone, part_tiles=each)
+
+
+def band_tokens(part_tiles: int) -> int:
+    """The parts of sections.cuh have `part_tiles`, and as many more for each so many tokens that a row has begun."""
+    return SECTION_PARTS**2 * part_tiles * TILE
+
+
+def plan_sections(gpu: Gpu, heads: int, length: Length, query_length: int) -> Plan:
+    """Rows of one sequence fill a block together. Draft rows also fill several."""
+    fitting = _MOST_RUN_QUERIES if query_length <= MOST_DRAFT_ROWS else WIDE
+    run_rows = max(min(query_length, fitting // heads, MOST_DRAFT_ROWS), 1)
+    least_section = 2 * SECTION_PARTS * _SECTIONED_TILES * TILE
+    sections = length.ask(lambda n: min(ceil_pow2(ceil_div(n, least_section)), SECTION_PARTS))
+    balance = _balance(gpu, ceil_div(run_rows * heads, WIDE))
+    return Plan(WIDE, 1, 1, balance, run_rows, part_tiles=_SECTIONED_TILES, sections=sections)
+
+
+def sectioned_rows(plan: Plan, heads: int, length: Length) -> int:
+    """Those of one launch. With equally many for each share, a prefill's blocks go through the context in step."""
+    assert plan.balance is not None
+    steps = length.ask(lambda n: max(ceil_pow2(n // TILE + 1), MOST_STEPS // _MOST_SECTIONED_ROWS))
+    most = max(min(PARTIAL_BYTES // (plan.sections * heads * SLOT_BYTES), MOST_STEPS // steps), 1)
+    wave = plan.balance.shares * plan.run_rows
+    return most // wave * wave or most
 
 
 def _vector_bytes(latent_dim: int) -> int:

@@ -8,6 +8,10 @@
 constexpr int TILE = 64;  // tokens
 static_assert(!(EXTRA && BALANCED));
 
+// In shares, fixed parts are those of sections.cuh. They grow by PART_TILES with each band of a row's length.
+constexpr bool SECTIONED = PART_TILES && BALANCED;
+DEVICE u32 part_tiles(u32 length) { return PART_TILES * (ceil_div(length, max(BAND_TOKENS, 1u)) + 1); }
+
 // A second cache with no indices is a *window*, whose length only the device knows.
 constexpr bool HAS_WINDOW = EXTRA && !EXTRA_INDEX_BYTES;
 // The tokens that plans expect, and those for which passes.cuh has room: EXTRA_LENGTH and MOST_WINDOW on the host.
@@ -155,7 +159,10 @@ struct Latents : OwnSource {
     meanwhile();
     if constexpr (!SPARSE) {
       const u32 length = range.end - range.start, each = ceil_div(ceil_div(length, u32(TILE)), u32(parts)) * TILE;
-      const u32 most = BALANCED ? segment.stop - first : each;
+      const u32 part = part_tiles(length) * TILE;
+      const auto nearest_cut = [=](u32 at) { return SECTIONED ? (at + part / 2) / part * part : at; };
+      first = nearest_cut(first);
+      const u32 most = BALANCED ? nearest_cut(segment.stop) - first : each;
       first = min(BALANCED ? first : first * each, length);
       Team::sync();
       return {{{range, int(range.start + first), int(min(most, length - first)), offset}}};

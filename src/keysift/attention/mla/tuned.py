@@ -21,10 +21,12 @@ from keysift.attention.mla.plan import (
     plan_leftovers,
     plan_mla,
     plan_passes,
+    plan_sections,
     plan_small,
     rows_at_once,
     rows_in_last_wave,
     rows_past_half_wave,
+    sectioned_rows,
     suits_chains,
 )
 from keysift.attention.mla.staging import Staged, staged
@@ -94,6 +96,13 @@ def _attend_invariantly(program: Program, job: Attention) -> bool:
     return True
 
 
+def _attend_in_sections(program: Program, job: Attention) -> None:
+    count, heads, _ = job.q.shape
+    plan = plan_sections(program.gpu, heads, program.length, 1 if job.rows.one_per_sequence else job.rows.query_length)
+    for part in pieces(count, sectioned_rows(plan, heads, program.length)):
+        attend_by(program, job.cut(part), plan)
+
+
 def _attend_in_16_bits(program: Program, job: Attention) -> None:
     (count, heads, _), form = job.q.shape, FormConfig.of(job.source, job.q.dtype)
     if job.batch_invariant and program.gpu.has_wgmma and _attend_invariantly(program, job):
@@ -160,6 +169,8 @@ def _attend_to_small_latents(program: Program, job: Attention) -> None:
 def attend(program: Program, job: Attention) -> None:
     if _covered_form(job).is_small:
         return _attend_to_small_latents(program, job)
+    if job.batch_invariant and program.gpu.has_wgmma and job.indices is None and job.extra is None:
+        return _attend_in_sections(program, job)
     count, heads, dim = job.q.shape
     # Up to 16 heads are bound by their reads, which codes halve.
     is_prefill = heads > 16 and count >= program.gpu.multiprocessors

@@ -5,6 +5,8 @@
 #include "device/runs.cuh"
 #include "selection/mass/sketch_ring.cuh"
 
+using DraftRun = DraftRunOf<0>;
+
 constexpr int IN_BYTE = 8 / BITS, IN_WORD = 4 * IN_BYTE;
 constexpr int OPERANDS = PIECES * IN_BYTE;  // a lane's registers for one widened key, or for one query
 constexpr u32 TOP_CODE = (1 << BITS) - 1;
