@@ -107,6 +107,7 @@ def sparse_mla():
     ks.sparse_attention(queries(2, 64, 576), kv, paged_rows(2, 2), indices(2))
     for invariant in (False, True):
         ks.sparse_attention(queries(1, 64, 576), kv, paged_rows(1, 1), indices(1), batch_invariant=invariant)
+    ks.paged_attention(queries(8, 16, 576), kv, paged_rows(8, 2), batch_invariant=True)
     ks.sparse_attention(queries(40, 64, 576), kv, paged_rows(40, 40), indices(40), batch_invariant=True)
     for rows in (1, 99):
         ks.sparse_attention(queries(rows, 16, 576), kv, paged_rows(rows, rows), indices(rows), batch_invariant=True)

@@ -12,7 +12,7 @@ import keysift
 import oracles
 from core import test_extra_cache as extra_cache
 from core.cases import ATTENDERS, Attender, choose, choose_blocks
-from keysift.attention.mla import launches, staging
+from keysift.attention.mla import launches, sections, staging
 from keysift.attention.mla import tuned as mla
 from keysift.attention.mla.plan import MOST_WINDOW, Passes, Plan, Reading, plan_fixed_parts
 from keysift.device.shares import Balance
@@ -192,7 +192,13 @@ def test_turns_change_no_bits(tuned_device, monkeypatch, path):
     assert_same_bits(*results)
 
 
-def invariant_call(device, path, is_sparse):
+def no_extra_tokens(kv, rows):
+    """With an extra cache, dense batch-invariant rows go through their tiles in order, and not in sections."""
+    table = {name: getattr(rows, name) for name in ("sequences", "page_table", "offsets")}
+    return {"extra": (kv, keysift.Rows(torch.zeros_like(rows.ends), **table))}
+
+
+def invariant_call(device, path, is_sparse, in_sections=False):
     """The operation's name, a call of it, and a check of its result."""
     spans = [(0, 5, 1400), (1, 3, 90), (0, 0, 0), (1000, 0, 9)]
     scene = Scene(device, spans, path.case.page_size, absent=0.15, wild=True)
@@ -206,6 +212,7 @@ def invariant_call(device, path, is_sparse):
         options |= {"softcap": 20.0, "gate": normal(*q.shape[:2], 512, dtype=q.dtype, device=device)}
     expected = oracles.attention(scene, q, keys, values, indices, **options)
     options |= {"return_lse": True, "batch_invariant": True}
+    options |= {} if is_sparse or in_sections else no_extra_tokens(kv, scene.rows)
     name, arguments = ("sparse_attention", [indices]) if is_sparse else ("paged_attention", [])
     call = partial(getattr(keysift, name), q, kv, scene.rows, *arguments, **options)
     return name, call, partial(assert_attention_close, expected=expected, dtype=q.dtype)
@@ -251,7 +258,7 @@ def result_however_shared(monkeypatch, path, name, call, tiles):
 def test_sharing_a_row_changes_no_bits(tuned_device, monkeypatch, path, is_sparse):
     poison_allocations(monkeypatch)
     name, call, assert_close = invariant_call(tuned_device, path, is_sparse)
-    assert_close(result_however_shared(monkeypatch, path, name, call, 22))
+    assert_close(result_however_shared(monkeypatch, path, name, call, 22 if is_sparse else 22 + MOST_WINDOW // 64))
 
 
 @pytest.mark.ragged
@@ -273,19 +280,21 @@ def test_sharing_a_row_of_two_caches_changes_no_bits(tuned_device, monkeypatch, 
 
 
 def use_sections(monkeypatch, shares, run_rows):
-    """With parts of 2 tiles up to 4,096 tokens, and of 3 up to twice that."""
-    plan = Plan(64, 1, 1, Balance(shares, 1), run_rows, part_tiles=1, sections=8)
+    """With parts of 2 tiles up to 4,096 tokens, and of 3 up to twice that. Even shares are merged by teams."""
+    plan = Plan(64, 1, 1, Balance(shares, 1), run_rows, part_tiles=2, sections=8)
+    monkeypatch.setattr(launches, "BAND_TOKENS", 4096)
+    monkeypatch.setattr(sections, "_FEW_BLOCKS", 0 if shares % 2 else 999)
     monkeypatch.setattr(mla, "plan_sections", lambda *shape: plan)
     CALLS.clear()
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize("path", [WIDE, WIDE_FP8, NARROW, V4], ids=["wide", "fp8", "few heads", "v4"])
+@every_path
 def test_sections_give_the_same_bits_in_any_shares(tuned_device, monkeypatch, path):
     poison_allocations(monkeypatch)
-    name, call, assert_close = invariant_call(tuned_device, path, is_sparse=False)
+    name, call, assert_close = invariant_call(tuned_device, path, is_sparse=False, in_sections=True)
     results = []
-    for shares in (1, 3, 17):
+    for shares in (1, 4, 17):
         use_sections(monkeypatch, shares, 1)
         with running("mla_wide", name):
             results.append(call())
@@ -314,6 +323,18 @@ def test_rows_that_share_their_tiles_keep_their_own_parts(tuned_device, monkeypa
             results.append(keysift.paged_attention(q, kv, scene.rows, return_lse=True, batch_invariant=True))
     assert_same_bits(*results)
     assert_attention_close(results[0], oracles.attention(scene, q, keys, values, None), q.dtype)
+
+
+def test_sections_take_many_rows_in_pieces(tuned_device, monkeypatch):
+    scene = Scene(tuned_device, causal((5, 514), (3, 70)), 64)
+    q, kv, keys, values = NARROW.case._replace(page_size=64).inputs(scene)
+    together = keysift.paged_attention(q, kv, scene.rows, return_lse=True, batch_invariant=True)
+    assert_attention_close(together, oracles.attention(scene, q, keys, values, None), q.dtype)
+    monkeypatch.setattr(mla, "sectioned_rows", lambda *shape: 3)
+    CALLS.clear()
+    with keysift.explain() as calls:
+        assert_same_bits(keysift.paged_attention(q, kv, scene.rows, return_lse=True, batch_invariant=True), together)
+    assert list(calls[0].kernels) == ["mla_wide", "merge_sections"] * 3
 
 
 def result_in_fixed_parts(monkeypatch, path, name, call, counts, part_tiles=4):
@@ -764,7 +785,8 @@ def test_tiles_that_are_weighed_alone(tuned_device, force, path):
     q, kv, keys, values = path.case.inputs(scene)
     for head, (position, size) in enumerate([(299, 0.6), (130, 0.15), (0, 1), (70, -1)]):
         q[0, head] = size * keys[0, position, 0].nan_to_num()
-    actual = keysift.paged_attention(q, kv, scene.rows, return_lse=True, batch_invariant=True)
+    options = no_extra_tokens(kv, scene.rows)
+    actual = keysift.paged_attention(q, kv, scene.rows, return_lse=True, batch_invariant=True, **options)
     assert_attention_close(actual, oracles.attention(scene, q, keys, values, None), q.dtype)
 
 
@@ -774,7 +796,9 @@ def test_a_second_stage_changes_no_bits(tuned_device, force, path):
     q, kv, _, _ = path.case.inputs(scene)
     for stages in (1, 2):
         force(path.block, 1, stages=stages)
-        results.append(keysift.paged_attention(q, kv, scene.rows, batch_invariant=True))
+        results.append(
+            keysift.paged_attention(q, kv, scene.rows, batch_invariant=True, **no_extra_tokens(kv, scene.rows))
+        )
     assert_same_bits(*results)
 
 

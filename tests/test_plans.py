@@ -13,19 +13,25 @@ from absent_gpu import GPUS, absent_gpu
 from keysift.attention.gqa.plan import plan_balanced, plan_decode
 from keysift.attention.mla import tuned as mla
 from keysift.attention.mla.plan import (
+    BAND_TOKENS,
     MOST_FIXED_HEADS,
+    SECTION_PARTS,
+    SLOT_BYTES,
     Reading,
     plan_fixed_parts,
     plan_mla,
     plan_passes,
+    plan_sections,
     rows_in_last_wave,
     rows_past_half_wave,
+    sectioned_rows,
     suits_chains,
 )
 from keysift.attention.plan import PARTIAL_BYTES, invariant_splits, plan_splits
 from keysift.attention.prefill import tuned as prefill
 from keysift.attention.prefill.sharing import plan_waves
 from keysift.attention.segments import MergeSharesConfig
+from keysift.device.shares import MOST_STEPS
 from keysift.rows import BoundRows
 from keysift.runtime.backend import Gpu
 from keysift.runtime.driver import Binary
@@ -197,6 +203,19 @@ def test_a_batch_invariant_mla_plan_adds_in_one_order(gpu):
             alone = plan_mla(gpu, 1, heads, Length(64), reading, True, drafts)
             assert plan._replace(stages=alone.stages) == alone
             assert plan.stages == 1 or rows * -(-heads // plan.heads) <= gpu.multiprocessors
+
+
+@pytest.mark.parametrize("length", [0, 512, 513, 4096, 4097, 16_384, 16_385, 32_769, 163_840, 1 << 30])
+def test_sections_have_room_for_the_longest_row(length):
+    for heads, query_length in itertools.product((1, 16, 40, 128, 1024), (1, 3, 4096)):
+        plan = plan_sections(H100, heads, Length(length), query_length)
+        rows = sectioned_rows(plan, heads, Length(length))
+        for shorter in (length, length // BAND_TOKENS * BAND_TOKENS):
+            tokens = 64 * plan.part_tiles + max(shorter - 1, 0) // BAND_TOKENS * BAND_TOKENS // 64
+            assert -(-shorter // tokens) <= plan.sections * SECTION_PARTS
+        assert 0 < rows * plan.sections * heads * SLOT_BYTES <= PARTIAL_BYTES
+        assert rows * -(-length // 64) <= MOST_STEPS
+        assert plan.run_rows <= query_length
 
 
 @every_gpu

@@ -9,6 +9,7 @@ import torch
 from keysift.attention.job import Attention
 from keysift.attention.mla.forms import FormConfig
 from keysift.attention.mla.plan import (
+    BAND_TOKENS,
     MOST_FIXED_HEADS,
     TILE,
     WEIGHTS_BYTES,
@@ -17,7 +18,6 @@ from keysift.attention.mla.plan import (
     Plan,
     Reading,
     ampere_bytes,
-    band_tokens,
     codes_bytes,
     first_pass_bytes,
     narrow_bytes,
@@ -153,7 +153,7 @@ def attend_by(
     form = FormConfig.of(job.source, job.q.dtype)
     query_blocks = ceil_div(run_rows * heads, block)
     read_once = block == WIDE and not form.quantised and is_read_once(program.gpu, job, run_rows, query_blocks)
-    cutting = SegmentsConfig(bool(balance), run_rows, read_once, band_tokens=band_tokens(part_tiles) if balance else 0)
+    cutting = SegmentsConfig(bool(balance), run_rows, read_once, band_tokens=BAND_TOKENS * bool(plan.sections))
     shared = latents_macros(job, cutting, form, part_tiles)
     # Parts in a scaled float16 move half the bytes, and are still eight times as exact as a result in bfloat16.
     half_parts = program.gpu.has_wgmma and block == WIDE and job.result.out.dtype == torch.bfloat16 and not part_tiles

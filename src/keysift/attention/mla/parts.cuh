@@ -16,7 +16,7 @@ struct Parts {
   // Whether the span is all of a run that has at most one part. Its result is then written directly.
   DEVICE static bool is_whole(const Span& span) {
     const u32 length = span.range.end - span.range.start;
-    return span.count == length && length <= part_tiles(1) * TILE;
+    return span.count == length && length <= PART_TILES * TILE;
   }
 
   DEVICE u32 number(u32 tile) const { return first + tile / tiles; }
@@ -47,7 +47,7 @@ DEVICE void put_away(const Sections& sections, const Record& record, const Sums&
   if (!record.is_folded) {
     peak = record.peak;
     each([](float4& to, float4 own) { __stcg(&to, own); });
-  } else if (!record.is_empty()) {
+  } else if (record.total != 0) {
     const Fold fold(peak, record.peak);
 #pragma unroll 1
     for (int i = 0; fold.decay != 1 && i < HALF_DIM / 4; i += 4) __stcg(slot + i, Fold::times(__ldcg(slot + i), fold.decay));

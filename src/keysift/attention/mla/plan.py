@@ -15,6 +15,7 @@ WIDE = 64  # queries in a block of mla_wide.cu
 WEIGHTS_BYTES = 5120  # of a tile, for each of `own_queries`
 MOST_FIXED_HEADS = 16  # with which a block has registers for a second set of sums
 SECTION_PARTS = 8  # as in sections.cuh. A row has at most as many sections.
+BAND_TOKENS = 16384  # of a row, with each of which its parts there grow by 4 tiles
 SLOT_BYTES = 2048  # of a query's sums there
 MOST_WINDOW = 1024  # tokens of an extra cache with no indices, for which two passes have room
 
@@ -29,7 +30,7 @@ _LEAST_SHARED_TILES = 2  # in a batch-invariant row that several blocks share
 _MOST_CHAINED_TILES = 12  # in a row for which a chain is faster than a second pass in four slices
 _MOST_PRELOADED_TILES = 48  # in a row whose first pass leaves multiprocessors to the second
 _MOST_REREAD_ROWS = 22  # of 16-bit latents, which two passes read twice
-_SECTIONED_TILES = 4
+_LEAST_SECTIONED_TILES = 8  # in a part. More slow a few short rows down, and fewer a large batch.
 _MOST_SECTIONED_ROWS = 4096
 _LONGEST_GRID = 65535
 _MOST_WAVES = 64  # past which a last, short wave costs little
@@ -148,19 +149,14 @@ def plan_fixed_parts(gpu: Gpu, rows: int, heads: int, width: int, reading: Readi
     return Plan(block, parts, stages=1 + is_alone, part_tiles=each)
 
 
-def band_tokens(part_tiles: int) -> int:
-    """The parts of sections.cuh have `part_tiles`, and as many more for each so many tokens that a row has begun."""
-    return SECTION_PARTS**2 * part_tiles * TILE
-
-
 def plan_sections(gpu: Gpu, heads: int, length: Length, query_length: int) -> Plan:
     """Rows of one sequence fill a block together. Draft rows also fill several."""
     fitting = _MOST_RUN_QUERIES if query_length <= MOST_DRAFT_ROWS else WIDE
     run_rows = max(min(query_length, fitting // heads, MOST_DRAFT_ROWS), 1)
-    least_section = 2 * SECTION_PARTS * _SECTIONED_TILES * TILE
+    least_section = SECTION_PARTS * _LEAST_SECTIONED_TILES * TILE
     sections = length.ask(lambda n: min(ceil_pow2(ceil_div(n, least_section)), SECTION_PARTS))
     balance = _balance(gpu, ceil_div(run_rows * heads, WIDE))
-    return Plan(WIDE, 1, 1, balance, run_rows, part_tiles=_SECTIONED_TILES, sections=sections)
+    return Plan(WIDE, 1, 1, balance, run_rows, part_tiles=_LEAST_SECTIONED_TILES, sections=sections)
 
 
 def sectioned_rows(plan: Plan, heads: int, length: Length) -> int:

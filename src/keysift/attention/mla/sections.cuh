@@ -15,7 +15,6 @@ struct alignas(16) Record {
   u16 parts;  // of its run, or 0 if the result has been written
 
   DEVICE static Record none() { return {NO_PEAK, 0, 0, true}; }
-  DEVICE bool is_empty() const { return total == 0; }
 };
 
 // How a part or a section joins the earlier ones, whose peak this updates. That seldom moves, and so `decay` is mostly 1.

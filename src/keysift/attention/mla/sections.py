@@ -14,12 +14,14 @@ from keysift.runtime.nvrtc import Config
 from keysift.runtime.program import Program, Struct
 
 NO_SECTIONS = (None, None, 0)
-_RECORD_BYTES = 16
+_RECORD_BYTES, _SUM_BYTES = 16, 32
+_FEW_BLOCKS = 2  # of the merge for each multiprocessor, with which it takes a row's sections side by side
 
 
 @dataclass(frozen=True)
 class MergeSectionsConfig(Config):
     source = "attention/mla/merge_sections.cu"
+    teams: int
 
 
 @contextlib.contextmanager
@@ -32,5 +34,6 @@ def sections(program: Program, result: Result, plan: Plan) -> Iterator[tuple[Str
     slots = program.scratch((count * plan.sections + singles, heads, SLOT_BYTES), torch.uint8)
     own = records, slots, plan.sections
     yield (*whole, *(0,) * len(whole), None, *balance_struct(plan.balance)), own
-    shared_bytes = SECTION_PARTS**2 * _RECORD_BYTES
-    program.launch(MergeSectionsConfig(), (heads, count), 128, shared_bytes, sections=own, result=whole)
+    teams = SECTION_PARTS if count * heads <= _FEW_BLOCKS * program.gpu.multiprocessors else 1
+    shared_bytes = SECTION_PARTS**2 * _RECORD_BYTES + teams * 128 * _SUM_BYTES
+    program.launch(MergeSectionsConfig(teams), (heads, count), 128 * teams, shared_bytes, sections=own, result=whole)

@@ -8,9 +8,11 @@
 constexpr int TILE = 64;  // tokens
 static_assert(!(EXTRA && BALANCED));
 
-// In shares, fixed parts are those of sections.cuh. They grow by PART_TILES with each band of a row's length.
+// In shares, fixed parts are those of sections.cuh. They grow with each whole band of a row, which so has at most 64.
 constexpr bool SECTIONED = PART_TILES && BALANCED;
-DEVICE u32 part_tiles(u32 length) { return PART_TILES * (ceil_div(length, max(BAND_TOKENS, 1u)) + 1); }
+DEVICE u32 part_tiles(u32 length) {
+  return SECTIONED ? PART_TILES + (max(length, 1u) - 1) / max(BAND_TOKENS, 1u) * (BAND_TOKENS / (64 * TILE)) : 1;
+}
 
 // A second cache with no indices is a *window*, whose length only the device knows.
 constexpr bool HAS_WINDOW = EXTRA && !EXTRA_INDEX_BYTES;
