@@ -224,12 +224,23 @@ def test_helpers_keep_their_slices_if_the_row_is_read_again(tuned_device, monkey
 
 @pytest.mark.ragged
 @pytest.mark.parametrize("longest", [20_480, 20_481])
-@pytest.mark.parametrize("helpers", [2, 5, 9])
+@pytest.mark.parametrize("helpers", [3, 4, 9])
 def test_idle_helpers_take_the_rows_that_would_start_late(tuned_device, monkeypatch, helpers, longest):
-    monkeypatch.setattr(Plan, "late_rows", lambda plan, gpu, rows: min(plan.helpers - 1, rows))
+    monkeypatch.setattr(Plan, "early_rows", lambda plan, gpu: 3)
     lengths = torch.tensor([700, 4096, 0, longest, 50, 9000, 4097], device=tuned_device)
     scores = placed(0, (len(lengths), 20_484), torch.float32, tuned_device).normal_()
     assert_plan_is_exact(ALONE._replace(helpers=helpers), scores, 100, lengths)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize("guess", ["planned", "too high"])
+@pytest.mark.parametrize("early", [0, 2, 4])
+def test_a_helper_stands_in_for_a_late_owner(tuned_device, monkeypatch, early, guess):
+    monkeypatch.setattr(Plan, "early_rows", lambda plan, gpu: early)
+    monkeypatch.setattr(tuned, "sample_depth", GUESSES[guess])
+    lengths = torch.tensor([24_577, 900, 24_576, 40_000], device=tuned_device)  # with 3, 0, 2 and 4 helpers
+    scores = placed(0, (len(lengths), 40_000), torch.float32, tuned_device).normal_()
+    assert_plan_is_exact(ALONE._replace(helpers=20), scores, 2048, lengths)
 
 
 @pytest.mark.ragged

@@ -19,9 +19,12 @@ DEVICE int add_earlier_lane(int x, int step) {
   return x;
 }
 
-// For a kernel that is always launched in clusters. Any other finds that out at each of their barriers, from a constant
-// whose first read takes about 0.15 us.
-#define IN_CLUSTERS __cluster_dims__()
+// Tells the compiler, by a macro's 0 or 1, whether a kernel is launched in clusters. It would otherwise find that out
+// at each of their barriers, from a constant whose first read takes about 0.15 us.
+#define IN_CLUSTERS(always) IN_CLUSTERS_IF(always)
+#define IN_CLUSTERS_IF(always) IN_CLUSTERS_##always
+#define IN_CLUSTERS_0
+#define IN_CLUSTERS_1 __cluster_dims__()
 
 DEVICE int cluster_rank() {
   int rank;

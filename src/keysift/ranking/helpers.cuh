@@ -1,10 +1,13 @@
 // Blocks beyond one for each row are helpers. They are dealt to the long rows by length, sift a slice each, and post
-// their lists to the row's owner through global memory. Helpers come first in the grid, and depend on no other block.
+// their lists to the row's owner through global memory. Helpers come first in the grid, so that a block
+// only ever depends on earlier ones.
 #pragma once
 #include "ranking/sieve.cuh"
 
 constexpr int LONGEST_ALONE = 20 << 10;  // a post takes as long as sifting about this many scores
 constexpr int LEAST_SLICE = 8192;
+constexpr int LEAST_WITH_STAND_IN = 3;  // helpers
+constexpr int STOOD_IN_FOR = -1;        // the size of a team, for a row's own block if a helper has taken its place
 
 // A helper first fills so many entries with blanks. The size of a list that fits in them may then arrive before it.
 constexpr int BLANKED = 1024;
@@ -24,13 +27,14 @@ struct alignas(128) Post {
 
 DEVICE bool wants_help(int end) { return end > LONGEST_ALONE; }
 
-// A whole block asks, if it has a thread for each row.
+// A whole block asks, if it has a thread for each row. The vote shows that it is uniform, which spares registers.
 DEVICE bool any_wants_help(const Job& job, u32 rows) {
-  return __syncthreads_or(threadIdx.x < rows && wants_help(wanted_end(job, threadIdx.x)));
+  return __any_sync(ALL_LANES, __syncthreads_or(threadIdx.x < rows && wants_help(wanted_end(job, threadIdx.x))));
 }
 
 // A whole block finds its team. Each thread stands for the longest of every THREADS-th row, which alone may get help.
-DEVICE Team find_team(Shared& shared, Counter& count, const Job& job, u32 helpers) {
+// A row past the `early` ones would keep its helpers waiting, so with enough of them the last becomes its owner.
+DEVICE Team find_team(Shared& shared, Counter& count, const Job& job, u32 helpers, u32 early) {
   const auto weight_of = [](int end) { return wants_help(end) ? u32(end) >> 10 : 0; };
   int end = threadIdx.x < gridDim.x - helpers ? wanted_end(job, threadIdx.x) : 0;
   if (threadIdx.x == 0) shared.team = {};
@@ -47,8 +51,10 @@ DEVICE Team find_team(Shared& shared, Counter& count, const Job& job, u32 helper
   const u32 rate = __fdividef((helpers + .25f) * 0x1p22f, max(u32(weights.in_block), 1u));
   const int given = min(min(weight_of(end) * rate >> 22, u32(end - 1) / LEAST_SLICE), MOST_BLOCKS - 1u);
   const int first = (weights.before_warp + before_lane) * rate >> 22, helper = blockIdx.x - first;
-  if (blockIdx.x == helpers + row) shared.team = {int(row), 0, given + 1, first};
-  if (helper >= 0 && helper < given) shared.team = {int(row), helper + 1, given + 1, first};
+  const bool stands_in = row >= early && given >= LEAST_WITH_STAND_IN;
+  const int size = given + !stands_in, rank = helper + 1 < size ? helper + 1 : 0;
+  if (blockIdx.x == helpers + row) shared.team = {int(row), 0, stands_in ? STOOD_IN_FOR : size, first};
+  if (helper >= 0 && helper < given) shared.team = {int(row), rank, size, first};
   __syncthreads();
   const auto uniform = [](int x) { return __shfl_sync(ALL_LANES, x, 0); };  // which spares registers
   const Team& team = shared.team;

@@ -34,10 +34,9 @@ class Plan(NamedTuple):
     helpers: int = 0  # blocks beyond one for each row, which the kernel deals to the long ones
     longest_alone: int = _MOST_HELD // 2  # of the rows that get no team in a cluster
 
-    def late_rows(self, gpu: Gpu, rows: int) -> int:
-        """Those that would run at once with the others, but for the helpers."""
-        wave = self.resident * gpu.multiprocessors
-        return max(min(rows + self.helpers - wave, rows), 0) if rows <= min(wave, self.threads) else 0
+    def early_rows(self, gpu: Gpu) -> int:
+        """Those that start together with the helpers."""
+        return max(self.resident * gpu.multiprocessors - self.helpers, 0)
 
     @property
     def digit_bits(self) -> int:

@@ -97,8 +97,8 @@ DEVICE void rank_in_team(ClusterShared& shared, const Team& team, const Row& row
   else sift_and_rank(shared, cluster, row, first, stop, depth);
 }
 
-extern "C" __global__ void IN_CLUSTERS __launch_bounds__(THREADS, RESIDENT)
-    topk_cluster(const __grid_constant__ Args args) {
+extern "C" __global__ IN_CLUSTERS(1) __launch_bounds__(THREADS, RESIDENT)
+void topk_cluster(const __grid_constant__ Args args) {
   if (args.job.packing.leaves_idle()) return;
   ClusterShared& shared = afresh(shared_memory<ClusterShared>());
   const Job& job = args.job;

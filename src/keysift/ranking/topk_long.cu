@@ -6,7 +6,7 @@ constexpr int LONGEST_HELD = 16384;  // in registers, with no sifting
 
 struct Args {
   i64 depth, helpers;
-  i64 late;  // the last rows, if they start only once helpers have left
+  i64 early_rows;  // later ones start only once other blocks have left
   Post* posts;
   Job job;
 };
@@ -21,12 +21,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
   const u32 helpers = HELPED ? args.helpers : 0;
   Counter count{shared.histogram.totals};
   Team team = {int(blockIdx.x - helpers), 0, 1};
-  const u32 late = HELPED ? args.late : 0, rows = gridDim.x - helpers;
-  // Helpers that nobody needs take the late rows themselves.
-  if ((blockIdx.x < late || gridDim.x - blockIdx.x <= late) && !any_wants_help(args.job, rows)) {
+  // Helpers that nobody needs take the late rows themselves, if they are enough.
+  const u32 rows = gridDim.x - helpers, early = args.early_rows;
+  const u32 late = rows - early <= helpers && rows <= THREADS ? rows - early : 0;
+  if (HELPED && (blockIdx.x < late || gridDim.x - blockIdx.x <= late) && !any_wants_help(args.job, rows)) {
     if (blockIdx.x >= late) return;
     team.row = rows - 1 - blockIdx.x;
-  } else if (blockIdx.x < helpers && !(team = find_team(shared, count, args.job, helpers)).size) {
+  } else if (blockIdx.x < helpers && !(team = find_team(shared, count, args.job, helpers, early)).size) {
     return;
   }
 
@@ -36,8 +37,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
   Opening<false> opening(args.job, team.row);
   if (keeps_whole(row)) return;
   const auto find_helpers = [&] {
-    if (!HELPED || team.rank || !wants_help(row.end)) return;
-    if (const Team found = find_team(shared, count, args.job, helpers); found.size) team = found;
+    if (!HELPED || blockIdx.x < helpers || !wants_help(row.end)) return;
+    if (const Team found = find_team(shared, count, args.job, helpers, early); found.size) team = found;
   };
   // ptxas puts the other branch first, where its code arrives soonest.
   if (!opening.holds(row)) {
@@ -45,6 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) topk_long(const 
     if (KNOWN_LENGTHS) find_helpers(), wait_for_scores();
     const Sampler::Batch samples(row);
     if (!KNOWN_LENGTHS) find_helpers();
+    if (HELPED && team.size == STOOD_IN_FOR) return;
     if (HELPED && team.rank) prepare_post(args.posts[blockIdx.x]);
     Sieve sieve{shared, row, count};
     const int share = HELPED ? team.share(row.end) : row.end;

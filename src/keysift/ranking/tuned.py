@@ -166,7 +166,7 @@ def rank(program: Program, job: Ranking, wanted: Buffer | None = None) -> None:
             *block,
             depth=depth,
             helpers=plan.helpers,
-            late=plan.late_rows(program.gpu, rows),
+            early_rows=plan.early_rows(program.gpu),
             posts=program.scratch((plan.helpers, post_words), torch.int64) if plan.helpers else None,
             job=_job_struct(job, wanted),
         )

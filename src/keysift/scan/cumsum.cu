@@ -46,7 +46,8 @@ DEVICE Sum sum_in_tree(Shared& shared, const Tree<Sum>& tree, Sum total) {
   return before;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) cumsum(const __grid_constant__ Args args) {
+extern "C" __global__ IN_CLUSTERS(CLUSTERED) __launch_bounds__(THREADS, RESIDENT)
+void cumsum(const __grid_constant__ Args args) {
   Shared& shared = shared_memory<Shared>();
   let_next_kernel_start();
   if constexpr (CLUSTERED) cluster_arrive_relaxed();

@@ -38,15 +38,19 @@ def invariant(sizes: Sizes) -> Iterator[Workload]:
             builds[f"V4 {model} {label(batch, heads)}"] = partial(
                 v4.two_caches_case, batch, heads, 4, sizes.budget(budget)
             )
-    for batch in (decode(sizes, 1, 32768), decode(sizes, 64, 8192)):
-        shape = Shape("equal", [batch.context] * batch.sequences, [1] * batch.sequences, batch.context)
-        builds[f"dense mla {label(batch, 64)}"] = partial(sweep.dense_mla_case, shape, 64)
+    decodes = [(decode(sizes, *shape), 64) for shape in ((1, 2048), (1, 32768), (64, 8192))]
+    for batch, heads in (*decodes, (prefill(sizes, 8192, 1024), 128), (prefill(sizes, 8192, 1024), 16)):
+        shape = Shape("equal", [batch.context] * batch.sequences, [batch.rows] * batch.sequences, batch.context)
+        builds[f"dense mla {label(batch, heads)}"] = partial(sweep.dense_mla_case, shape, heads)
     for count in (1, 32, 256):
         builds[f"gqa decode bf16, {sizes.rows(count)} rows"] = partial(attention.gqa_case, sizes, count, "bf16")
     for batch in (decode(sizes, 1, 16384), decode(sizes, 32, 16384)):
         builds[f"dense {label(batch, 32)}"] = partial(attention.dense_case, batch)
     for name, build in builds.items():
         yield Workload(name, partial(_invariant_case, build))
+    for drawn in sweep.sweep(sizes):
+        if drawn.group == "dense MLA decode":
+            yield Workload(drawn.name, partial(_invariant_case, drawn.build), "the sweep's dense MLA")
 
 
 def appending(store: Store, rows: Rows) -> Ours:

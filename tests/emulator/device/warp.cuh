@@ -15,7 +15,7 @@ DEVICE int add_earlier_lane(int x, int step) {
   return threadIdx.x % 32 >= step ? x + earlier : x;
 }
 
-#define IN_CLUSTERS
+#define IN_CLUSTERS(always)
 
 DEVICE int cluster_rank() { return emu::self->rank; }
 DEVICE int cluster_size() { return emu::launch.cluster; }

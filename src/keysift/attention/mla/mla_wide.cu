@@ -1,5 +1,5 @@
 // MLA for 64 queries of one run of rows, or of a part of it, as wide.cuh describes. The summing warps gather the tiles.
-// With LONG_WINDOWS, it takes only the rows that passes.cuh has left.
+// With LONG_WINDOWS, it takes only the rows that passes.cuh has left. If SECTIONED, it follows parts.cuh.
 #include "attention/finite.cuh"
 #include "attention/mla/parts.cuh"
 #include "attention/mla/wide.cuh"
@@ -84,6 +84,9 @@ struct Work {
     const auto [row_in_run, head] = Query(query() + 8 * r, args.segments.whole.heads);
     return {args.segments.result(own), own.target + row_in_run, head, query() + 8 * r < queries(args, shared)};
   }
+  DEVICE auto destinations(const Args& args, const Shared& shared) const {
+    return [&](int r) { return destination(args, shared, r); };
+  }
 };
 
 // The two queries of a thread may see less than their run does. This hides the rest of the tile at `position`, and
@@ -114,22 +117,6 @@ DEVICE void prefetch_for(const Args& args, u32 block) {
   prefetch_heads<ROPE_SLAB + ROPE>(args.q, row, block % head_blocks * HEADS, heads);
 }
 
-// Counts a span's tiles down to the end of each of its parts.
-struct PartEnds {
-  int next = 0x7fffffff;  // the tile after the current part
-
-  DEVICE PartEnds(const Shared& shared, const Work& work) {
-    if (!ends_whole(shared)) pass(shared, work, 0);
-  }
-  DEVICE static bool ends_whole(const Shared& shared) {
-    return !SECTIONED || __all_sync(ALL_LANES, Parts::is_whole(shared.columns.own()));
-  }
-  DEVICE bool is_at(int tile) const { return SECTIONED && tile + 1 == next; }
-  DEVICE void pass(const Shared& shared, const Work& work, int tile) {
-    next = __shfl_sync(ALL_LANES, min(tile + int(Parts(shared.columns.own()).tiles), work.tiles), 0);
-  }
-};
-
 DEVICE void score(const Args& args, Shared& shared, const Work& work) {
   Scorer scorer(shared);
   if constexpr (!BALANCED) {
@@ -152,7 +139,7 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
   }
 
   Softmax softmax;
-  PartEnds ends(shared, work);
+  Parts parts(shared.columns.own(), work.tiles);
   for (int tile = 0; tile < work.tiles; tile++) {
     float dots[TILE / 2];
     scorer.multiply(dots, HOLDS && tile > 0);
@@ -165,19 +152,11 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
     }
     if (scorer.weigh(softmax, dots, args.scaling.outer, meets_fault)) clean(shared.stages[scorer.step.stage]);
     scorer.store_weights([&](int i) { return dots[i]; });
-    if (ends.is_at(tile)) {
-      const Parts parts(shared.columns.own());
-      softmax.gather();
-#pragma unroll
-      for (int r = 0; r < 2; r++) {
-        const Destination to = work.destination(args, shared, r);
-        parts.record(args.sections, to, args.latents.rows.count, tile, softmax.peak[r], softmax.total[r]);
-      }
-      softmax = {}, ends.pass(shared, work, tile + 1);
-    }
+    if (parts.ends_with(tile))
+      parts.record(args.sections, args.latents.rows.count, softmax, work.destinations(args, shared));
     scorer.hand_over(tile + 1 == work.tiles);
   }
-  if (!PartEnds::ends_whole(shared)) return;
+  if (!parts.is_whole()) return;
 
   softmax.gather();
   if constexpr (PAIRED) {
@@ -185,7 +164,7 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
   } else {
     const auto factor = [&](int r) {
       const Destination to = work.destination(args, shared, r);
-      if (SECTIONED && to.exists && threadIdx.x % 4 == 0) Parts::records(args.sections, to)->parts = 0;
+      if (SECTIONED) Parts::record_none(args.sections, to);
       return to.finish(softmax.peak[r], softmax.total[r]);
     };
     const float2 factors = {factor(0), factor(1)};
@@ -194,12 +173,6 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
   arrive_named(TOTALS_READY, THREADS);
   if (PAIRED) cluster_arrive_relaxed(), cluster_wait();
   else if (!BALANCED) prefetch_for(args, blockIdx.x + u32(args.wave));
-}
-
-DEVICE void put_in_order(Sums& ordered, const Sums& sums, int half) {
-#pragma unroll
-  for (int i = 0; i < LATENT_DIM / 4; i++)
-    ordered[i] = MIXED && half ? sums[4 * (held_piece(32 + i / 4) - 32) + i % 4] : sums[4 * held_piece(i / 4) + i % 4];
 }
 
 // Writes query R of `sums`, which is the thread's query `r`, through a patch in `room`.
@@ -214,24 +187,6 @@ DEVICE void write(const Args& args, const Shared& shared, const Work& work, int 
   if (HALF_PARTS && format == Floats::f16) to.store_with_scale<R>(ordered, half, factor, patch);
   else if (!HALF_PARTS && format == Floats::f32) to.store<R>(ordered, half, factor, *static_cast<Patch<float>*>(room));
   else to.store<R>(ordered, half, factor, patch);
-}
-
-// Of the part that ends with `tile`. `peaks` are those of the thread's queries in its section.
-DEVICE void put_part_away(const Args& args, const Shared& shared, const Work& work, int half, int tile, Sums& sums,
-                          float (&peaks)[2]) {
-  const u32 part = Parts(shared.columns.own()).number(tile);
-  const auto record_of = [&](int r) {
-    const Destination to = work.destination(args, shared, r);
-    return to.exists ? Parts::records(args.sections, to)[part] : Record::none();
-  };
-  const Record low = record_of(0), high = record_of(1);
-  Sums ordered;
-  put_in_order(ordered, sums, half);
-  put_away<0>(args.sections, low, ordered, half, peaks[0]);
-  put_away<1>(args.sections, high, ordered, half, peaks[1]);
-  __syncwarp();
-#pragma unroll
-  for (float& sum : sums) sum = 0;
 }
 
 DEVICE void swap_queries(Sums& sums, bool swaps) {
@@ -323,17 +278,16 @@ DEVICE void sum(const Args& args, Shared& shared, const Work& work, int half) {
   }
 
   Sums sums = {};
-  PartEnds ends(shared, work);
-  float peaks[2] = {};
+  Parts parts(shared.columns.own(), work.tiles);
   for (int tile = 0; tile < work.tiles; tile++) {
     start_sums(sums, shared, tile, half);
     const Place place = look_up(tile + STAGES);
     end_sums(sums, shared, tile);
     if (QUANTISED) wait_copies<0>(), dequantise(tile + 2);
     request(tile + STAGES, place);
-    if (ends.is_at(tile)) put_part_away(args, shared, work, half, tile, sums, peaks), ends.pass(shared, work, tile + 1);
+    if (parts.ends_with(tile)) parts.put_away(args.sections, sums, half, work.destinations(args, shared));
   }
-  if (!PartEnds::ends_whole(shared)) return;
+  if (!parts.is_whole()) return;
 
   sync_named(TOTALS_READY, THREADS);
   if constexpr (PAIRED) {

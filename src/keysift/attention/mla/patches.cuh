@@ -13,6 +13,13 @@ using Sums = float[HALF_DIM / 2];
 template <class Element>
 using Patch = Element[8][HALF_DIM + 8];
 
+// Undoes the shuffle that widening codes makes.
+DEVICE void put_in_order(Sums& ordered, const Sums& sums, int half) {
+#pragma unroll
+  for (int i = 0; i < LATENT_DIM / 4; i++)
+    ordered[i] = MIXED && half ? sums[4 * (held_piece(32 + i / 4) - 32) + i % 4] : sums[4 * held_piece(i / 4) + i % 4];
+}
+
 // Multiplies the query's sums by a power of two that suits float16, and gives its inverse.
 template <int R>
 DEVICE float fit_to_f16(Sums& sums) {

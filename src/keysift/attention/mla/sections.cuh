@@ -17,7 +17,7 @@ struct alignas(16) Record {
   DEVICE static Record none() { return {NO_PEAK, 0, 0, true}; }
 };
 
-// How a part or a section joins the earlier ones, whose peak this updates. That seldom moves, and so `decay` is mostly 1.
+// How a part or a section joins the earlier ones, whose peak this updates. That seldom moves, so `decay` is mostly 1.
 // An empty one must be left out: a run's other rows may have more of them.
 struct Fold {
   static constexpr float SLACK = 16;
