@@ -6,7 +6,7 @@
 
 constexpr int LONGEST_ALONE = 20 << 10;  // a post takes as long as sifting about this many scores
 constexpr int LEAST_SLICE = 8192;
-constexpr int LEAST_WITH_STAND_IN = 3;  // helpers
+constexpr int LEAST_WITH_STAND_IN = 6;  // helpers
 constexpr int STOOD_IN_FOR = -1;        // the size of a team, for a row's own block if a helper has taken its place
 
 // A helper first fills so many entries with blanks. The size of a list that fits in them may then arrive before it.
