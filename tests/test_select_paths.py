@@ -101,6 +101,22 @@ def test_shares_of_ragged_rows(tuned_device, monkeypatch, name, rows, balance):
 
 
 @pytest.mark.ragged
+@pytest.mark.parametrize("shares", [24, 14, 9, 7, 6], ids=["1 stage", "2 stages", "3 stages", "4 stages", "too few"])
+@pytest.mark.parametrize("rows", [2, 3])
+def test_short_rows_get_whole_shares(tuned_device, monkeypatch, rows, shares):
+    """Tiles of 9, 4, 8 and 3 stages, which two warps count, among those that are too short to be scored."""
+    poison_allocations(monkeypatch)
+    monkeypatch.setattr(plan, "_balance", lambda *shape: Balance(shares, 3))
+    monkeypatch.setattr(plan, "_FEW_UNSHARED_STAGES", 0)
+    lengths = [9, 1100, 400, *[20] * 30, 1024, 5, 310]
+    scene = Scene(tuned_device, causal(*[(rows, length) for length in lengths]), 64, max_query_length=rows)
+    q, store, keys, options = INDEXERS["v32"].inputs(scene)
+    with running("scores", "select"):
+        actual = keysift.select(q, store, scene.rows, 50, **options)
+    assert_equal(actual, oracles.select(scene, q, keys, 50, **options)[0])
+
+
+@pytest.mark.ragged
 @pytest.mark.parametrize("ints", [torch.int32, torch.int64], ids=str)
 @pytest.mark.parametrize(
     "top_k",

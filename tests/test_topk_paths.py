@@ -238,8 +238,8 @@ def test_idle_helpers_take_the_rows_that_would_start_late(tuned_device, monkeypa
 def test_a_helper_stands_in_for_a_late_owner(tuned_device, monkeypatch, early, guess):
     monkeypatch.setattr(Plan, "early_rows", lambda plan, gpu: early)
     monkeypatch.setattr(tuned, "sample_depth", GUESSES[guess])
-    lengths = torch.tensor([24_577, 900, 24_576, 40_000], device=tuned_device)  # with 3, 0, 2 and 4 helpers
-    scores = placed(0, (len(lengths), 40_000), torch.float32, tuned_device).normal_()
+    lengths = torch.tensor([49_153, 900, 49_152, 60_000], device=tuned_device)  # with 6, 0, 5 and 7 helpers
+    scores = placed(0, (len(lengths), 60_000), torch.float32, tuned_device).normal_()
     assert_plan_is_exact(ALONE._replace(helpers=20), scores, 2048, lengths)
 
 

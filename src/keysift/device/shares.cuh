@@ -37,6 +37,13 @@ struct alignas(8) HeadStart {
   u32 shares, steps;
 };
 
+// For `Balance::find`, in the place of a division that suits some batches better.
+struct NoShortcut {
+  DEVICE void count(int steps) {}
+  DEVICE void add_up() {}
+  DEVICE bool cut(Share& share, u32 number, u32 total, u32 start_cost, u32 steps) const { return false; }
+};
+
 // shares.py packs this. The cost of all units must be under 2^31.
 struct Balance {
   i64 reciprocal;   // 2^32 / the number of shares, rounded up
@@ -71,21 +78,22 @@ struct Balance {
 
   // A block's first BLOCK_WARPS find share `number`, and end with a barrier: the named one, unless they are all.
   // With ENDS_EARLY a share ends behind its last unit, and not before the next that counts. Those must all have steps.
-  template <int BARRIER = 0, bool ENDS_EARLY = false, int BLOCK_WARPS, class Steps>
+  // The `shortcut` is asked if each thread has one unit at most.
+  template <int BARRIER = 0, bool ENDS_EARLY = false, int BLOCK_WARPS, class Steps, class Shortcut = NoShortcut>
   DEVICE void find(Share& share, int (&by_warp)[BLOCK_WARPS], u32 number, u32 units, Steps steps_of,
-                   HeadStart head = {}) const {
+                   HeadStart head = {}, Shortcut shortcut = {}) const {
     const auto sync = [] { BARRIER ? sync_named(BARRIER, 32 * BLOCK_WARPS) : __syncthreads(); };
     const u32 each = ceil_div(units, 32u * BLOCK_WARPS), first = threadIdx.x * each;
     // Other warps only pass the barriers, since every instruction of theirs would delay these.
     const bool has_units = __any_sync(ALL_LANES, first < units);
-    u32 own = 0, to_begin, to_end;
+    u32 own = 0, total, to_begin, to_end;
     const auto add_up = [&] {
       const u32 through = sum_through_lane(own);
       if (lane_id() == 31) by_warp[warp_id()] = through;
       if (threadIdx.x == 0) share.begin = share.end = {units, 0, 0};
       sync();
       const u32 of_warp = lane_id() < BLOCK_WARPS ? by_warp[lane_id()] : 0;
-      const u32 total = __reduce_add_sync(ALL_LANES, of_warp);
+      shortcut.add_up(), total = __reduce_add_sync(ALL_LANES, of_warp);
       const u32 before = __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? of_warp : 0) + through - own;
       if (threadIdx.x == 0) share.total = total;
       const u32 stop = edge(number + 1, total, head), start = start_cost;
@@ -102,12 +110,13 @@ struct Balance {
       if (!is_counted) {
         own += cost(steps);
         if (taken < each) continue;
-        add_up(), is_counted = true;
+        shortcut.count(steps), add_up(), is_counted = true;
         if (!has_units) break;
         if (each > 1) {
           taken = 0;
           continue;
         }
+        if (shortcut.cut(share, number, total, start_cost, steps)) break;
       }
       look_for(share.begin, to_begin, unit, steps, start_cost);
       look_for(share.end, to_end, unit, steps, ENDS_EARLY ? 0 : start_cost);

@@ -47,7 +47,7 @@ _MOST_DRAFT_ROWS = 8
 # Starting on a tile of rows costs about as much as this many stages.
 _ITEM_STAGES = 3
 _SIFTED_ITEM_STAGES = 16  # in a prefill. They include filling the rows' lists, which takes as long for short rows.
-_FEW_STAGES = 2.5  # that balancing may spare a block, if one tile has all the work
+_FEW_STAGES = 2.5  # that balancing may spare a block, if one tile has all the work. Fewer with more sets.
 _FEW_UNSHARED_STAGES = 4  # for each block
 
 
@@ -79,10 +79,10 @@ def _even_splits(multiprocessors: int, tiles: int, stages: int) -> int:
     )
 
 
-def _balance(gpu: Gpu, tiles: int, groups: int, length: int, start_cost: int) -> Balance | None:
+def _balance(gpu: Gpu, tiles: int, groups: int, length: int, start_cost: int, sets: int) -> Balance | None:
     """With few stages for each block, no division of them is slow, and a fixed one starts sooner."""
     shares, spared = gpu.multiprocessors // groups, (tiles - 1) * groups * length / gpu.multiprocessors
-    if spared <= _FEW_STAGES or shares * groups < 0.9 * gpu.multiprocessors:
+    if spared * sets <= _FEW_STAGES or shares * groups < 0.9 * gpu.multiprocessors:
         return None
     return Balance(shares, start_cost)
 
@@ -143,7 +143,7 @@ def tuned_plan(
     # A row adds at most 3 steps to a stage, if it has a pass to itself.
     may_balance = ragged and count * length * min(stage_steps, 3) < MOST_STEPS
     start_cost = stage_steps * (_SIFTED_ITEM_STAGES if sifts and mixed else _ITEM_STAGES)
-    balance = _balance(gpu, tiles, groups, length, start_cost) if may_balance else None
+    balance = _balance(gpu, tiles, groups, length, start_cost, sets) if may_balance else None
     if balance:
         blocks, latency_bound = balance.shares * groups, False
     shape = (sets, teams, rows, tile_rows, heads, stages, shared_bytes)

@@ -3,6 +3,7 @@
 #include "device/afresh.cuh"
 #include "device/packing.cuh"
 #include "scoring/early.cuh"
+#include "scoring/whole_shares.cuh"
 #include "scoring/writer.cuh"
 #if WGMMA
 #include "scoring/products.cuh"
@@ -34,6 +35,7 @@ struct Shared {
   Span spans[ROWS_PER_LANE * 32];
   Threshold thresholds[CONSUMERS / 32];
   int stages_by_warp[THREADS / 32], steps_by_warp[THREADS / 32 - GUESSES];
+  u32 shares_by_warp[THREADS / 32 - GUESSES];
   Share share;
   int origins[PACKED ? ROWS_PER_LANE * 32 : 1];
 };
@@ -185,6 +187,12 @@ DEVICE void write_ranges(const Args& args) {
   }
 }
 
+// Four teams take a stage too soon to repay looking for whole shares.
+DEVICE auto shortcut(Shared& shared) {
+  if constexpr (!SKIPS_IDLE || TEAMS == 4) return NoShortcut{};
+  else return WholeShares<THREADS / 32 - GUESSES>{shared.shares_by_warp, gridDim.x / GROUPS};
+}
+
 // Sets the ring up and finds the share. False if there is nothing to score.
 DEVICE bool start(const Args& args, Shared& shared, const Producer& producer, bool produces) {
   const Schedule& schedule = args.schedule;
@@ -204,11 +212,12 @@ DEVICE bool start(const Args& args, Shared& shared, const Producer& producer, bo
     fence_async_proxy();
   }
   if constexpr (BALANCED) {
-    schedule.balance.find<GUESSES * SHARE_BARRIER, SKIPS_IDLE>(
-        shared.share, shared.steps_by_warp, blockIdx.x / GROUPS, schedule.tiles, [&](u32 tile) {
-          const int steps = steps_of_tile(args.rows, args.window, tile);
-          return SKIPS_IDLE && !steps ? ALREADY_COUNTED : steps;
-        });
+    const auto steps_of = [&](u32 tile) {
+      const int steps = steps_of_tile(args.rows, args.window, tile);
+      return SKIPS_IDLE && !steps ? ALREADY_COUNTED : steps;
+    };
+    schedule.balance.find<GUESSES * SHARE_BARRIER, SKIPS_IDLE>(shared.share, shared.steps_by_warp, blockIdx.x / GROUPS,
+                                                               schedule.tiles, steps_of, {}, shortcut(shared));
   }
   if (PACKED && !args.packing.wait_for_plan()) return false;
   if ((!BALANCED || GUESSES) && !produces) arrive_named(RING_BARRIER, GUESSES ? CONSUMERS + 32 : THREADS);
