@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,6 +12,7 @@ import torch
 import keysift
 from absent_gpu import GPUS, absent_gpu
 from keysift.attention.gqa.plan import plan_balanced, plan_decode
+from keysift.attention.job import Result
 from keysift.attention.mla import tuned as mla
 from keysift.attention.mla.plan import (
     BAND_TOKENS,
@@ -27,6 +29,7 @@ from keysift.attention.mla.plan import (
     sectioned_rows,
     suits_chains,
 )
+from keysift.attention.mla.sections import sections
 from keysift.attention.plan import PARTIAL_BYTES, invariant_splits, plan_splits
 from keysift.attention.prefill import tuned as prefill
 from keysift.attention.prefill.sharing import plan_waves
@@ -216,6 +219,14 @@ def test_sections_have_room_for_the_longest_row(length):
         assert 0 < rows * plan.sections * heads * SLOT_BYTES <= PARTIAL_BYTES
         assert rows * -(-length // 64) <= MOST_STEPS
         assert plan.run_rows <= query_length
+
+
+@pytest.mark.parametrize(("heads", "length"), [(128, 163_840), (64, 163_840), (16, 163_840), (128, 4096), (40, 16_384)])
+def test_sections_keep_to_the_room_for_partial_results(heads, length):
+    program, plan = Program(torch.device("cpu"), H100, {}, {}, 0), plan_sections(H100, heads, Length(length), 1)
+    out = program.scratch((sectioned_rows(plan, heads, Length(length)), heads, 512), torch.bfloat16)
+    with sections(program, Result(out, None, None, None), plan) as (_, (records, slots, _)):
+        assert PARTIAL_BYTES // 2 < math.prod(records.shape) + math.prod(slots.shape) <= PARTIAL_BYTES
 
 
 @every_gpu

@@ -16,7 +16,7 @@ WEIGHTS_BYTES = 5120  # of a tile, for each of `own_queries`
 MOST_FIXED_HEADS = 16  # with which a block has registers for a second set of sums
 SECTION_PARTS = 8  # as in sections.cuh. A row has at most as many sections.
 BAND_TOKENS = 16384  # of a row, with each of which its parts there grow by 4 tiles
-SLOT_BYTES = 2048  # of a query's sums there
+SLOT_BYTES, RECORD_BYTES = 2048, 16  # of a query's sums there, and of its softmax in one part
 MOST_WINDOW = 1024  # tokens of an extra cache with no indices, for which two passes have room
 
 _MOST_RUN_QUERIES = 512
@@ -159,11 +159,18 @@ def plan_sections(gpu: Gpu, heads: int, length: Length, query_length: int) -> Pl
     return Plan(WIDE, 1, 1, balance, run_rows, part_tiles=_LEAST_SECTIONED_TILES, sections=sections)
 
 
+def single_slots(plan: Plan) -> int:
+    """Those of each head, for the parts of a section that another share began."""
+    assert plan.balance is not None
+    return plan.balance.shares * (SECTION_PARTS - 1) * plan.run_rows
+
+
 def sectioned_rows(plan: Plan, heads: int, length: Length) -> int:
     """Those of one launch. With equally many for each share, a prefill's blocks go through the context in step."""
     assert plan.balance is not None
     steps = length.ask(lambda n: max(ceil_pow2(n // TILE + 1), MOST_STEPS // _MOST_SECTIONED_ROWS))
-    most = max(min(PARTIAL_BYTES // (plan.sections * heads * SLOT_BYTES), MOST_STEPS // steps), 1)
+    room = PARTIAL_BYTES // heads - single_slots(plan) * SLOT_BYTES
+    most = max(min(room // (plan.sections * (SLOT_BYTES + SECTION_PARTS * RECORD_BYTES)), MOST_STEPS // steps), 1)
     wave = plan.balance.shares * plan.run_rows
     return most // wave * wave or most
 
