@@ -22,7 +22,7 @@ def _check(out: Buffer, fault: int):
     return Checked({"out": out, "fault": fault}, ())
 
 
-SAMPLE = Operation("sample", _check, lambda program, job: program.launch(Sample(), (2,), 128, 20, 2, **job), results=0)
+SAMPLE = Operation("sample", _check, lambda program, job: program.launch(Sample(), (2,), 128, 24, 2, **job), results=0)
 
 
 def run(fault, races=False):

@@ -19,8 +19,8 @@ struct Stamp {
   unsigned warp : 5, arrivals : 27;  // 0 for never, and otherwise one more than the warp had made
 };
 
-struct Word {
-  Stamp writes[4];
+struct Byte {
+  Stamp write;
   Clock reads;
 };
 
@@ -31,7 +31,7 @@ struct Phases {
 struct Block {
   Clock warps[WARPS];
   std::map<const void*, Phases> barriers;
-  std::unordered_map<unsigned long, std::array<Word, 64>> words;
+  std::unordered_map<unsigned long, std::array<Byte, 256>> bytes;
 };
 
 std::map<int, Block> blocks;
@@ -70,15 +70,15 @@ void access(const void* at, unsigned long bytes, bool writes) {
   Block& block = own_block();
   const Clock& known = block.warps[warp()];
   for (unsigned long byte = first; byte < first + bytes; ++byte) {
-    Word& word = block.words[byte / 256][byte / 4 % 64];
+    Byte& seen = block.bytes[byte / 256][byte % 256];
     const auto check = [&](unsigned other, unsigned arrivals, const char* did) {
       if (other != warp() && arrivals > known[other])
         fail("a race: it %s byte %lu of shared memory, which warp %u %s", writes ? "writes" : "reads", byte, other, did);
     };
-    check(word.writes[byte % 4].warp, word.writes[byte % 4].arrivals, "wrote");
-    for (unsigned other = 0; writes && other < WARPS; ++other) check(other, word.reads[other], "read");
-    if (writes) word.writes[byte % 4] = {warp(), known[warp()] + 1};
-    else word.reads[warp()] = known[warp()] + 1;
+    check(seen.write.warp, seen.write.arrivals, "wrote");
+    for (unsigned other = 0; writes && other < WARPS; ++other) check(other, seen.reads[other], "read");
+    if (writes) seen.write = {warp(), known[warp()] + 1};
+    else seen.reads[warp()] = known[warp()] + 1;
   }
 }
 

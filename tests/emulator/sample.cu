@@ -10,6 +10,7 @@ enum Fault { NONE, NO_BARRIER, DEADLOCK, MISALIGNED, OUT_OF_BOUNDS, UNWRITTEN, N
 
 struct Shared {
   int sums[4], unwritten;
+  u8 flags[4];  // warps that keep to their own bytes of a word do not race
 };
 
 extern "C" __global__ void sample(const Args args) {
@@ -19,6 +20,9 @@ extern "C" __global__ void sample(const Args args) {
   if (args.fault == DEADLOCK && warp == 1) __syncthreads();
   if (args.fault == MISALIGNED) args.out[0] = reinterpret_cast<const uint4*>(args.out + 1)->x;
   shared.sums[warp + (args.fault == OUT_OF_BOUNDS)] = __reduce_add_sync(ALL_LANES, int(threadIdx.x));
+  shared.flags[warp] = warp, __syncwarp();
+  args.out[4 + warp] = shared.flags[warp], __syncwarp();
+  shared.flags[warp] = 0;
   if (args.fault == RACE && threadIdx.x == 0) args.out[1] = shared.sums[1];
   if (args.fault != NO_BARRIER) cluster_sync();
   if (threadIdx.x < 4) atomicAdd(args.out, in_block(&shared, 1 - cluster_rank())->sums[threadIdx.x]);
