@@ -48,7 +48,7 @@ _MOST_DRAFT_ROWS = 8
 _ITEM_STAGES = 3
 _SIFTED_ITEM_STAGES = 16  # in a prefill. They include filling the rows' lists, which takes as long for short rows.
 _FEW_STAGES = 2.5  # that balancing may spare a block, if one tile has all the work. Fewer with more sets.
-_FEW_UNSHARED_STAGES = 4  # for each block
+_FEW_UNSHARED_STAGES = 8  # for each block
 
 
 class TunedPlan(NamedTuple):
