@@ -9,3 +9,9 @@ template <class T>
 DEVICE T& afresh(T& shared) {
   return *static_cast<T*>(__cvta_shared_to_generic(__shfl_sync(ALL_LANES, shared_address(&shared), 0)));
 }
+
+// The same in a uniform register, where ptxas would see through a shuffle and keep it in each thread's own.
+template <class T>
+DEVICE T& uniformly(T& shared) {
+  return *static_cast<T*>(__cvta_shared_to_generic(__reduce_min_sync(ALL_LANES, shared_address(&shared))));
+}

@@ -389,7 +389,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_c
     leave();
   } else {
     shrink_registers<SUMMER_REGISTERS>();
-    do sum(args, shared, work.uniform(), role);
+    do sum(args, BALANCED ? uniformly(shared) : shared, work.uniform(), role);
     while (goes_on(args, shared, work, false));
   }
 }

@@ -21,7 +21,9 @@ from keysift.store import Tokens
 
 _MOST_BYTES = 512 << 20
 # Reads of a token by a block of heads, on average, for its copy to pay: by whether the cache and the copy hold codes.
-_LEAST_READS = {(True, False): 5, (True, True): 3, (False, True): 8}
+_LEAST_READS = {(True, False): 12, (True, True): 5, (False, True): 8}
+# The same where the GPU chooses. Rows that it leaves over are slower than those of a call that makes no copy.
+_LEAST_ALLOTTED_READS = _LEAST_READS | {(True, False): 7, (True, True): 3}
 # Likewise, the speed on the cache itself as a share of that on the copy.
 _LEFTOVER_PACE = {(True, False): 0.68, (True, True): 0.5, (False, True): 0.68}
 _LEAST_DENSE_ROWS = 32  # of a sequence
@@ -74,20 +76,20 @@ class _Stager(NamedTuple):
     job: Attention
     to_codes: bool
 
-    def least_reads(self) -> int:
-        reads = _LEAST_READS[self.job.k.scale is not None, self.to_codes]
+    def least_reads(self, *, allotted: bool) -> int:
+        reads = (_LEAST_ALLOTTED_READS if allotted else _LEAST_READS)[self.job.k.scale is not None, self.to_codes]
         return ceil_div(reads, ceil_div(self.job.q.shape[1], WIDE))
 
-    def most_pages(self, source: Source) -> int:
+    def most_pages(self, source: Source, *, allotted: bool) -> int:
         """That fit in the scratch, and may be read often enough to repay their conversion."""
         rows, most = source.rows, _MOST_BYTES // (644 if self.to_codes else 1152)
         if source.indices is not None:
-            most = min(most, rows.size * source.width // self.least_reads())
+            most = min(most, rows.size * source.width // self.least_reads(allotted=allotted))
         return most // max(rows.page_size, 1)
 
     def extent(self, source: Source, length: Length | None) -> _Extent | None:
         """Of a copy of all that the rows may see, if that pays."""
-        rows, pages, most = source.rows, source.k.data.shape[0], self.most_pages(source)
+        rows, pages, most = source.rows, source.k.data.shape[0], self.most_pages(source, allotted=False)
         if source.indices is None and rows.size < _LEAST_DENSE_ROWS * rows.sequence_count:
             return None
         if length is not None and source.k.paged:
@@ -105,7 +107,8 @@ class _Stager(NamedTuple):
             return None
         if whole and whole.pages * rows.page_size <= _FEW_TOKENS * max(rows.size, 2048):
             return None
-        if not (can_balance(rows.size, program.length, _MOST_ALLOTTED_ROWS) and (most := self.most_pages(job.source))):
+        most = self.most_pages(job.source, allotted=True)
+        if not (most and can_balance(rows.size, program.length, _MOST_ALLOTTED_ROWS)):
             return None
         each = pages_of_each(program.length, rows.page_size, most)
         fits = rows.sequence_count * each <= _MOST_TABLE_ENTRIES
@@ -124,7 +127,7 @@ class _Stager(NamedTuple):
             10 << 10,
             rows=rows_struct(rows, job.k),
             width=rows.limit if job.indices is None else job.source.width,
-            least_reads=self.least_reads(),
+            least_reads=self.least_reads(allotted=True),
             capacity=extent.pages,
             wave=wave or 1,
             pace=_LEFTOVER_PACE[job.k.scale is not None, self.to_codes],
