@@ -664,6 +664,25 @@ def test_a_short_last_wave_of_copied_rows_is_left_over(tuned_device, monkeypatch
         assert rows_in_fp8(q, kv, scene.rows, indices) == chunks[: len(chunks) - short_of_all * left_over]
 
 
+@pytest.mark.ragged
+@pytest.mark.parametrize(
+    ("copied", "full", "others"),
+    [(0, 2, []), (0, 1, [(3, 0, 70)]), (0, 2.5, [(3, 9, 200), (0, 0, 0), (3, 0, 1)]), (1.25, 2.5, [(3, 0, 70)])],
+    ids=["nothing to share", "one round", "full rows to share", "beside a last wave"],
+)
+def test_full_leftovers_are_taken_in_rounds(tuned_device, monkeypatch, copied, full, others):
+    """`copied` and `full` count rounds. Only sequence 2 has room in the copy."""
+    wave = backend.gpu(tuned_device).multiprocessors
+    allot(monkeypatch, 250 // WIDE_FP8.case.page_size, wave)
+    leftovers = [(row % 2, row, 700 + row) for row in range(int(full * wave))]
+    spans = [*leftovers[:3], *others, *[(2, 0, 230)] * int(copied * wave), *leftovers[3:]]
+    scene = Scene(tuned_device, spans, WIDE_FP8.case.page_size, absent=0.15, wild=True)
+    scene.rows.max_query_length = len(spans) + 8
+    indices, named_tokens = choose(scene, 1, 300)
+    with running("allot_pages", "sparse_attention"):
+        assert_right(scene, WIDE_FP8.case.inputs(scene, named_tokens), indices)
+
+
 def test_a_short_last_wave_of_one_sequence_gets_products_in_16_bits(tuned_device, monkeypatch):
     poison_allocations(monkeypatch)
     copy_eagerly(monkeypatch)

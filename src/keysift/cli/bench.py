@@ -10,8 +10,8 @@ from keysift.cli.files import expect_chart, expect_destination
 from keysift.cli.terminal import CommandError, JsonFlag, print_json
 
 _SUITES = (
-    "scan, topk, scores, select, hisa, qsa, gqa, dense, mla, v4, minimax, invariant, llama, sketch, layer, compat, "
-    "training, sweep, host or compile. By default all but sketch, training, sweep and compile."
+    "scan, topk, scores, select, hisa, qsa, gqa, dense, mla, prefix, v4, minimax, invariant, llama, sketch, layer, "
+    "compat, training, sweep, host or compile. By default all but sketch, training, sweep and compile."
 )
 
 

@@ -1,7 +1,7 @@
 // Sparse GQA attention, and dense decode. A block takes up to 16 or 32 queries of one KV head, a segment at a time. Its
 // warps each stream their own tiles with no barrier between them, and combine their sums at the end.
 #include "attention/gqa/combine.cuh"
-#include "attention/gqa/lockstep.cuh"
+#include "attention/lockstep.cuh"
 
 struct Args {
   Rows rows;

@@ -13,12 +13,16 @@ struct Args {
   i64 wave;                   // the rows that attend to the copy at once
   double pace;                // of leftovers, where theirs is 1
   i64 start_cost;             // of a leftover row, in UNITs
+  i64 shares;                 // of the leftovers
   int* first_pages;           // [sequences + 1], in the copy
   int* copied_ends;           // [T]: 0 for a row that is left over
   int* listed_rows;           // [1 + T]: how many attend to the copy, and then those
-  int* next_rows;             // [T + 1]: the first that is left over, from each on, or T
+  int* next_rows;             // [T + 1]: the first leftover that is shared out, from each on, or T
+  int* round_rows;            // [1 + T]: how many rounds the other leftovers make, and then those, from the last
   HeadStart* head_start;      // of the leftovers that take the gaps in a last wave
 };
+
+enum class Way { ON_COPY, IN_ROUNDS, IN_SHARES };
 
 struct Shared {
   int reads[THREADS], ends[THREADS];
@@ -69,31 +73,42 @@ extern "C" __global__ __launch_bounds__(THREADS) void allot_pages(const __grid_c
   if (own == 0) args.first_pages[rows.sequence_count] = counts.in_block, args.next_rows[count] = count;
 
   const auto is_served = [&](Range range) { return range.end == 0 || shared.is_copied[range.sequence]; };
-  int served = 0;
-  for (int row = first; row < stop; row++) served += is_served(rows.range(row));
-  const Counts all_served = counter(served);
+  const auto is_full = [&](Range range) { return !is_served(range) && range.end - range.start >= args.width; };
+  int served = 0, full = 0;
+  for (int row = first; row < stop; row++) served += is_served(rows.range(row)), full += is_full(rows.range(row));
+  const Counts all_served = counter(served), all_full = counter(full);
   // The first leftovers fill the gaps in a last, short wave. If even with them it would be too short, its own rows are
   // left over too, since those are shared out evenly. Cutting them up wastes about a quarter.
   const int wave = args.wave, rest = all_served.in_block % wave, left = count - all_served.in_block;
   const float pace = args.pace;
   const int taken = all_served.in_block - (rest + left <= 0.75f * pace * wave ? rest : 0);
-  const int through = all_served.in_block - all_served.before(served);  // the served rows below `stop`
-  if (own == 0) args.listed_rows[0] = taken;
+  // Full leftovers take equally long, so they need no sharing out. The shares keep enough of them to fill the gaps.
+  const int gaps = taken % wave ? wave - taken % wave : 0, shares = args.shares;
+  const int rounds = max(all_full.in_block - int(pace * gaps), 0) / shares;
+  if (own == 0) args.listed_rows[0] = taken, args.round_rows[0] = rounds;
   if (own == 0 && taken == 0) *args.head_start = {};
 
+  // Visits the thread's rows from the last, each with its way and its place in that way's list.
+  const int served_below = all_served.in_block - all_served.before(served), full_above = all_full.before(full);
+  const auto for_each_row = [&](auto visit) {
+    for (int row = stop - 1, below = served_below, above = full_above; row >= first; row--) {
+      const Range range = rows.range(row);
+      if (is_served(range) && --below < taken) visit(row, range, Way::ON_COPY, below);
+      else if (is_full(range) && above < rounds * shares) visit(row, range, Way::IN_ROUNDS, above++);
+      else visit(row, range, Way::IN_SHARES, 0);
+    }
+  };
   int next = count;
-  for (int row = stop - 1, number = through; row >= first; row--)
-    if (!is_served(rows.range(row)) || number-- > taken) next = row;
+  for_each_row([&](int row, Range, Way way, int) { next = way == Way::IN_SHARES ? row : next; });
   next = least_before(next, count, shared.least_by_warp);
-  for (int row = stop - 1, number = through; row >= first; row--) {
-    const Range range = rows.range(row);
-    if (!is_served(range) || number-- > taken) next = row;
-    else args.listed_rows[1 + number] = row;
-    if (next != row && number == taken - 1) {
+  for_each_row([&](int row, Range range, Way way, int place) {
+    if (way == Way::IN_SHARES) next = row;
+    else (way == Way::ON_COPY ? args.listed_rows : args.round_rows)[1 + place] = row;
+    if (way == Way::ON_COPY && place == taken - 1) {
       const int steps = ceil_div(min(range.end - range.start, int(args.width)), UNIT) + int(args.start_cost);
-      *args.head_start = {u32(taken % wave ? wave - taken % wave : 0), u32(pace * steps)};
+      *args.head_start = {u32(gaps), u32(pace * steps)};
     }
     args.next_rows[row] = next;
-    args.copied_ends[row] = next == row ? 0 : range.end;
-  }
+    args.copied_ends[row] = way == Way::ON_COPY ? range.end : 0;
+  });
 }

@@ -1,6 +1,7 @@
 // MLA for 64 queries of one run of rows, or of a part of it, as wide.cuh describes. The summing warps gather the tiles.
 // With LONG_WINDOWS, it takes only the rows that passes.cuh has left. If SECTIONED, it follows parts.cuh.
 #include "attention/finite.cuh"
+#include "attention/lockstep.cuh"
 #include "attention/mla/parts.cuh"
 #include "attention/mla/wide.cuh"
 #include "device/remote.cuh"
@@ -24,6 +25,7 @@ struct Args {
   Segments segments;
   i64 wave;                     // the blocks that run at once
   const int* next_rows;         // with LEFTOVERS, it takes only those that allot_pages.cu names here
+  const int* round_rows;        // and here. Before its share, it takes one of these in each round.
   const HeadStart* head_start;  // from there too, with OVERTAKES
   Sections sections;
 };
@@ -35,6 +37,7 @@ struct Shared : Ring {
   };
   Columns columns;  // the summing warps have no registers to keep this in
   u32 run_rows;
+  u32 rounds_left;  // with the one that is under way
   int scratch[THREADS / 32];
 
   // What the scorer hands over once the last tile is scored, if the block is PAIRED and if not.
@@ -74,13 +77,14 @@ struct Work {
   DEVICE u32 queries(const Args& args, const Shared& shared) const {
     return (RUN_ROWS > 1 ? shared.run_rows : 1) * u32(args.segments.whole.heads);
   }
-  DEVICE Segment segment(const Args& args, const Shared& shared) const {
+  DEVICE Segment segment(const Args& args, const Shared& shared, u32 rounds_left) const {
     const u32 part = blockIdx.x % u32(args.latents.parts);
+    if (LEFTOVERS && rounds_left) return {row, 0, TO_THE_END, row};
     return BALANCED ? Segments::of(shared.share, row) : args.latents.part_of(row, part, part >> PAIRED);
   }
   // Of the thread's query `r`.
   DEVICE Destination destination(const Args& args, const Shared& shared, int r) const {
-    const Segment own = SECTIONED ? Segment{row, 0, 0, row} : segment(args, shared);
+    const Segment own = SECTIONED ? Segment{row, 0, 0, row} : segment(args, shared, shared.rounds_left);
     const auto [row_in_run, head] = Query(query() + 8 * r, args.segments.whole.heads);
     return {args.segments.result(own), own.target + row_in_run, head, query() + 8 * r < queries(args, shared)};
   }
@@ -308,44 +312,48 @@ DEVICE void init_barriers(Shared& shared, bool again) {
   shared.init(stage);
 }
 
-// Rows list their tokens in order. So blocks that go through whole rows in step read the same ones at the same time,
-// and a row that the share begins in the middle of comes last.
-DEVICE bool defers_first(const Shared& shared) { return SPARSE && __any_sync(ALL_LANES, shared.share.begin.step); }
+// Sparse rows list their tokens in order, so blocks that go through whole ones in step read the same at the same time.
+DEVICE Lockstep order(const Shared& shared) { return {shared.share, SPARSE ? 0 : ~0u}; }
 
-// The whole block starts on its first segment from `work.row` on, if it has one.
-DEVICE bool begin(const Args& args, Shared& shared, Work& work, bool scores) {
+// The whole block starts on its row of a round, or else on its first segment from `work.row` on, if it has one.
+DEVICE bool begin(const Args& args, Shared& shared, Work& work, bool scores, u32 rounds_left) {
   const u32 heads = args.segments.whole.heads;
   u32 run_rows = 1;
-  if constexpr (BALANCED) {
+  if (LEFTOVERS && __any_sync(ALL_LANES, rounds_left)) {
+    work.row = args.round_rows[1 + (rounds_left - 1) * gridDim.y + blockIdx.y];
+  } else if constexpr (BALANCED) {
     for (; RUN_ROWS > 1 && shared.share.reaches(work.row); work.row += max(run_rows, 1u)) {
       run_rows = DraftRun::of_warp(args.latents.rows, work.row).rows;
       if (__any_sync(ALL_LANES, run_rows * heads > work.first_query)) break;
     }
-    if (LEFTOVERS) work.row = args.next_rows[work.row];
-    if (!shared.share.reaches(work.row)) {
-      if (!defers_first(shared)) return false;
-      work.row = shared.share.begin.unit;
-    }
+    if (LEFTOVERS) work.row = order(shared).from(args.next_rows[work.row]);
+    if (!shared.share.reaches(work.row)) return false;
   }
-  const Columns columns = args.latents.columns(work.segment(args, shared), shared.scratch, [&] {
+  const Columns columns = args.latents.columns(work.segment(args, shared, rounds_left), shared.scratch, [&] {
     if (!scores) return;
     copy_queries<HEADS, false>(args.q, work.row, work.first_query, run_rows * heads, heads,
                                shared.stages[QUERY_STAGE][0], shared.query_rope);
     commit_copies();
   });
   if (threadIdx.x == 0) shared.columns = columns, shared.run_rows = run_rows;
+  if (LEFTOVERS && threadIdx.x == 0) shared.rounds_left = rounds_left;
   work.tiles = __shfl_sync(ALL_LANES, columns.tiles(), 0);
   __syncthreads();
   return true;
 }
 
 DEVICE bool goes_on(const Args& args, Shared& shared, Work& work, bool scores) {
-  if (!BALANCED || (defers_first(shared) && __any_sync(ALL_LANES, work.row == shared.share.begin.unit))) return false;
-  work.row += RUN_ROWS > 1 ? shared.run_rows : 1;
-  if (!defers_first(shared) && !shared.share.reaches(work.row)) return false;
+  if (!BALANCED) return false;
+  u32 rounds_left = LEFTOVERS ? shared.rounds_left : 0;
+  if (LEFTOVERS && __any_sync(ALL_LANES, rounds_left)) {
+    rounds_left--, work.row = order(shared).first();
+  } else {
+    work.row = order(shared).after(work.row, RUN_ROWS > 1 ? shared.run_rows : 1);
+    if (!shared.share.reaches(work.row)) return false;
+  }
   __syncthreads();
   init_barriers(shared, true);
-  return begin(args, shared, work, scores);
+  return begin(args, shared, work, scores, rounds_left);
 }
 
 // With OVERTAKES the kernel ahead writes other rows, and has waited for all else before it let this one start. Only one
@@ -368,6 +376,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_c
   if (BOXED && threadIdx.x - 64 <= ROPE) prefetch_map(args.maps[threadIdx.x - 64]);
   if (!OVERTAKES) wait_for_earlier_kernel();
   if (!BALANCED || SECTIONED) let_next_kernel_start();
+  const u32 rounds = LEFTOVERS ? args.round_rows[0] : 0;
   HeadStart head = {};
   if (LONG_WINDOWS && !args.latents.has_long_window(work.row)) return leave();
   if (OVERTAKES && BALANCED) head = {min(args.head_start->shares, gridDim.y), args.head_start->steps};
@@ -375,9 +384,9 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_c
     const auto is_taken = [&](u32 row) { return !LEFTOVERS || args.next_rows[row] == row; };
     const u32 width = SPARSE ? args.latents.width : 0;
     args.segments.find(shared.share, shared.scratch, args.latents.rows, width, is_taken, head);
-    work = {shared.share.begin.unit + defers_first(shared), blockIdx.x * HEADS};
+    work = {order(shared).first(), blockIdx.x * HEADS};
   }
-  const bool has_work = begin(args, shared, work, role == 2);
+  const bool has_work = begin(args, shared, work, role == 2, rounds);
   if (BALANCED && !SECTIONED && warp_id() == SUMMING_WARPS)
     args.segments.let_merge_start(shared.share, args.latents.rows, head);
   if (!has_work) return leave();

@@ -238,9 +238,9 @@ def plan_small(gpu: Gpu, rows: int, heads: int, width: Length, latent_dim: int, 
     return Plan(block, 1 if batch_invariant else _parts(width, max(most, 1)))
 
 
-def plan_leftovers(gpu: Gpu, heads: int) -> Plan:
+def leftover_balance(gpu: Gpu, heads: int) -> Balance:
     """Only the GPU knows how many rows staging leaves over."""
-    return Plan(WIDE, 1, 1, _balance(gpu, ceil_div(heads, WIDE)))
+    return _balance(gpu, ceil_div(heads, WIDE))
 
 
 def own_queries(heads: int) -> int:

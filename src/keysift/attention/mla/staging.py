@@ -8,7 +8,7 @@ import torch
 from keysift.arguments import FP8
 from keysift.attention.job import Attention, Source
 from keysift.attention.mla.forms import FormConfig
-from keysift.attention.mla.plan import START_COST, WIDE
+from keysift.attention.mla.plan import START_COST, WIDE, leftover_balance
 from keysift.attention.plan import pages_of_each
 from keysift.attention.segments import MOST_DRAFT_ROWS, can_balance
 from keysift.attention.softmax import SoftmaxConfig
@@ -57,6 +57,7 @@ class Leftovers(NamedTuple):
     """From allot_pages.cu."""
 
     next_rows: Buffer
+    round_rows: Buffer
     head_start: Buffer | None  # if they start beside the last wave of the other rows, which are taken in turns
 
 
@@ -116,8 +117,8 @@ class _Stager(NamedTuple):
 
     def allot(self, extent: _Extent, wave: int | None) -> Staged:
         (program, job, _), rows = self, self.job.rows
-        sizes = rows.sequence_count + 1, rows.size, rows.size + 1, rows.size + 1, 2
-        first_pages, ends, listed_rows, next_rows, head_start = (
+        sizes = rows.sequence_count + 1, rows.size, *[rows.size + 1] * 3, 2
+        first_pages, ends, listed_rows, next_rows, round_rows, head_start = (
             program.scratch((size,), torch.int32) for size in sizes
         )
         program.launch(
@@ -132,15 +133,18 @@ class _Stager(NamedTuple):
             wave=wave or 1,
             pace=_LEFTOVER_PACE[job.k.scale is not None, self.to_codes],
             start_cost=START_COST,
+            shares=leftover_balance(program.gpu, job.q.shape[1]).shares,
             first_pages=first_pages,
             copied_ends=ends,
             listed_rows=listed_rows,
             next_rows=next_rows,
+            round_rows=round_rows,
             head_start=head_start,
         )
         source = self.copy(job.source, extent, first_pages)
         on_copy = job.over(source._replace(rows=source.rows._replace(ends=ends)))
-        return Staged(on_copy, Leftovers(next_rows, head_start if wave else None), listed_rows if wave else None)
+        leftovers = Leftovers(next_rows, round_rows, head_start if wave else None)
+        return Staged(on_copy, leftovers, listed_rows if wave else None)
 
     def copy(self, source: Source, extent: _Extent, first_pages: Buffer | None = None) -> Source:
         (program, job, to_codes), (pages, each) = self, extent

@@ -17,8 +17,8 @@ from keysift.attention.mla.plan import (
     WIDE,
     Plan,
     Reading,
+    leftover_balance,
     plan_fixed_parts,
-    plan_leftovers,
     plan_mla,
     plan_passes,
     plan_sections,
@@ -182,4 +182,4 @@ def attend(program: Program, job: Attention) -> None:
     if copy is None:
         _attend_in_waves(program, job)
     elif copy.leftovers:
-        attend_by(program, job, plan_leftovers(program.gpu, heads), copy.leftovers)
+        attend_by(program, job, Plan(WIDE, 1, balance=leftover_balance(program.gpu, heads)), copy.leftovers)
