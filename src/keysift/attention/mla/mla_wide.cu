@@ -14,8 +14,8 @@ using Maps = const TensorMap*;
 #endif
 
 // A block that reads 16-bit latents alone is bound by memory, and has one tile on its way. More would only lengthen the
-// queues there, in which every other access waits.
-constexpr bool PACED = READ_ONCE;
+// queues there, in which every other access waits. So would the sums of parts.
+constexpr bool PACED = READ_ONCE || (SECTIONED && BOXED);
 
 struct Args {
   Maps maps;
