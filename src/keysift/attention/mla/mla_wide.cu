@@ -14,7 +14,7 @@ using Maps = const TensorMap*;
 #endif
 
 // A block that reads 16-bit latents alone is bound by memory, and has one tile on its way. More would only lengthen the
-// queues there, in which every other access waits. So would the sums of parts.
+// queues there, in which every other access waits. Sections are paced too, as they write their sums so often.
 constexpr bool PACED = READ_ONCE || (SECTIONED && BOXED);
 
 struct Args {

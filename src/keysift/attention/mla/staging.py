@@ -117,7 +117,7 @@ class _Stager(NamedTuple):
 
     def allot(self, extent: _Extent, wave: int | None) -> Staged:
         (program, job, _), rows = self, self.job.rows
-        sizes = rows.sequence_count + 1, rows.size, *[rows.size + 1] * 3, 2
+        sizes = rows.sequence_count + 1, rows.size, rows.size + 1, rows.size + 1, rows.size + 1, 2
         first_pages, ends, listed_rows, next_rows, round_rows, head_start = (
             program.scratch((size,), torch.int32) for size in sizes
         )
