@@ -19,3 +19,8 @@ DEVICE T sum_through_lane(T x) {
   }
   return x;
 }
+
+template <class Integer>
+DEVICE Integer sum_before_lane(Integer x) {
+  return sum_through_lane(x) - x;
+}

@@ -2,7 +2,7 @@
 // and a unit is some number of steps. Every block adds them all up for itself, so there is no planning kernel.
 #pragma once
 #include "device/async.cuh"
-#include "device/lanes.cuh"
+#include "device/counter.cuh"
 
 // The `steps` of a unit that no share starts on, as it has no work or is done along with an earlier one.
 constexpr int ALREADY_COUNTED = -1;
@@ -92,9 +92,9 @@ struct Balance {
       if (lane_id() == 31) by_warp[warp_id()] = through;
       if (threadIdx.x == 0) share.begin = share.end = {units, 0, 0};
       sync();
-      const u32 of_warp = lane_id() < BLOCK_WARPS ? by_warp[lane_id()] : 0;
-      shortcut.add_up(), total = __reduce_add_sync(ALL_LANES, of_warp);
-      const u32 before = __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? of_warp : 0) + through - own;
+      const Counts counts = Counts::of_warps<BLOCK_WARPS>(by_warp, 0);
+      shortcut.add_up(), total = counts.in_block;
+      const u32 before = counts.before_warp + through - own;
       if (threadIdx.x == 0) share.total = total;
       const u32 stop = edge(number + 1, total, head), start = start_cost;
       to_begin = edge(number, total, head) - before;

@@ -45,7 +45,7 @@ DEVICE Team find_team(Shared& shared, Counter& count, const Job& job, u32 helper
     own += weight_of(other);
     if (other > end) end = other, row = later;
   }
-  const u32 before_lane = sum_through_lane(own) - own;
+  const u32 before_lane = sum_before_lane(own);
   const Counts weights = count(own);
   // Helpers for each unit of weight, in units of 2^-22. The quarter takes up the division's error.
   const u32 rate = __fdividef((helpers + .25f) * 0x1p22f, max(u32(weights.in_block), 1u));
@@ -103,7 +103,7 @@ DEVICE bool collect_lists(Sieve& sieve, Post* posts, int helpers) {
   }
   __syncthreads();
   const int size = lane_id() < helpers ? shared.sizes[lane_id()] : 0;
-  const int before = sum_through_lane(size) - size, posted = __shfl_sync(ALL_LANES, before, 31);
+  const int before = sum_before_lane(size), posted = __shfl_sync(ALL_LANES, before, 31);
   if (sieve.reported_size() + posted > CAPACITY) return false;
   const bool is_spent = RELEASES_EARLY && sieve.size + posted >= sieve.row.job.k;
   if (is_spent && threadIdx.x < 2 * helpers && threadIdx.x % 2 == 0)

@@ -20,7 +20,7 @@ struct alignas(16) Crossing {
   // A warp finds it among its lanes' bins, which start at each lane's `first_bin` and add up to `sum`.
   template <int COUNT>
   static DEVICE void find(Crossing& crossing, int wanted, int first_bin, const int (&sizes)[COUNT], int sum) {
-    wanted -= sum_through_lane(sum) - sum;
+    wanted -= sum_before_lane(sum);
     Crossing found = {0, 0, 0};
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {

@@ -34,7 +34,7 @@ struct WholeShares {
     const u32 sizes = __ballot_sync(ALL_LANES, fits_a_byte & needed(tried, all) <= shares & total > tried * shares);
     if (!sizes) return false;
     const u32 earlier_warps = __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? of_warp : 0), size = __ffs(sizes);
-    const u32 place = number - needed(size, earlier_warps + sum_through_lane(own) - own);
+    const u32 place = number - needed(size, earlier_warps + sum_before_lane(own));
     if (place < needed(size, own)) {
       const u32 unit = threadIdx.x, stop = (place + 1) * size;
       share.begin = {unit, place * size, steps}, share.end = {unit + (stop >= steps), stop < steps ? stop : 0, steps};
