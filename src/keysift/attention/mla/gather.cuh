@@ -190,9 +190,12 @@ struct Gather {
       };
       const u32 first_piece = own_piece(pass) ^ threadIdx.x % 8 * 16;
       const uint4 scales = MIXED ? rest(8) : *reinterpret_cast<uint4*>(stage[0] + first_piece);
-      if (!MIXED) __syncwarp();  // values take their place
-      widen_into(stage, pass, scales,
-                 [&](int group) { return group < GROUPS ? piece(stage, 2 * group + 1, pass) : rest(threadIdx.x % 8); });
+      widen_into(stage, pass, scales, [&](int group) {
+        const uint4 codes = group < GROUPS ? piece(stage, 2 * group + 1, pass) : rest(threadIdx.x % 8);
+        // Values take the place of the scales. And ptxas would put this load just before its use, and wait for it.
+        __syncwarp();
+        return codes;
+      });
     }
   }
 

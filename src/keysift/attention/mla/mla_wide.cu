@@ -113,10 +113,17 @@ DEVICE void clean(Stage& stage) {
     keep_if_finite<TYPE>(*reinterpret_cast<uint4*>(stage[at / SLAB_BYTES] + at % SLAB_BYTES));
 }
 
-// The scorer ends early. It then asks L2 for the queries and indices of a block that is about to start.
-DEVICE void prefetch_for(const Args& args, u32 block) {
-  if (block >= gridDim.x || args.latents.parts > 1) return;
-  const u32 heads = args.segments.whole.heads, head_blocks = ceil_div(heads, u32(HEADS)), row = block / head_blocks;
+DEVICE u32 row_in_round(const Args& args, u32 rounds_left) {
+  return args.round_rows[1 + (rounds_left - 1) * gridDim.y + blockIdx.y];
+}
+
+// The scorer ends early. It then asks L2 for the queries and indices of its next round, or of a block that is about to
+// start.
+DEVICE void prefetch_next(const Args& args, const Shared& shared) {
+  const u32 block = blockIdx.x + (BALANCED ? 0 : u32(args.wave));
+  if (BALANCED ? !LEFTOVERS || shared.rounds_left < 2 : block >= gridDim.x || args.latents.parts > 1) return;
+  const u32 heads = args.segments.whole.heads, head_blocks = ceil_div(heads, u32(HEADS));
+  const u32 row = BALANCED ? row_in_round(args, shared.rounds_left - 1) : block / head_blocks;
   args.latents.prefetch_lookups(row);
   prefetch_heads<ROPE_SLAB + ROPE>(args.q, row, block % head_blocks * HEADS, heads);
 }
@@ -176,7 +183,7 @@ DEVICE void score(const Args& args, Shared& shared, const Work& work) {
   }
   arrive_named(TOTALS_READY, THREADS);
   if (PAIRED) cluster_arrive_relaxed(), cluster_wait();
-  else if (!BALANCED) prefetch_for(args, blockIdx.x + u32(args.wave));
+  else prefetch_next(args, shared);
 }
 
 // Writes query R of `sums`, which is the thread's query `r`, through a patch in `room`.
@@ -320,7 +327,7 @@ DEVICE bool begin(const Args& args, Shared& shared, Work& work, bool scores, u32
   const u32 heads = args.segments.whole.heads;
   u32 run_rows = 1;
   if (LEFTOVERS && __any_sync(ALL_LANES, rounds_left)) {
-    work.row = args.round_rows[1 + (rounds_left - 1) * gridDim.y + blockIdx.y];
+    work.row = row_in_round(args, rounds_left);
   } else if constexpr (BALANCED) {
     for (; RUN_ROWS > 1 && shared.share.reaches(work.row); work.row += max(run_rows, 1u)) {
       run_rows = DraftRun::of_warp(args.latents.rows, work.row).rows;
