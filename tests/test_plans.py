@@ -319,6 +319,14 @@ def test_prefill_plans_cover_every_row_and_split_only_to_fill_the_gpu():
         assert parts == 1 or blocks - spare * parts * kv_heads <= H100.multiprocessors
 
 
+@pytest.mark.parametrize(
+    ("rows", "length", "parts"),
+    [(4, 200, 1), (4, 768, 6), (4, 2048, 8), (4, 3072, 12), (4, 65536, 16), (11, 768, 1), (11, 3072, 3)],
+)
+def test_only_few_prefill_blocks_have_short_parts(rows, length, parts):
+    assert prefill.plan(H100, _rows(rows, 1), 8, 12, Length(length)).parts == parts
+
+
 @pytest.mark.parametrize("rows", [1, 5, 40])
 def test_a_plan_holds_for_every_length_in_its_range(rows):
     plans = [

@@ -8,6 +8,7 @@ import oracles
 from core.cases import Attender
 from keysift.attention.prefill import tuned as prefill
 from keysift.device.shares import Balance
+from keysift.runtime.operation import CALLS
 from oracles import assert_attention_close
 from poison import Guarded, poison_allocations
 from scenes import BF16, F16, PACKED, SINGLE, Scene, causal, normal
@@ -28,6 +29,8 @@ every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 @pytest.fixture(autouse=True)
 def _only_prefill(tuned_device, monkeypatch):
     poison_allocations(monkeypatch)
+    monkeypatch.setattr(prefill, "_FEW_BLOCKS", 0)  # or these small calls would all be split
+    CALLS.clear()
     with running("prefill", "paged_attention"):
         yield
 
@@ -54,6 +57,19 @@ def test_sequences_that_change_inside_a_block(tuned_device, case):
 def test_few_rows_split_a_long_sequence(tuned_device, window):
     scene = Scene(tuned_device, causal((20, 2200), window=window), SINGLE)
     assert_right(scene, LLAMA)
+
+
+@pytest.mark.ragged
+@pytest.mark.parametrize(("capacity", "merge"), [(640, "merge"), (9000, "merge_shares")])
+@pytest.mark.parametrize("length", [5, 600])
+def test_a_lone_sequence_with_draft_rows_is_divided(tuned_device, monkeypatch, capacity, merge, length):
+    monkeypatch.setattr(prefill, "_FEW_BLOCKS", 1)
+    scene = Scene(tuned_device, causal((4, length)), 16, capacity=capacity)
+    q, kv, keys, values = Attender(16, 1, 128, F16, "f16", 16).inputs(scene)
+    with keysift.explain() as calls:
+        actual = keysift.paged_attention(q, kv, scene.rows, return_lse=True)
+    assert list(calls[0].kernels) == ["prefill", merge]
+    assert_attention_close(actual, oracles.attention(scene, q, keys, values), q.dtype)
 
 
 DRAFTS = {

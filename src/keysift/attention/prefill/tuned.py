@@ -22,6 +22,8 @@ _THREADS = 384
 WINGED_TILE, _WING = 64, 16  # tokens
 _LEAST_QUERIES = 33  # of one sequence and KV head; a block of decode.cu takes fewer
 _LEAST_SPAN = 1024  # tokens in one part
+_FEW_BLOCKS = 8  # whose partial results are so small that shorter parts repay them
+_LONGEST_UNSHARED = 8192  # of a lone sequence with draft rows. Past it, most fixed parts may be empty.
 _STEP_TOKENS = 128  # of a share: one tile, or two. Starting on a run costs about as much.
 
 
@@ -38,17 +40,26 @@ class PrefillConfig(Config):
     index_bytes: int = 0  # it reads unions, and never the lists
 
 
+def _useful_parts(blocks: int, length: int) -> int:
+    """Few blocks have a part for each of their first eight steps, and then one for every two."""
+    steps = length // _STEP_TOKENS
+    return max(min(steps, 8), steps // 2) if blocks <= _FEW_BLOCKS else length // _LEAST_SPAN
+
+
 def plan(gpu: Gpu, rows: BoundRows, kv_heads: int, group: int, length: Length) -> Stretches:
     stretch = QUERIES // group
-    most = gpu.multiprocessors // (ceil_div(rows.size, stretch) * kv_heads)
-    return Stretches.of(gpu, rows, kv_heads, stretch, length.ask(lambda n: max(min(most, n // _LEAST_SPAN), 1)))
+    blocks = ceil_div(rows.size, stretch) * kv_heads
+    parts = length.ask(lambda n: max(min(gpu.multiprocessors // blocks, _useful_parts(blocks, n)), 1))
+    return Stretches.of(gpu, rows, kv_heads, stretch, parts)
 
 
 def plan_drafts(gpu: Gpu, rows: BoundRows, kv_heads: int, group: int, length: Length) -> Balance | None:
     """Sequences whose rows each fit in one block are shared out by their real lengths."""
     shares, fit = gpu.multiprocessors // kv_heads, rows.query_length <= min(MOST_DRAFT_ROWS, QUERIES // group)
-    is_batch = rows.sequences is not None and rows.sequence_count > 1 and shares > 1
-    return Balance(shares, 1) if fit and is_batch and can_balance(rows.size, length) else None
+    if not (fit and rows.sequences is not None and shares > 1):
+        return None
+    is_ragged = rows.sequence_count > 1 or length.exceeds(_LONGEST_UNSHARED)
+    return Balance(shares, 1) if is_ragged and can_balance(rows.size, length) else None
 
 
 def require_covered(job: Attention) -> None:
