@@ -8,7 +8,6 @@ import oracles
 from core.cases import Attender
 from keysift.attention.prefill import tuned as prefill
 from keysift.device.shares import Balance
-from keysift.runtime.operation import CALLS
 from oracles import assert_attention_close
 from poison import Guarded, poison_allocations
 from scenes import BF16, F16, PACKED, SINGLE, Scene, causal, normal
@@ -30,7 +29,6 @@ every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def _only_prefill(tuned_device, monkeypatch):
     poison_allocations(monkeypatch)
     monkeypatch.setattr(prefill, "_FEW_BLOCKS", 0)  # or these small calls would all be split
-    CALLS.clear()
     with running("prefill", "paged_attention"):
         yield
 
