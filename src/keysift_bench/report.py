@@ -9,8 +9,9 @@ from keysift_bench.launch import Record
 
 # Each column's title and width. The first and the last are text.
 _TIMES = {"workload": 44, "us": 9, "peer us": 9, "ratio": 6, "floor": 5, "scratch MiB": 11, "host us": 7, "beside": 0}
-_SUMMARY = {"operation": 19, "shapes": 6, "geometric mean": 14, "worst": 6, "at": 0}
-_SWEEP_NAME_WIDTH = 76
+_SUMMARY = {"operation": 29, "shapes": 6, "geometric mean": 14, "worst": 6, "at": 0}
+_DRAWN_SUITES = ("sweep", "edges")
+_DRAWN_NAME_WIDTH = 88
 _FIRST_CALLS = {"workload": 44, "first call s": 12, "cached s": 8, "notes": 0}
 
 
@@ -59,14 +60,15 @@ def _summary(operation: str, records: list[Record]) -> list[str]:
     rated = [record for record in records if "ratio" in record]
     worst = min(rated, key=lambda record: record["ratio"])
     peers = [[call for call in record.get("calls", ()) if call["peer"]] for record in records]
-    gaps = {
+    counts = {
+        "lost": sum(record["ratio"] < 1 for record in rated),
         "with no ratio": len(records) - len(rated),
         "lacking a peer": sum(any("us" not in call for call in calls) for calls in peers),
         "where a peer disagrees": sum(any("disagrees" in call for call in calls) for calls in peers),
     }
     notes = [
         worst["workload"].removeprefix(f"{operation} "),
-        *(f"{count} {gap}" for gap, count in gaps.items() if count),
+        *(f"{count} {words}" for words, count in counts.items() if count),
     ]
     mean = statistics.geometric_mean(record["ratio"] for record in rated)
     return [operation, str(len(rated)), f"{mean:.2f}x", f"{worst['ratio']:.2f}x", "; ".join(notes)]
@@ -110,8 +112,8 @@ class Printer:
         if timed is None:  # a failure fits either kind of table
             timed = self._table[1] if self._table else True
         columns = _TIMES if timed else _FIRST_CALLS
-        if record["suite"] == "sweep":
-            columns = columns | {"workload": _SWEEP_NAME_WIDTH}
+        if record["suite"] in _DRAWN_SUITES:
+            columns = columns | {"workload": _DRAWN_NAME_WIDTH}
         if self._table != (record["suite"], timed):
             self.finish()
             self._table = (record["suite"], timed)
@@ -127,8 +129,8 @@ class Printer:
             for group, ratios in groups.items()
             if len(ratios) > 1
         ]
-        if self._table == ("sweep", True) and any(groups.values()):
-            self._heading("sweep, by operation", _SUMMARY)
+        if self._table and self._table[0] in _DRAWN_SUITES and any(groups.values()):
+            self._heading(f"{self._table[0]}, by operation", _SUMMARY)
             for operation in filter(groups.get, groups):
                 self._row(_summary(operation, self._groups[operation]), _SUMMARY)
         elif means:

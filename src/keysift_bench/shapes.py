@@ -19,6 +19,7 @@ _MOST_CHUNK_TOKENS = 384 << 10  # DeepGEMM gives each row of a chunk a score for
 _LIMIT_STEP = 256  # so that DeepGEMM pads no row of scores
 
 Item = TypeVar("Item")
+Bounds = tuple[int, int]  # the least and the most
 
 
 class Shape(NamedTuple):
@@ -62,54 +63,64 @@ class Shape(NamedTuple):
 class Draw:
     """`count` shapes for one operation. Choices are dealt, not drawn one by one, so that every seed covers them all."""
 
-    def __init__(self, sizes: Sizes, operation: str, count: int) -> None:
+    def __init__(self, sizes: Sizes, operation: str, count: int, kinds: Sequence[str] = KINDS) -> None:
         self._sizes, self._random = sizes, random.Random(f"{sizes.seed} {operation}")
-        self._count = len(KINDS) if sizes.small else count
+        self._count, self._kinds = len(kinds) if sizes.small else count, kinds
 
     def deal(self, *choices: Item) -> list[Item]:
         """One for each shape, with every choice about as often as any other."""
         dealt = list(islice(cycle(self._random.sample(choices, len(choices))), self._count))
         return self._random.sample(dealt, self._count)
 
-    def decodes(self, most_tokens: int = _MOST_SEQUENCES * LONGEST) -> Iterator[Shape]:
+    def decodes(
+        self,
+        most_tokens: int = _MOST_SEQUENCES * LONGEST,
+        sequences: Bounds = (1, _MOST_SEQUENCES),
+        draft_rows: Sequence[int] = (1, 1, 1, 1, 1, 2, 3, 4),
+        longest: int = LONGEST,
+    ) -> Iterator[Shape]:
         """Two in three are as in a graph that was captured for the longest context."""
-        choices = (self._strata(), self.deal(1, 1, 1, 1, 1, 2, 3, 4), self.deal(True, True, False))
+        choices = (self._strata(), self.deal(*draft_rows), self.deal(True, True, False))
         for (kind, place), drafts, captured in zip(*choices, strict=True):
-            count = _between(2 if kind == "one long" else 1, _MOST_SEQUENCES, place)
-            lengths = self._lengths(kind, self._sizes.rows(count), most_tokens)
+            count = _between(max(sequences[0], 2 if kind == "one long" else 1), sequences[1], place)
+            lengths = self._lengths(kind, self._sizes.rows(count), most_tokens, longest)
             limit = self._sizes.tokens(LONGEST) if captured else 0
             yield Shape(kind, lengths, [drafts] * len(lengths), _round_limit(max(limit, *lengths)))
 
-    def prefills(self, most_tokens: int, least_past: int = 0) -> Iterator[Shape]:
-        """Chunks of 1 to 16 sequences. In two of three, up to 128 decode rows go first."""
+    def prefills(
+        self, most_tokens: int, least_past: int = 0, sequences: Bounds = (1, 16), chunk_rows: Bounds = (512, 4096)
+    ) -> Iterator[Shape]:
+        """A chunk of each sequence, with `chunk_rows` in all. In two of three, up to 128 decode rows go first."""
         for (kind, place), mixed in zip(self._strata(), self.deal(True, True, False), strict=True):
-            chunks = self._sizes.rows(_between(1, 16, place))
+            chunks = self._sizes.rows(_between(*sequences, place))
             decoding = self._sizes.rows(self._log_uniform(1, 128)) if mixed else 0
             pasts = [max(past, least_past) for past in self._lengths(kind, chunks + decoding, most_tokens)]
             decoding = max(len(pasts) - chunks, 0)
             chunks = len(pasts) - decoding
             shrink = max(ceil_div(sum(pasts[decoding:]), _MOST_CHUNK_TOKENS), 1)
             pasts[decoding:] = [max(past // shrink, least_past) for past in pasts[decoding:]]
-            rows, weights = self._log_uniform(512, 4096), [self._random.uniform(1, 8) for _ in range(chunks)]
-            queries = [1] * decoding + [self._sizes.rows(round(rows * each / sum(weights))) for each in weights]
+            rows, weights = self._log_uniform(*chunk_rows), [self._random.uniform(1, 8) for _ in range(chunks)]
+            counts = [max(round(rows * each / sum(weights)), 2) for each in weights]
+            queries = [1] * decoding + [*map(self._sizes.rows, counts)]
             longest = self._sizes.tokens(LONGEST)
             lengths = [min(past + count, longest) for past, count in zip(pasts, queries, strict=True)]
             yield Shape(kind, lengths, queries, _round_limit(max(lengths)), chunks)
 
     def _strata(self) -> list[tuple[str, float]]:
         """Each kind of lengths, at a random place in each equal part of 0 to 1."""
-        parts = self._count // len(KINDS)
-        return [(kind, (part + self._random.random()) / parts) for kind in KINDS for part in range(parts)]
+        parts = self._count // len(self._kinds)
+        return [(kind, (part + self._random.random()) / parts) for kind in self._kinds for part in range(parts)]
 
     def _log_uniform(self, least: int, most: int) -> int:
         return _between(least, most, self._random.random())
 
-    def _lengths(self, kind: str, count: int, most_tokens: int) -> list[int]:
+    def _lengths(self, kind: str, count: int, most_tokens: int, longest: int = LONGEST) -> list[int]:
         """Sequences that would pass `most_tokens` are left out."""
         if kind == "equal":
-            lengths = [self._log_uniform(1024, min(most_tokens // count, LONGEST))] * count
+            lengths = [self._log_uniform(1024, min(most_tokens // count, longest))] * count
         else:
-            lengths = [self._log_uniform(_SHORTEST, LONGEST if kind == "log-uniform" else _SHORT) for _ in range(count)]
+            most = longest if kind == "log-uniform" else min(_SHORT, longest)
+            lengths = [self._log_uniform(_SHORTEST, most) for _ in range(count)]
         if kind == "one long":
             lengths[0] = self._log_uniform(64 << 10, LONGEST)
         while sum(lengths) > most_tokens:

@@ -353,6 +353,7 @@ def stand_ins(monkeypatch, tmp_path):
     ("suite", "name", "seed"),
     [
         *[("sweep", "", seed) for seed in range(3)],
+        ("edges", "", 0),
         *[(suite, "", 0) for suite in ("topk", "select", "mla")],
         *[("dense", "decode", 0), ("llama", "", 0), ("layer", "V3.2", 0), ("hisa", "x512", 0)],
     ],
@@ -361,7 +362,7 @@ def test_every_peer_is_given_the_same_work(suite, name, seed):
     for _, workload in workloads([suite], [name], True, seed):
         calls = measure(workload.build(), CpuTimer(), CPU, {}, timed=False)["calls"]
         assert [call for call in calls if call.keys() & {"error", "missing", "disagrees"}] == [], workload.name
-        has_peers = suite == "sweep" and workload.group not in ("sparse GQA decode", "mass_select")
+        has_peers = suite in ("sweep", "edges") and workload.group not in ("sparse GQA decode", "mass_select")
         assert any(call["peer"] for call in calls) or not has_peers
 
 
@@ -411,7 +412,7 @@ def test_the_sweep_gives_each_operations_mean_and_worst_case(tmp_path):
     saved = tmp_path / "results.jsonl"
     saved.write_text("\n".join(map(json.dumps, records)))
     table = printed("bench", "--from", saved, "--markdown", "--plot", tmp_path / "sweep.svg")
-    assert "| topk | 2 | 2.00x | 0.50x | 0.01; 1 with no ratio; 2 lacking a peer |" in table
+    assert "| topk | 2 | 2.00x | 0.50x | 0.01; 1 lost; 1 with no ratio; 2 lacking a peer |" in table
     assert "mean 2.00x, worst 0.50x" in (tmp_path / "sweep.svg").read_text()
 
 

@@ -11,7 +11,7 @@ from keysift.cli.terminal import CommandError, JsonFlag, print_json
 
 _SUITES = (
     "scan, topk, scores, select, hisa, qsa, gqa, dense, mla, prefix, v4, minimax, invariant, llama, sketch, layer, "
-    "compat, training, sweep, host or compile. By default all but sketch, training, sweep and compile."
+    "compat, training, sweep, edges, host or compile. By default all but sketch, training, sweep, edges and compile."
 )
 
 
@@ -23,7 +23,7 @@ def bench(
     match: Annotated[
         list[str] | None, typer.Option(help="Only workloads whose name contains this. It may be repeated.")
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, help="The seed from which the sweep draws its shapes.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="The seed from which sweep and edges draw their shapes.")] = 0,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Append each result to this file.")] = None,
     saved: Annotated[Path | None, typer.Option("--from", help="Show saved results, and run nothing.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the results in this .png, .svg or .pdf file.")] = None,

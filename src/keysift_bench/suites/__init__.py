@@ -7,6 +7,7 @@ from keysift_bench.suites import (
     adapters,
     attention,
     costs,
+    edges,
     host,
     layers,
     minimax,
@@ -40,10 +41,11 @@ SUITES = {
     "compat": adapters.adapters,
     "training": training.training,
     "sweep": sweep.sweep,
+    "edges": edges.edges,
     "host": host.host,
     "compile": costs.first_calls,
 }
-_ON_REQUEST = ("sketch", "training", "sweep", "compile")
+_ON_REQUEST = ("sketch", "training", "sweep", "edges", "compile")
 
 
 def workloads(suites: Sequence[str], match: Sequence[str], small: bool, seed: int = 0) -> list[tuple[str, Workload]]:

@@ -13,7 +13,7 @@ from keysift.runtime.loader import loader
 from keysift_bench import inputs
 from keysift_bench.inputs import LATENT_DIM, ROPE_DIM, Batch
 from keysift_bench.shapes import Shape
-from keysift_bench.suites import attention, ranking, selection, sweep, v4
+from keysift_bench.suites import attention, ranking, selection, shaped, sweep, v4
 from keysift_bench.suites.selection import decode, label, prefill
 from keysift_bench.workload import Case, Ours, Peer, Sizes, Workload
 
@@ -41,7 +41,7 @@ def invariant(sizes: Sizes) -> Iterator[Workload]:
     decodes = [(decode(sizes, *shape), 64) for shape in ((1, 2048), (1, 32768), (64, 8192))]
     for batch, heads in (*decodes, (prefill(sizes, 8192, 1024), 128), (prefill(sizes, 8192, 1024), 16)):
         shape = Shape("equal", [batch.context] * batch.sequences, [batch.rows] * batch.sequences, batch.context)
-        builds[f"dense mla {label(batch, heads)}"] = partial(sweep.dense_mla_case, shape, heads)
+        builds[f"dense mla {label(batch, heads)}"] = partial(shaped.dense_mla_case, shape, heads)
     for count in (1, 32, 256):
         builds[f"gqa decode bf16, {sizes.rows(count)} rows"] = partial(attention.gqa_case, sizes, count, "bf16")
     for batch in (decode(sizes, 1, 16384), decode(sizes, 32, 16384)):
