@@ -607,6 +607,7 @@ def test_a_prefill_converts_only_its_own_pages_of_a_large_store(tuned_device, mo
 def allot(monkeypatch, pages, wave):
     poison_allocations(monkeypatch)
     monkeypatch.setattr(staging, "_FEW_TOKENS", 0)
+    monkeypatch.setattr(staging._Stager, "repays_allotting", lambda self: True)
     monkeypatch.setattr(staging._Stager, "least_reads", lambda self, allotted: 2)
     monkeypatch.setattr(staging._Stager, "most_pages", lambda self, source, allotted: pages)
     monkeypatch.setattr(mla, "rows_at_once", lambda *shape: wave)
@@ -667,8 +668,15 @@ def test_a_short_last_wave_of_copied_rows_is_left_over(tuned_device, monkeypatch
 @pytest.mark.ragged
 @pytest.mark.parametrize(
     ("copied", "full", "others"),
-    [(0, 2, []), (0, 1, [(3, 0, 70)]), (0, 2.5, [(3, 9, 200), (0, 0, 0), (3, 0, 1)]), (1.25, 2.5, [(3, 0, 70)])],
-    ids=["nothing to share", "one round", "full rows to share", "beside a last wave"],
+    [
+        pytest.param(0, 2, [], id="nothing to share"),
+        pytest.param(0, 1, [(3, 0, 70)], id="one round"),
+        pytest.param(0, 2.5, [(3, 9, 200), (0, 0, 0), (3, 0, 1)], id="full rows to share"),
+        pytest.param(1.25, 2.5, [(3, 0, 70)], id="beside a last wave"),
+        pytest.param(0, 1.75, [], id="a round that is not full"),
+        pytest.param(0, 0.75, [(3, 0, 290)] * 40, id="shares in its gaps"),
+        pytest.param(1, 1.75, [(3, 0, 70)], id="after a full wave"),
+    ],
 )
 def test_full_leftovers_are_taken_in_rounds(tuned_device, monkeypatch, copied, full, others):
     """`copied` and `full` count rounds. Only sequence 2 has room in the copy."""

@@ -104,6 +104,22 @@ def test_a_last_wave_that_is_under_half_full_is_split(rows, heads, last):
     assert rows_in_last_wave(H100, rows, heads, 2048, Reading.VALUES) == last
 
 
+def kernels_on_fp8_latents(count, sequences, length, heads, k=2048, precision=None):
+    def pool(dim, dtype):
+        return torch.empty(1, 64, 1, dim, dtype=dtype).expand(32768, -1, -1, -1)
+
+    kv, ints = keysift.KVCache(keysift.Store(pool(512, FP8), pool(4, F32)), rope=pool(64, BF16)), torch.int32
+    ends, indices = torch.zeros(count, dtype=ints), torch.empty(count, 1, k, dtype=ints)
+    rows = keysift.Rows(ends, sequences=ends, page_table=torch.empty(sequences, length // 64, dtype=ints))
+    with (
+        mock.patch.object(CudaBuild, "compile", return_value=Binary(b"")),
+        absent_gpu(H100, ["triton"]),
+        keysift.explain() as calls,
+    ):
+        keysift.sparse_attention(torch.empty(count, heads, 576, dtype=BF16), kv, rows, indices, precision=precision)
+    return calls[0].kernels
+
+
 @pytest.mark.parametrize(
     ("sequences", "length", "heads", "first_kernel"),
     [
@@ -119,19 +135,28 @@ def test_a_last_wave_that_is_under_half_full_is_split(rows, heads, last):
     ],
 )
 def test_which_batches_convert_their_latents(sequences, length, heads, first_kernel):
-    def pool(dim, dtype):
-        return torch.empty(1, 64, 1, dim, dtype=dtype).expand(32768, -1, -1, -1)
+    assert kernels_on_fp8_latents(1056, sequences, length, heads)[0] == first_kernel
 
-    kv, ints = keysift.KVCache(keysift.Store(pool(512, FP8), pool(4, F32)), rope=pool(64, BF16)), torch.int32
-    ends, indices = torch.zeros(1056, dtype=ints), torch.empty(1056, 1, 2048, dtype=ints)
-    rows = keysift.Rows(ends, sequences=ends, page_table=torch.empty(sequences, length // 64, dtype=ints))
-    with (
-        mock.patch.object(CudaBuild, "compile", return_value=Binary(b"")),
-        absent_gpu(H100, ["triton"]),
-        keysift.explain() as calls,
-    ):
-        keysift.sparse_attention(torch.empty(1056, heads, 576, dtype=BF16), kv, rows, indices)
-    assert calls[0].kernels[0] == first_kernel
+
+@pytest.mark.parametrize(
+    ("batch", "kernels"),
+    [
+        pytest.param((48, 1, 4096, 64), ["stage_latents", "mla_wide"], id="a short chunk"),
+        pytest.param((24, 1, 4096, 128), ["stage_latents", "mla_wide"], id="half the rows of 128 heads"),
+        pytest.param((24, 1, 2048, 64), ["mla_wide"], id="too few rows"),
+        pytest.param((48, 1, 512, 64), ["mla_wide"], id="too short a context"),
+        pytest.param((48, 1, 2048, 64, 512), ["mla_wide"], id="too small a k"),
+        pytest.param((64, 8, 2048, 128), ["mla_wide"], id="draft rows"),
+        pytest.param((100, 1, 4096, 64, 2048, "fp8"), ["stage_latents", "mla_fp8"], id="fp8 products"),
+        pytest.param((48, 1, 4096, 64, 2048, "fp8"), ["stage_latents", "mla_wide"], id="rows that are better split"),
+        pytest.param((396, 3, 65536, 64), ["mla_wide"], id="too few waves to choose"),
+        pytest.param((400, 3, 65536, 64), ["allot_pages"], id="enough waves"),
+        pytest.param((400, 3, 65536, 64, 512), ["mla_wide"], id="too few of a small k"),
+        pytest.param((100, 3, 65536, 128, 2048, "fp8"), ["allot_pages"], id="fp8 products gain more"),
+    ],
+)
+def test_which_small_batches_convert_their_latents(batch, kernels):
+    assert kernels_on_fp8_latents(*batch)[: len(kernels)] == kernels
 
 
 @pytest.mark.parametrize(("heads", "count", "run_rows"), [(128, 32, 4), (128, 20, 1), (64, 20, 4)])

@@ -76,9 +76,14 @@ def mass(draw: Draw, sizes: Sizes, shapes: Iterator[Shape]) -> Iterator[Drawn]:
 
 
 def sparse_decode(
-    draw: Draw, sizes: Sizes, shapes: Iterator[Shape], k: int = 2048, dtype: str = "fp8"
+    draw: Draw,
+    sizes: Sizes,
+    shapes: Iterator[Shape],
+    k: int = 2048,
+    counts: Sequence[int] = _MLA_HEADS,
+    dtype: str = "fp8",
 ) -> Iterator[Drawn]:
-    for shape, heads in zip(shapes, draw.deal(*_MLA_HEADS), strict=True):
+    for shape, heads in zip(shapes, draw.deal(*counts), strict=True):
         yield shape, f"h{heads}", partial(shaped.sparse_decode_case, shape, heads, sizes.budget(k), dtype)
 
 

@@ -38,10 +38,11 @@ def _short_chunks(sizes: Sizes) -> list[Group]:
 
 def _other_models(sizes: Sizes) -> list[Group]:
     mla_decodes = decodes(4 * MLA_TOKEN_BYTES)
+    small_k = partial(drawn.sparse_decode, k=512, counts=(16, 32, 64, 128))  # the peer for 8 heads takes no such k
     return [
         Group("select decode, k=512", _SIZE, Draw.decodes, partial(drawn.select, k=512)),
         Group("select prefill, k=512", _SIZE, index_prefills, partial(drawn.select, k=512)),
-        Group("sparse MLA decode, k=512", _SIZE, mla_decodes, partial(drawn.sparse_decode, k=512)),
+        Group("sparse MLA decode, k=512", _SIZE, mla_decodes, small_k),
         Group("bf16 MLA prefill, k=512", _SIZE, mla_prefills(sizes), partial(drawn.sparse_prefill, k=512)),
         Group("fp8 MLA prefill, k=512", _SIZE, mla_prefills(sizes), partial(drawn.fp8_prefill, k=512)),
         Group("sparse MLA decode, bf16 cache", _SIZE, mla_decodes, partial(drawn.sparse_decode, dtype="bf16")),

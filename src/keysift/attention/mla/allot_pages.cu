@@ -18,8 +18,8 @@ struct Args {
   int* copied_ends;           // [T]: 0 for a row that is left over
   int* listed_rows;           // [1 + T]: how many attend to the copy, and then those
   int* next_rows;             // [T + 1]: the first leftover that is shared out, from each on, or T
-  int* round_rows;            // [1 + T]: how many rounds the other leftovers make, and then those, from the last
-  HeadStart* head_start;      // of the leftovers that take the gaps in a last wave
+  int* round_rows;            // [1 + T]: how many other leftovers there are, and then those, from the last
+  HeadStart* head_start;      // of the shares that take the gaps in a last wave, or in a round
 };
 
 enum class Way { ON_COPY, IN_ROUNDS, IN_SHARES };
@@ -84,9 +84,11 @@ extern "C" __global__ __launch_bounds__(THREADS) void allot_pages(const __grid_c
   const int taken = all_served.in_block - (rest + left <= 0.75f * pace * wave ? rest : 0);
   // Full leftovers take equally long, so they need no sharing out. The shares keep enough of them to fill the gaps.
   const int gaps = taken % wave ? wave - taken % wave : 0, shares = args.shares;
-  const int rounds = max(all_full.in_block - int(pace * gaps), 0) / shares;
-  if (own == 0) args.listed_rows[0] = taken, args.round_rows[0] = rounds;
-  if (own == 0 && taken == 0) *args.head_start = {};
+  // With no gaps, a round that is three quarters full ends sooner than its rows would in shares.
+  const int spare = max(all_full.in_block - int(pace * gaps), 0), odd = spare % shares;
+  const int absent = !gaps && 4 * odd >= 3 * shares ? shares - odd : 0, in_rounds = absent ? spare : spare - odd;
+  if (own == 0) args.listed_rows[0] = taken, args.round_rows[0] = in_rounds;
+  if (own == 0 && !gaps) *args.head_start = {u32(absent), u32(ceil_div(int(args.width), UNIT) + args.start_cost)};
 
   // Visits the thread's rows from the last, each with its way and its place in that way's list.
   const int served_below = all_served.in_block - all_served.before(served), full_above = all_full.before(full);
@@ -94,7 +96,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void allot_pages(const __grid_c
     for (int row = stop - 1, below = served_below, above = full_above; row >= first; row--) {
       const Range range = rows.range(row);
       if (is_served(range) && --below < taken) visit(row, range, Way::ON_COPY, below);
-      else if (is_full(range) && above < rounds * shares) visit(row, range, Way::IN_ROUNDS, above++);
+      else if (is_full(range) && above < in_rounds) visit(row, range, Way::IN_ROUNDS, above++);
       else visit(row, range, Way::IN_SHARES, 0);
     }
   };
@@ -104,7 +106,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void allot_pages(const __grid_c
   for_each_row([&](int row, Range range, Way way, int place) {
     if (way == Way::IN_SHARES) next = row;
     else (way == Way::ON_COPY ? args.listed_rows : args.round_rows)[1 + place] = row;
-    if (way == Way::ON_COPY && place == taken - 1) {
+    if (gaps && way == Way::ON_COPY && place == taken - 1) {
       const int steps = ceil_div(min(range.end - range.start, int(args.width)), UNIT) + int(args.start_cost);
       *args.head_start = {u32(gaps), u32(pace * steps)};
     }

@@ -177,8 +177,7 @@ def attend_by(
         else:
             # Boxes gain where several blocks share the latents, and so are bound by their products.
             maps, wave = _tensor_maps(job) if query_blocks > 1 else (), program.gpu.multiprocessors
-            next_rows, round_rows, head_start = leftovers or (None, None, None)
-            overtakes = head_start is not None or long_windows
+            next_rows, round_rows, head_start, overtakes = leftovers or (None, None, None, long_windows)
             macros = cluster == 2, half_parts, bool(next_rows), overtakes, bool(maps), long_windows
             config = WideConfig(*shared, *macros)  # type: ignore[call-arg]
             fields = {"maps": maps or None, **fields, "wave": wave}

@@ -26,7 +26,7 @@ struct Args {
   i64 wave;                     // the blocks that run at once
   const int* next_rows;         // with LEFTOVERS, it takes only those that allot_pages.cu names here
   const int* round_rows;        // and here. Before its share, it takes one of these in each round.
-  const HeadStart* head_start;  // from there too, with OVERTAKES
+  const HeadStart* head_start;  // from there too
   Sections sections;
 };
 
@@ -113,8 +113,10 @@ DEVICE void clean(Stage& stage) {
     keep_if_finite<TYPE>(*reinterpret_cast<uint4*>(stage[at / SLAB_BYTES] + at % SLAB_BYTES));
 }
 
+// A round that is not full leaves out the first shares, as those can be given a head start.
+DEVICE u32 own_rounds(const Args& args) { return (args.round_rows[0] + blockIdx.y) / gridDim.y; }
 DEVICE u32 row_in_round(const Args& args, u32 rounds_left) {
-  return args.round_rows[1 + (rounds_left - 1) * gridDim.y + blockIdx.y];
+  return args.round_rows[rounds_left * gridDim.y - blockIdx.y];
 }
 
 // The scorer ends early. It then asks L2 for the queries and indices of its next round, or of a block that is about to
@@ -383,10 +385,10 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mla_wide(const __grid_c
   if (BOXED && threadIdx.x - 64 <= ROPE) prefetch_map(args.maps[threadIdx.x - 64]);
   if (!OVERTAKES) wait_for_earlier_kernel();
   if (!BALANCED || SECTIONED) let_next_kernel_start();
-  const u32 rounds = LEFTOVERS ? args.round_rows[0] : 0;
+  const u32 rounds = LEFTOVERS ? own_rounds(args) : 0;
   HeadStart head = {};
   if (LONG_WINDOWS && !args.latents.has_long_window(work.row)) return leave();
-  if (OVERTAKES && BALANCED) head = {min(args.head_start->shares, gridDim.y), args.head_start->steps};
+  if (LEFTOVERS) head = {min(args.head_start->shares, gridDim.y), args.head_start->steps};
   if constexpr (BALANCED) {
     const auto is_taken = [&](u32 row) { return !LEFTOVERS || args.next_rows[row] == row; };
     const u32 width = SPARSE ? args.latents.width : 0;

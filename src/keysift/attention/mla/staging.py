@@ -8,7 +8,7 @@ import torch
 from keysift.arguments import FP8
 from keysift.attention.job import Attention, Source
 from keysift.attention.mla.forms import FormConfig
-from keysift.attention.mla.plan import START_COST, WIDE, leftover_balance
+from keysift.attention.mla.plan import START_COST, TILE, WIDE, leftover_balance
 from keysift.attention.plan import pages_of_each
 from keysift.attention.segments import MOST_DRAFT_ROWS, can_balance
 from keysift.attention.softmax import SoftmaxConfig
@@ -23,9 +23,15 @@ _MOST_BYTES = 512 << 20
 # Reads of a token by a block of heads, on average, for its copy to pay: by whether the cache and the copy hold codes.
 _LEAST_READS = {(True, False): 12, (True, True): 5, (False, True): 8}
 # The same where the GPU chooses. Rows that it leaves over are slower than those of a call that makes no copy.
-_LEAST_ALLOTTED_READS = _LEAST_READS | {(True, False): 7, (True, True): 3}
+_LEAST_ALLOTTED_READS = _LEAST_READS | {(True, False): 7, (True, True): 4}
 # Likewise, the speed on the cache itself as a share of that on the copy.
 _LEFTOVER_PACE = {(True, False): 0.68, (True, True): 0.5, (False, True): 0.68}
+# Likewise, in waves of blocks: what a chunk must pass for any copy to pay, and a batch for the GPU's choosing to.
+_FEW_WAVES = {(True, False): 0.24, (True, True): 0.5, (False, True): 1}
+_FEW_ALLOTTED_WAVES = {(True, False): 3, (True, True): 1, (False, True): 3}
+_USUAL_WIDTH = 2048  # of the rows in those waves
+_ROW_TOKENS = 10 * TILE  # on whose conversion a copy saves as much as on starting a row
+_LEAST_WAVE_TOKENS = 8 * TILE  # for each multiprocessor
 _LEAST_DENSE_ROWS = 32  # of a sequence
 _FEW_TOKENS = 8  # for each row: copying them takes less time than choosing among them
 _MOST_TABLE_ENTRIES = 1 << 22
@@ -58,7 +64,8 @@ class Leftovers(NamedTuple):
 
     next_rows: Buffer
     round_rows: Buffer
-    head_start: Buffer | None  # if they start beside the last wave of the other rows, which are taken in turns
+    head_start: Buffer
+    overtake: bool  # they start beside the last wave of the other rows, which are taken in turns
 
 
 class Staged(NamedTuple):
@@ -77,8 +84,35 @@ class _Stager(NamedTuple):
     job: Attention
     to_codes: bool
 
+    @property
+    def forms(self) -> tuple[bool, bool]:
+        return self.job.k.scale is not None, self.to_codes
+
+    @property
+    def waves(self) -> float:
+        count, heads, _ = self.job.q.shape
+        return count * ceil_div(heads, WIDE) / self.program.gpu.multiprocessors
+
+    def repays_a_launch(self) -> bool:
+        """Any call that fills the GPU does, and a smaller sparse chunk if its rows are long enough."""
+        (program, job, _), (count, heads, _) = self, self.job.q.shape
+        if count >= program.gpu.multiprocessors:
+            return True
+        is_chunk = job.rows.query_length > MOST_DRAFT_ROWS and job.extra is None and heads > WIDE // 2
+        if not (program.gpu.has_wgmma and is_chunk and self.waves > _FEW_WAVES[self.forms]):
+            return False
+        least = int(_LEAST_WAVE_TOKENS / self.waves)
+        return job.source.width >= least and program.length.exceeds(least - 1)
+
+    def repays_allotting(self) -> bool:
+        """That costs a call 10 to 25 us, and gains nothing if its contexts turn out long."""
+        if self.job.indices is None:
+            return True
+        row = (self.job.source.width + _ROW_TOKENS) / (_USUAL_WIDTH + _ROW_TOKENS)
+        return self.waves * row > _FEW_ALLOTTED_WAVES[self.forms]
+
     def least_reads(self, *, allotted: bool) -> int:
-        reads = (_LEAST_ALLOTTED_READS if allotted else _LEAST_READS)[self.job.k.scale is not None, self.to_codes]
+        reads = (_LEAST_ALLOTTED_READS if allotted else _LEAST_READS)[self.forms]
         return ceil_div(reads, ceil_div(self.job.q.shape[1], WIDE))
 
     def most_pages(self, source: Source, *, allotted: bool) -> int:
@@ -104,7 +138,7 @@ class _Stager(NamedTuple):
         (program, job, _), rows = self, self.job.rows
         if not (program.gpu.has_wgmma and job.k.paged and job.extra is None and rows.query_length > MOST_DRAFT_ROWS):
             return None
-        if not 1 < rows.sequence_count <= _MOST_ALLOTTED_SEQUENCES:
+        if not (1 < rows.sequence_count <= _MOST_ALLOTTED_SEQUENCES and self.repays_allotting()):
             return None
         if whole and whole.pages * rows.page_size <= _FEW_TOKENS * max(rows.size, 2048):
             return None
@@ -131,7 +165,7 @@ class _Stager(NamedTuple):
             least_reads=self.least_reads(allotted=True),
             capacity=extent.pages,
             wave=wave or 1,
-            pace=_LEFTOVER_PACE[job.k.scale is not None, self.to_codes],
+            pace=_LEFTOVER_PACE[self.forms],
             start_cost=START_COST,
             shares=leftover_balance(program.gpu, job.q.shape[1]).shares,
             first_pages=first_pages,
@@ -143,7 +177,7 @@ class _Stager(NamedTuple):
         )
         source = self.copy(job.source, extent, first_pages)
         on_copy = job.over(source._replace(rows=source.rows._replace(ends=ends)))
-        leftovers = Leftovers(next_rows, round_rows, head_start if wave else None)
+        leftovers = Leftovers(next_rows, round_rows, head_start, overtake=bool(wave))
         return Staged(on_copy, leftovers, listed_rows if wave else None)
 
     def copy(self, source: Source, extent: _Extent, first_pages: Buffer | None = None) -> Source:
@@ -183,9 +217,9 @@ def staged(program: Program, job: Attention, *, to_codes: bool, wave: int | None
     store or, if they are fewer, of the pages that the table may name. An extra cache is copied whole, since no plan
     can ask about its length. `wave` is the rows that a persistent kernel takes at once, if one will take them.
     """
-    if job.batch_invariant:
-        return None
     stager = _Stager(program, job, to_codes)
+    if job.batch_invariant or not stager.repays_a_launch():
+        return None
     own, other = stager.extent(job.source, program.length), job.extra and stager.extent(job.extra, None)
     if allotted := stager.allotted_extent(own):
         return stager.allot(allotted, wave)

@@ -171,13 +171,12 @@ def attend(program: Program, job: Attention) -> None:
         return _attend_to_small_latents(program, job)
     if job.batch_invariant and program.gpu.has_wgmma and job.indices is None and job.extra is None:
         return _attend_in_sections(program, job)
-    count, heads, dim = job.q.shape
-    # Up to 16 heads are bound by their reads, which codes halve.
-    is_prefill = heads > 16 and count >= program.gpu.multiprocessors
+    _, heads, dim = job.q.shape
+    may_copy = heads > 16  # fewer are bound by their reads, which codes halve
     is_plain = job.softcap is None and job.result.gate is None and job.result.out.dtype == job.q.dtype
     may_round = job.allows_fp8 and program.gpu.has_wgmma and is_plain and dim == 576 and job.extra is None
-    copy = _attend_to_codes(program, job) if is_prefill and may_round else None
-    if is_prefill and copy is None and _may_gain_by_widening(program, job):
+    copy = _attend_to_codes(program, job) if may_copy and may_round else None
+    if may_copy and copy is None and _may_gain_by_widening(program, job):
         copy = _attend_to_widened(program, job)
     if copy is None:
         _attend_in_waves(program, job)
