@@ -587,7 +587,7 @@ def test_rows_past_half_a_wave_let_the_others_be_split(hopper_gpu):
 
 
 def copy_eagerly(monkeypatch):
-    monkeypatch.setattr(staging._Stager, "least_reads", lambda self, allotted: 1)
+    monkeypatch.setattr(staging._Stager, "least_reads", lambda self, allotted: 1.0)
     monkeypatch.setattr(staging, "_LEAST_DENSE_ROWS", 4)
     monkeypatch.setattr(mla, "_LEAST_NARROW_READS", 1)
 
@@ -608,7 +608,7 @@ def allot(monkeypatch, pages, wave):
     poison_allocations(monkeypatch)
     monkeypatch.setattr(staging, "_FEW_TOKENS", 0)
     monkeypatch.setattr(staging._Stager, "repays_allotting", lambda self: True)
-    monkeypatch.setattr(staging._Stager, "least_reads", lambda self, allotted: 2)
+    monkeypatch.setattr(staging._Stager, "least_reads", lambda self, allotted: 2.0)
     monkeypatch.setattr(staging._Stager, "most_pages", lambda self, source, allotted: pages)
     monkeypatch.setattr(mla, "rows_at_once", lambda *shape: wave)
 

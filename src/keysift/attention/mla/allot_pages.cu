@@ -9,7 +9,8 @@ constexpr int THREADS = 1024, UNIT = 64;  // tokens
 struct Args {
   Rows rows;
   i64 width;                  // the most tokens that a row reads
-  i64 least_reads, capacity;  // of a token, on average; in pages
+  double least_reads;         // of a token, on average
+  i64 capacity;               // in pages
   i64 wave;                   // the rows that attend to the copy at once
   double pace;                // of leftovers, where theirs is 1
   i64 start_cost;             // of a leftover row, in UNITs
@@ -64,7 +65,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void allot_pages(const __grid_c
 
   BlockCounter<THREADS / 32> counter{shared.totals};
   int pages = ceil_div(u32(shared.ends[own]), PAGE_DIVISOR);
-  if (i64(shared.reads[own]) * UNIT < args.least_reads * shared.ends[own] || pages > args.capacity) pages = 0;
+  if (float(shared.reads[own]) * UNIT < float(args.least_reads) * shared.ends[own] || pages > args.capacity) pages = 0;
   if (counter(pages).before(pages) + pages > args.capacity) pages = 0;
   shared.is_copied[own] = pages > 0;
   const Counts counts = counter(pages);

@@ -21,9 +21,9 @@ from keysift.store import Tokens
 
 _MOST_BYTES = 512 << 20
 # Reads of a token by a block of heads, on average, for its copy to pay: by whether the cache and the copy hold codes.
-_LEAST_READS = {(True, False): 12, (True, True): 5, (False, True): 8}
+_LEAST_READS = {(True, False): 12, (True, True): 5, (False, True): 12}
 # The same where the GPU chooses. Rows that it leaves over are slower than those of a call that makes no copy.
-_LEAST_ALLOTTED_READS = _LEAST_READS | {(True, False): 7, (True, True): 4}
+_LEAST_ALLOTTED_READS = {(True, False): 9, (True, True): 4.5, (False, True): 11}
 # Likewise, the speed on the cache itself as a share of that on the copy.
 _LEFTOVER_PACE = {(True, False): 0.68, (True, True): 0.5, (False, True): 0.68}
 # Likewise, in waves of blocks: what a chunk must pass for any copy to pay, and a batch for the GPU's choosing to.
@@ -111,15 +111,15 @@ class _Stager(NamedTuple):
         row = (self.job.source.width + _ROW_TOKENS) / (_USUAL_WIDTH + _ROW_TOKENS)
         return self.waves * row > _FEW_ALLOTTED_WAVES[self.forms]
 
-    def least_reads(self, *, allotted: bool) -> int:
+    def least_reads(self, *, allotted: bool) -> float:
         reads = (_LEAST_ALLOTTED_READS if allotted else _LEAST_READS)[self.forms]
-        return ceil_div(reads, ceil_div(self.job.q.shape[1], WIDE))
+        return reads / ceil_div(self.job.q.shape[1], WIDE)
 
     def most_pages(self, source: Source, *, allotted: bool) -> int:
         """That fit in the scratch, and may be read often enough to repay their conversion."""
         rows, most = source.rows, _MOST_BYTES // (644 if self.to_codes else 1152)
         if source.indices is not None:
-            most = min(most, rows.size * source.width // self.least_reads(allotted=allotted))
+            most = min(most, int(rows.size * source.width / self.least_reads(allotted=allotted)))
         return most // max(rows.page_size, 1)
 
     def extent(self, source: Source, length: Length | None) -> _Extent | None:
