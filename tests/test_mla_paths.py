@@ -12,7 +12,7 @@ import keysift
 import oracles
 from core import test_extra_cache as extra_cache
 from core.cases import ATTENDERS, Attender, choose, choose_blocks
-from keysift.attention.mla import launches, sections, staging
+from keysift.attention.mla import launches, sections, staging_plan
 from keysift.attention.mla import tuned as mla
 from keysift.attention.mla.plan import MOST_WINDOW, Passes, Plan, Reading, plan_fixed_parts
 from keysift.device.shares import Balance
@@ -580,6 +580,7 @@ def test_rows_past_the_last_full_wave_are_split(tuned_device, heads, kernel, res
 @pytest.mark.gpu
 def test_rows_past_half_a_wave_let_the_others_be_split(hopper_gpu):
     scene = Scene(hopper_gpu, [(0, 0, 2100)] * (backend.gpu(hopper_gpu).multiprocessors // 2 + 1), 64)
+    scene.rows.max_query_length = 1  # a chunk would attend to a copy
     indices, named_tokens = choose(scene, 1, 2048)
     with keysift.explain() as calls:
         assert_right(scene, WIDE_FP8.case._replace(page_size=64).inputs(scene, named_tokens), indices)
@@ -587,8 +588,8 @@ def test_rows_past_half_a_wave_let_the_others_be_split(hopper_gpu):
 
 
 def copy_eagerly(monkeypatch):
-    monkeypatch.setattr(staging._Stager, "least_reads", lambda self, allotted: 1.0)
-    monkeypatch.setattr(staging, "_LEAST_DENSE_ROWS", 4)
+    monkeypatch.setattr(staging_plan.StagingPlan, "least_reads", lambda self, allotted: 1.0)
+    monkeypatch.setattr(staging_plan, "_LEAST_DENSE_ROWS", 4)
     monkeypatch.setattr(mla, "_LEAST_NARROW_READS", 1)
 
 
@@ -606,10 +607,10 @@ def test_a_prefill_converts_only_its_own_pages_of_a_large_store(tuned_device, mo
 
 def allot(monkeypatch, pages, wave):
     poison_allocations(monkeypatch)
-    monkeypatch.setattr(staging, "_FEW_TOKENS", 0)
-    monkeypatch.setattr(staging._Stager, "repays_allotting", lambda self: True)
-    monkeypatch.setattr(staging._Stager, "least_reads", lambda self, allotted: 2.0)
-    monkeypatch.setattr(staging._Stager, "most_pages", lambda self, source, allotted: pages)
+    monkeypatch.setattr(staging_plan, "_FEW_TOKENS", 0)
+    monkeypatch.setattr(staging_plan.StagingPlan, "repays_allotting", lambda self: True)
+    monkeypatch.setattr(staging_plan.StagingPlan, "least_reads", lambda self, allotted: 2.0)
+    monkeypatch.setattr(staging_plan.StagingPlan, "most_pages", lambda self, source, allotted: pages)
     monkeypatch.setattr(mla, "rows_at_once", lambda *shape: wave)
 
 

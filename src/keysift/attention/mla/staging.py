@@ -8,35 +8,18 @@ import torch
 from keysift.arguments import FP8
 from keysift.attention.job import Attention, Source
 from keysift.attention.mla.forms import FormConfig
-from keysift.attention.mla.plan import START_COST, TILE, WIDE, leftover_balance
-from keysift.attention.plan import pages_of_each
-from keysift.attention.segments import MOST_DRAFT_ROWS, can_balance
+from keysift.attention.mla.plan import START_COST, leftover_balance
+from keysift.attention.mla.staging_plan import MOST_ALLOTTED_SEQUENCES, Extent, StagingPlan
 from keysift.attention.softmax import SoftmaxConfig
 from keysift.buffer import Buffer
 from keysift.device.struct_args import RowsConfig, rows_struct, strided_struct
 from keysift.runtime.nvrtc import Config
-from keysift.runtime.program import Length, Program
+from keysift.runtime.program import Program
 from keysift.sizes import ceil_div
 from keysift.store import Tokens
 
-_MOST_BYTES = 512 << 20
-# Reads of a token by a block of heads, on average, for its copy to pay: by whether the cache and the copy hold codes.
-_LEAST_READS = {(True, False): 12, (True, True): 5, (False, True): 12}
-# The same where the GPU chooses. Rows that it leaves over are slower than those of a call that makes no copy.
-_LEAST_ALLOTTED_READS = {(True, False): 9, (True, True): 4.5, (False, True): 11}
-# Likewise, the speed on the cache itself as a share of that on the copy.
+# The speed on the cache itself as a share of that on the copy, by `forms`.
 _LEFTOVER_PACE = {(True, False): 0.68, (True, True): 0.5, (False, True): 0.68}
-# Likewise, in waves of blocks: what a chunk must pass for any copy to pay, and a batch for the GPU's choosing to.
-_FEW_WAVES = {(True, False): 0.24, (True, True): 0.5, (False, True): 1}
-_FEW_ALLOTTED_WAVES = {(True, False): 3, (True, True): 1, (False, True): 3}
-_USUAL_WIDTH = 2048  # of the rows in those waves
-_ROW_TOKENS = 10 * TILE  # on whose conversion a copy saves as much as on starting a row
-_LEAST_WAVE_TOKENS = 8 * TILE  # for each multiprocessor
-_LEAST_DENSE_ROWS = 32  # of a sequence
-_FEW_TOKENS = 8  # for each row: copying them takes less time than choosing among them
-_MOST_TABLE_ENTRIES = 1 << 22
-_MOST_ALLOTTED_ROWS = 65536  # each block that takes the leftovers looks at all of them
-_MOST_ALLOTTED_SEQUENCES = 1024  # the threads of allot_pages.cu
 _WARPS, _RESIDENT = 8, 6  # as in stage_latents.cu
 
 
@@ -74,82 +57,8 @@ class Staged(NamedTuple):
     listed_rows: Buffer | None = None  # all others, if they are taken in turns
 
 
-class _Extent(NamedTuple):
-    pages: int
-    each: int = 0  # pages of one sequence in the copy's table, or 0 if it is of the whole store
-
-
-class _Stager(NamedTuple):
-    program: Program
-    job: Attention
-    to_codes: bool
-
-    @property
-    def forms(self) -> tuple[bool, bool]:
-        return self.job.k.scale is not None, self.to_codes
-
-    @property
-    def waves(self) -> float:
-        count, heads, _ = self.job.q.shape
-        return count * ceil_div(heads, WIDE) / self.program.gpu.multiprocessors
-
-    def repays_a_launch(self) -> bool:
-        """Any call that fills the GPU does, and a smaller sparse chunk if its rows are long enough."""
-        (program, job, _), (count, heads, _) = self, self.job.q.shape
-        if count >= program.gpu.multiprocessors:
-            return True
-        is_chunk = job.rows.query_length > MOST_DRAFT_ROWS and job.extra is None and heads > WIDE // 2
-        if not (program.gpu.has_wgmma and is_chunk and self.waves > _FEW_WAVES[self.forms]):
-            return False
-        least = int(_LEAST_WAVE_TOKENS / self.waves)
-        return job.source.width >= least and program.length.exceeds(least - 1)
-
-    def repays_allotting(self) -> bool:
-        """That costs a call 10 to 25 us, and gains nothing if its contexts turn out long."""
-        if self.job.indices is None:
-            return True
-        row = (self.job.source.width + _ROW_TOKENS) / (_USUAL_WIDTH + _ROW_TOKENS)
-        return self.waves * row > _FEW_ALLOTTED_WAVES[self.forms]
-
-    def least_reads(self, *, allotted: bool) -> float:
-        reads = (_LEAST_ALLOTTED_READS if allotted else _LEAST_READS)[self.forms]
-        return reads / ceil_div(self.job.q.shape[1], WIDE)
-
-    def most_pages(self, source: Source, *, allotted: bool) -> int:
-        """That fit in the scratch, and may be read often enough to repay their conversion."""
-        rows, most = source.rows, _MOST_BYTES // (644 if self.to_codes else 1152)
-        if source.indices is not None:
-            most = min(most, int(rows.size * source.width / self.least_reads(allotted=allotted)))
-        return most // max(rows.page_size, 1)
-
-    def extent(self, source: Source, length: Length | None) -> _Extent | None:
-        """Of a copy of all that the rows may see, if that pays."""
-        rows, pages, most = source.rows, source.k.data.shape[0], self.most_pages(source, allotted=False)
-        if source.indices is None and rows.size < _LEAST_DENSE_ROWS * rows.sequence_count:
-            return None
-        if length is not None and source.k.paged:
-            fitting = min(most, pages - 1) // rows.sequence_count
-            if (each := pages_of_each(length, rows.page_size, fitting)) <= fitting:
-                return _Extent(rows.sequence_count * each, each)
-        return _Extent(pages) if pages <= most else None
-
-    def allotted_extent(self, whole: _Extent | None) -> _Extent | None:
-        """Of a copy for the sequences that the GPU chooses, if that can do better than the `whole`."""
-        (program, job, _), rows = self, self.job.rows
-        if not (program.gpu.has_wgmma and job.k.paged and job.extra is None and rows.query_length > MOST_DRAFT_ROWS):
-            return None
-        if not (1 < rows.sequence_count <= _MOST_ALLOTTED_SEQUENCES and self.repays_allotting()):
-            return None
-        if whole and whole.pages * rows.page_size <= _FEW_TOKENS * max(rows.size, 2048):
-            return None
-        most = self.most_pages(job.source, allotted=True)
-        if not (most and can_balance(rows.size, program.length, _MOST_ALLOTTED_ROWS)):
-            return None
-        each = pages_of_each(program.length, rows.page_size, most)
-        fits = rows.sequence_count * each <= _MOST_TABLE_ENTRIES
-        return _Extent(min(most, rows.sequence_count * each), each) if fits else None
-
-    def allot(self, extent: _Extent, wave: int | None) -> Staged:
+class _Stager(StagingPlan):
+    def allot(self, extent: Extent, wave: int | None) -> Staged:
         (program, job, _), rows = self, self.job.rows
         sizes = rows.sequence_count + 1, rows.size, rows.size + 1, rows.size + 1, rows.size + 1, 2
         first_pages, ends, listed_rows, next_rows, round_rows, head_start = (
@@ -158,7 +67,7 @@ class _Stager(NamedTuple):
         program.launch(
             AllotConfig(RowsConfig.of(rows)),
             (1,),
-            _MOST_ALLOTTED_SEQUENCES,
+            MOST_ALLOTTED_SEQUENCES,
             10 << 10,
             rows=rows_struct(rows, job.k),
             width=rows.limit if job.indices is None else job.source.width,
@@ -180,7 +89,7 @@ class _Stager(NamedTuple):
         leftovers = Leftovers(next_rows, round_rows, head_start, overtake=bool(wave))
         return Staged(on_copy, leftovers, listed_rows if wave else None)
 
-    def copy(self, source: Source, extent: _Extent, first_pages: Buffer | None = None) -> Source:
+    def copy(self, source: Source, extent: Extent, first_pages: Buffer | None = None) -> Source:
         (program, job, to_codes), (pages, each) = self, extent
         k, rows, size, form = source.k, source.rows, max(source.rows.page_size, 1), FormConfig.of(source, job.q.dtype)
         table = program.scratch((rows.sequence_count, each), torch.int32) if each else None

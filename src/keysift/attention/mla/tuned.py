@@ -171,8 +171,9 @@ def attend(program: Program, job: Attention) -> None:
         return _attend_to_small_latents(program, job)
     if job.batch_invariant and program.gpu.has_wgmma and job.indices is None and job.extra is None:
         return _attend_in_sections(program, job)
-    _, heads, dim = job.q.shape
-    may_copy = heads > 16  # fewer are bound by their reads, which codes halve
+    count, heads, dim = job.q.shape
+    # Up to 16 heads are bound by their reads, which codes halve. Up to 32 gain little by a copy.
+    may_copy = heads > 32 or (heads > 16 and count >= program.gpu.multiprocessors)
     is_plain = job.softcap is None and job.result.gate is None and job.result.out.dtype == job.q.dtype
     may_round = job.allows_fp8 and program.gpu.has_wgmma and is_plain and dim == 576 and job.extra is None
     copy = _attend_to_codes(program, job) if may_copy and may_round else None
