@@ -59,7 +59,7 @@ class StagingPlan(NamedTuple):
         return job.source.width >= least and program.length.exceeds(least - 1)
 
     def repays_allotting(self) -> bool:
-        """If its contexts turn out long, that costs a call 20 to 35 us."""
+        """If its contexts turn out long, that costs a call 13 to 36 us."""
         if self.job.indices is None:
             return True
         row = (self.job.source.width + _ROW_TOKENS) / (_USUAL_WIDTH + _ROW_TOKENS)
