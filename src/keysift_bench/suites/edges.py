@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from keysift_bench.inputs import MLA_TOKEN_BYTES
-from keysift_bench.shapes import Draw
+from keysift_bench.shapes import LONGEST, Draw
 from keysift_bench.suites import drawn
 from keysift_bench.suites.drawn import Group
 from keysift_bench.suites.sweep import decodes, index_prefills, mla_prefills
@@ -17,7 +17,7 @@ _topk = partial(drawn.topk, ks=(512, 1024, 2048))  # which SGLang takes
 
 
 def _small_batches() -> list[Group]:
-    small = partial(Draw.decodes, most_tokens=160 << 10, sequences=(1, 32))
+    small = partial(Draw.decodes, most_tokens=LONGEST, sequences=(1, 32))
     return [
         Group("select, small batch", _SIZE, small, drawn.select),
         Group("dense GQA, small batch", _SIZE, small, drawn.dense_gqa),

@@ -47,13 +47,17 @@ class StagingPlan(NamedTuple):
         count, heads, _ = self.job.q.shape
         return count * ceil_div(heads, WIDE) / self.program.gpu.multiprocessors
 
+    @property
+    def is_tuned_prefill(self) -> bool:
+        """Only on Hopper, and with one cache, is a small chunk copied or the choice left to the GPU."""
+        return self.program.gpu.has_wgmma and self.job.extra is None and self.job.rows.query_length > MOST_DRAFT_ROWS
+
     def repays_a_launch(self) -> bool:
         """Any call that fills the GPU does, and a smaller sparse chunk if its rows are long enough."""
         program, job, _ = self
         if job.rows.size >= program.gpu.multiprocessors:
             return True
-        is_chunk = job.rows.query_length > MOST_DRAFT_ROWS and job.extra is None
-        if not (program.gpu.has_wgmma and is_chunk and self.waves > _FEW_WAVES[self.forms]):
+        if not (self.is_tuned_prefill and self.waves > _FEW_WAVES[self.forms]):
             return False
         least = int(_LEAST_WAVE_TOKENS / self.waves)
         return job.source.width >= least and program.length.exceeds(least - 1)
@@ -90,7 +94,7 @@ class StagingPlan(NamedTuple):
     def allotted_extent(self, whole: Extent | None) -> Extent | None:
         """Of a copy for the sequences that the GPU chooses, if that can do better than the `whole`."""
         (program, job, _), rows = self, self.job.rows
-        if not (program.gpu.has_wgmma and job.k.paged and job.extra is None and rows.query_length > MOST_DRAFT_ROWS):
+        if not (self.is_tuned_prefill and job.k.paged):
             return None
         if not (1 < rows.sequence_count <= MOST_ALLOTTED_SEQUENCES and self.repays_allotting()):
             return None
