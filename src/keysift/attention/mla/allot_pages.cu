@@ -54,9 +54,10 @@ extern "C" __global__ __launch_bounds__(THREADS) void allot_pages(const __grid_c
   wait_for_earlier_kernel();
   let_next_kernel_start();
 
+  const auto units_read = [&](int length) { return ceil_div(min(length, int(args.width)), UNIT); };
   for (int row = first, reads = 0, end = 0; row < stop; row++) {
     const Range range = rows.range(row);
-    reads += ceil_div(min(range.end - range.start, int(args.width)), UNIT), end = max(end, range.end);
+    reads += units_read(range.end - range.start), end = max(end, range.end);
     if (row + 1 < stop && rows.range(row + 1).sequence == range.sequence) continue;
     atomicAdd(shared.reads + range.sequence, reads), atomicMax(shared.ends + range.sequence, end);
     reads = end = 0;
@@ -89,7 +90,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void allot_pages(const __grid_c
   const int spare = max(all_full.in_block - int(pace * gaps), 0), odd = spare % shares;
   const int absent = !gaps && 4 * odd >= 3 * shares ? shares - odd : 0, in_rounds = absent ? spare : spare - odd;
   if (own == 0) args.listed_rows[0] = taken, args.round_rows[0] = in_rounds;
-  if (own == 0 && !gaps) *args.head_start = {u32(absent), u32(ceil_div(int(args.width), UNIT) + args.start_cost)};
+  const auto cost = [&](int length) { return u32(units_read(length) + args.start_cost); };
+  if (own == 0 && !gaps) *args.head_start = {u32(absent), cost(args.width)};
 
   // Visits the thread's rows from the last, each with its way and its place in that way's list.
   const int served_below = all_served.in_block - all_served.before(served), full_above = all_full.before(full);
@@ -107,10 +109,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void allot_pages(const __grid_c
   for_each_row([&](int row, Range range, Way way, int place) {
     if (way == Way::IN_SHARES) next = row;
     else (way == Way::ON_COPY ? args.listed_rows : args.round_rows)[1 + place] = row;
-    if (gaps && way == Way::ON_COPY && place == taken - 1) {
-      const int steps = ceil_div(min(range.end - range.start, int(args.width)), UNIT) + int(args.start_cost);
-      *args.head_start = {u32(gaps), u32(pace * steps)};
-    }
+    if (gaps && way == Way::ON_COPY && place == taken - 1)
+      *args.head_start = {u32(gaps), u32(pace * cost(range.end - range.start))};
     args.next_rows[row] = next;
     args.copied_ends[row] = way == Way::ON_COPY ? range.end : 0;
   });
