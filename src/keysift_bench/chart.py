@@ -63,6 +63,8 @@ def _operation(axes: Axes, operation: str, records: list[Record]) -> None:
     axes.axhline(1, color="black", linewidth=0.8)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:g}")
+    least, most = axes.dataLim.intervalx
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if most < 30 * least else (1,)))
     axes.yaxis.set_major_locator(LogLocator(base=2))
     axes.minorticks_off()
     axes.grid(alpha=0.25)

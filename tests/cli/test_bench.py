@@ -19,7 +19,7 @@ from keysift_bench import checks, sglang
 from keysift_bench.measure import measure
 from keysift_bench.prebuild import prebuild
 from keysift_bench.shapes import KINDS, LONGEST, Draw, Shape
-from keysift_bench.suites import SUITES, workloads
+from keysift_bench.suites import SUITES, shaped, workloads
 from keysift_bench.workload import Case, Ours, Peer, Sizes, Work, Workload
 
 CPU = torch.device("cpu")
@@ -414,6 +414,22 @@ def test_the_sweep_gives_each_operations_mean_and_worst_case(tmp_path):
     table = printed("bench", "--from", saved, "--markdown", "--plot", tmp_path / "sweep.svg")
     assert "| topk | 2 | 2.00x | 0.50x | 0.01; 1 lost; 1 with no ratio; 2 lacking a peer |" in table
     assert "mean 2.00x, worst 0.50x" in (tmp_path / "sweep.svg").read_text()
+
+
+def test_times_between_two_powers_of_ten_have_ticks(tmp_path):
+    device = {"device": "GPU", "keysift": "0", "torch": "0", "ceilings": {}}
+    records = [device, *(record("edges", f"topk {us}", us, us, group="topk", kind="short") for us in (170, 610))]
+    (tmp_path / "results.jsonl").write_text("\n".join(map(json.dumps, records)))
+    printed("bench", "--from", tmp_path / "results.jsonl", "--plot", tmp_path / "edges.svg")
+    labels = (tmp_path / "edges.svg").read_text()
+    assert "<!-- 200 -->" in labels
+    assert "<!-- 500 -->" in labels
+
+
+def test_a_floor_counts_no_reading_of_rows_that_keep_all_their_tokens():
+    shape, results = Shape("short", [8, 9, 70], [1, 2, 1], 128), 4 * 4 * 8
+    assert shaped.topk_case(shape, 8).work == Work(4 * (9 + 70) + results)
+    assert shaped.select_case(shape, 32, 8).work == Work(132 * (9 + 70) + results, fp8_flops=2 * 32 * 128 * (9 + 70))
 
 
 def test_the_seed_reaches_the_worker():

@@ -39,6 +39,11 @@ def _pair_for_each_phase(pair: Callable[[Indexer, int], Call], x: Indexer, shape
     return lambda: [call() for call in calls]
 
 
+def _ranked(lengths: Tensor, k: int) -> int:
+    """The tokens of rows that have over `k`. Any other keeps them all, and need read none."""
+    return int(lengths[lengths > k].sum())
+
+
 def select_case(shape: Shape, heads: int, k: int) -> Case:
     x = inputs.fp8_indexer(_pool(shape), heads, shape.make_rows(PAGE))
     others = selection.pairs(x, k)
@@ -47,14 +52,15 @@ def select_case(shape: Shape, heads: int, k: int) -> Case:
             Peer(name, partial(_pair_for_each_phase, pair, x, shape, k), checks.same_selection)
             for name, pair in selection.PAIRS.items()
         ]
-    work = Work(sum(shape.lengths) * (INDEX_DIM + 4), fp8_flops=2 * heads * INDEX_DIM * int(x.rows.ends.sum()))
+    keys, scores = _ranked(torch.tensor(shape.lengths), k), _ranked(x.rows.ends, k)
+    work = Work(keys * (INDEX_DIM + 4) + 4 * len(x.q) * k, fp8_flops=2 * heads * INDEX_DIM * scores)
     return Case(selection.exact(x, k), others, work)
 
 
 def topk_case(shape: Shape, k: int) -> Case:
     lengths = shape.make_rows(PAGE).ends
     scores = torch.randn(len(lengths), max(shape.limit, k))
-    work = Work(4 * (int(lengths.sum()) + len(lengths) * k))
+    work = Work(4 * (_ranked(lengths, k) + len(lengths) * k))
     return Case(ranking.best_columns(scores, lengths, k), ranking.topk_peers(scores, lengths, k), work)
 
 
