@@ -55,7 +55,6 @@ def scans():
 def deepseek_selection():
     q, keys, weights = queries(64, 64, 128, FP8), store(1, 128, FP8, 1), torch.empty(64, 64)
     ks.index_scores(q, keys, paged_rows(64, 1), weights=weights)
-    ks.select(q, keys, paged_rows(64, 64, 65536), 2048, weights=weights)
     ks.hisa_select(q, keys, paged_rows(64, 64), 2048, weights=weights)
 
 

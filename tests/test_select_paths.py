@@ -143,29 +143,6 @@ def test_top_k_reads_the_ends_of_rows_as_scoring_does(tuned_device, monkeypatch,
 
 
 @pytest.mark.ragged
-@pytest.mark.parametrize(
-    "ends", [[21_000, 30, 9000, 700, 12_000, 0, 8500], [21_000, 8200, 19_000, 8200, 9000]], ids=["some", "all"]
-)
-def test_long_rows_move_between_clusters_while_they_are_scored(tuned_device, monkeypatch, ends):
-    poison_allocations(monkeypatch)
-    top_k = Plan(long=True, threads=1024, items=8, resident=1, cluster=4, clusters=2, moves_rows=True)
-    monkeypatch.setattr(ranking, "plan_ranking", lambda *shape: top_k)
-    scene = Scene(tuned_device, [(row % 2, 0, end) for row, end in enumerate(ends)], 64, absent=0.1, max_query_length=1)
-    with running("scores", "select"):
-        assert_exact(scene, INDEXERS["glm"].inputs(scene), 50)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("rows", [36, 75, 112])
-def test_log_uniform_rows_that_crowd_the_clusters(hopper_gpu, monkeypatch, rows):
-    poison_allocations(monkeypatch)
-    ends = [45_000, *(1500 * 30 ** torch.rand(rows - 1)).int().tolist()]
-    scene = Scene(hopper_gpu, [(row % 2, 0, end) for row, end in enumerate(ends)], 64, absent=0.1, max_query_length=1)
-    with running("scores", "select"):
-        assert_exact(scene, INDEXERS["glm"].inputs(scene), 2048)
-
-
-@pytest.mark.ragged
 def test_a_row_of_k_tokens_that_starts_inside_a_vector_gets_no_team(tuned_device, monkeypatch):
     """Nothing has written its scores."""
     poison_allocations(monkeypatch)

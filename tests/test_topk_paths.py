@@ -210,32 +210,6 @@ def test_helpers_serve_the_long_rows_of_a_ragged_batch(tuned_device, monkeypatch
     assert_equal(indices, expected)
 
 
-# Thousands of scores, in a line for each block and a column for each cluster.
-MOVED_ROWS = {
-    "all in one cluster": [[60, 0, 0.05], [20, 3, 0], [45, 0, 9], [18, 0.05, 0], [70]],
-    "no block to spare": [[40, 3, 17], [18, 5, 2], [33, 1, 25]],
-    "a cluster of short rows": [[40, 3, 0], [18, 5, 0], [33, 1, 25], [17, 16]],
-    "one outweighs the rest": [[17, 0], [600, 0], [17, 0.05], [17, 0], [0, 0]],
-    "too few to move": [[40, 3, 0], [18, 0, 0], [33, 1]],
-    "none is long": [[3, 0.05, 0], [0, 16, 2], [0.05, 1]],
-    "all are long": [[40, 17], [35, 17], [30]],
-    "eight clusters": [[30, 0, 1, 0, 17, 0, 2, 19], [22, 17, 0, 3, 18, 0, 17, 20], [17, 0, 0, 0, 0, 1, 0, 41]],
-}
-
-
-@pytest.mark.ragged
-@pytest.mark.parametrize("lines", MOVED_ROWS.values(), ids=list(MOVED_ROWS))
-def test_long_rows_move_between_clusters(tuned_device, monkeypatch, lines):
-    monkeypatch.setattr(tuned, "_may_discard", lambda job: job.discardable)
-    plan = FULL._replace(cluster=len(lines), clusters=len(lines[0]), items=16, moves_rows=True)
-    lengths = torch.tensor([int(1000 * each) for line in lines for each in line], device=tuned_device)
-    scores = placed(0, (len(lengths), -(-int(lengths.max()) // 32) * 32), torch.float32, tuned_device).normal_()
-    assert_plan_is_exact(plan, scores, 100, lengths, torch.arange(len(lengths), device=tuned_device))
-    expected, indices = expected_topk(scores, 100, lengths)[0], lengths.new_full((len(lengths), 100), -7).int()
-    rank_by(plan, scores, indices, None, lengths, discardable=True)
-    assert_equal(indices, expected)
-
-
 @pytest.mark.ragged
 @pytest.mark.parametrize("guess", GUESSES)
 def test_helpers_keep_their_slices_if_the_row_is_read_again(tuned_device, monkeypatch, guess):
@@ -385,15 +359,6 @@ def test_every_plan_fits_its_rows_and_the_gpu():
 def test_rows_share_clusters_unless_each_fits_in_its_own(rows, width, cluster, clusters):
     plan = plan_ranking(GPUS[90], rows, width, 2048)
     assert (plan.cluster, plan.clusters, plan.helpers > 0) == (cluster, clusters, not clusters)
-
-
-@pytest.mark.parametrize("gpu", GPUS.values(), ids=map(str, GPUS))
-def test_rows_move_only_behind_scoring_and_only_as_many_as_the_kernel_counts(gpu):
-    for rows in range(1, 300):
-        assert not plan_ranking(gpu, rows, 160 << 10, 2048).moves_rows
-        plan = plan_ranking(gpu, rows, 160 << 10, 2048, known_lengths=True)
-        assert not plan.moves_rows or plan.clusters < rows <= plan.cluster * plan.clusters <= 128
-        assert gpu != GPUS[90] or plan.moves_rows == (36 <= rows <= 112)
 
 
 @pytest.mark.parametrize("k", [2048, 8192])

@@ -18,7 +18,6 @@ _LEAST_SLICE = 4096  # of a row, for a block of a cluster
 _MOST_HELD = 16384  # scores in the registers of one
 _MOST_ITEMS = 20  # in a thread of a team, where that may spare it sifting
 _MOST_OWNERS = 10  # in a cluster of 16, if one block could hold a row. Wider rows may fill it.
-_MOST_EVENED_CLUSTERS = 8  # whose rows a Demand of dealing.cuh can count
 _MOST_HELPED_ROWS = 2048  # among more, one long row no longer outlasts the rest
 _MOST_HELPED_PACKED_ROWS = 8192  # which are mostly short
 _MOST_HELPERS = 15  # of one row: a team of team.cuh, less its owner
@@ -34,7 +33,6 @@ class Plan(NamedTuple):
     capacity: int = CAPACITY
     helpers: int = 0  # blocks beyond one for each row, which the kernel deals to the long ones
     longest_alone: int = _MOST_HELD // 2  # of the rows that get no team in a cluster
-    moves_rows: bool = False  # long ones, to the clusters that have blocks to spare
 
     def early_rows(self, gpu: Gpu) -> int:
         """Those that start together with the helpers."""
@@ -72,7 +70,7 @@ def _plan_short(gpu: Gpu, rows: int, width: int) -> Plan:
     return Plan(False, threads, slots // threads, 1 if together == 1 else 1024 // threads)
 
 
-def _plan_clusters(gpu: Gpu, rows: int, width: int, capacity: int, known_lengths: bool) -> Plan | None:
+def _plan_clusters(gpu: Gpu, rows: int, width: int, capacity: int) -> Plan | None:
     """All run at once, and are as large as their rows' slices stay long enough to repay the exchange.
 
     Rows share the largest clusters, unless each can have a smaller one whose registers hold it.
@@ -86,15 +84,12 @@ def _plan_clusters(gpu: Gpu, rows: int, width: int, capacity: int, known_lengths
     if owners > (size if may_fill else _MOST_OWNERS * size // 16):
         return None
     # One or two helpers do not repay their exchanges on a row that one block can hold.
-    is_crowded = 3 * owners > size
-    alone = _MOST_HELD if is_crowded else _MOST_HELD // 2
+    alone = _MOST_HELD if 3 * owners > size else _MOST_HELD // 2
     share = ceil_div(width, size // owners)
     items = min(max(ceil_pow2(share) // 1024, 8), _MOST_HELD // 1024)
     if share > _MOST_HELD > alone:  # a kernel with both would outgrow what is fetched at its launch
         items = _MOST_ITEMS
-    # Moving rows delays their teams, unless that is done while the kernel ahead still runs.
-    moves_rows = known_lengths and is_crowded and clusters <= _MOST_EVENED_CLUSTERS
-    return Plan(True, 1024, items, 1, size, clusters, capacity, longest_alone=alone, moves_rows=moves_rows)
+    return Plan(True, 1024, items, 1, size, clusters, capacity, longest_alone=alone)
 
 
 def _plan_long(gpu: Gpu, rows: int, width: int, capacity: int, score_bytes: int, packed: bool) -> Plan:
@@ -120,14 +115,11 @@ def planned_width(program: Program, job: Ranking, extra: int = 0) -> int:
     return program.length.ask(lambda n: round_length(n + extra)) if isinstance(width, Late) else width + extra
 
 
-def plan_ranking(
-    gpu: Gpu, rows: int, width: int, k: int, score_bytes: int = 4, packed: bool = False, known_lengths: bool = False
-) -> Plan | None:
+def plan_ranking(gpu: Gpu, rows: int, width: int, k: int, score_bytes: int = 4, packed: bool = False) -> Plan | None:
     """`width` counts from the aligned address before a row's start. None leaves the call to the portable kernel."""
     capacity = CAPACITY if k <= CAPACITY // 2 else 2 * CAPACITY
     spare = gpu.multiprocessors - rows
-    may_cluster = k <= MOST_K and width > _LONGEST_SHORT_ROW // 2
-    if may_cluster and (plan := _plan_clusters(gpu, rows, width, capacity, known_lengths)):
+    if k <= MOST_K and width > _LONGEST_SHORT_ROW // 2 and (plan := _plan_clusters(gpu, rows, width, capacity)):
         return plan
     # A sample of so short a row often misses the room between a large k and the capacity.
     if width <= (_LONGEST_SHORT_ROW if k > CAPACITY // 4 and spare >= 0 else 2 * capacity):

@@ -1,11 +1,14 @@
-// Top-k of a few long rows. Those of over LONGEST_ALONE scores get a team in a cluster, as dealing.cuh describes. A
-// team ranks its row in registers if it fits, and otherwise sifts it.
+// Top-k of a few long rows. Rows are dealt to the clusters round-robin. In each, the first blocks own one, and the
+// blocks that have nothing to rank are dealt to the rows of over LONGEST_ALONE scores, by length. A team ranks its row
+// in registers if it fits, and otherwise sifts it.
 #include "device/afresh.cuh"
-#include "ranking/dealing.cuh"
+#include "ranking/cluster.cuh"
 
 // A tile for sifting is somewhat more than a slice that is held, so that one just past that still takes a single tile.
 constexpr int SIFTED_ITEMS = ITEMS * 5 / 4 & ~3;
 constexpr int TILES_AHEAD = DISCARD ? 0 : 2;  // that L2 is asked for, unless the scores lie there
+
+constexpr int ALONE = -1;  // the size of a team, if the block ranks a row of its own
 
 struct Args {
   i64 rows, depth;
@@ -16,8 +19,29 @@ struct ClusterShared : Shared {
   Mailbox mailbox;
 
   DEVICE Tallies& tallies() { return reinterpret_cast<Tallies&>(list); }
-  DEVICE Moves& moves() { return reinterpret_cast<Moves&>(list); }
 };
+
+DEVICE int row_of(int owner) { return owner * gridDim.y + blockIdx.y; }
+
+// One warp finds its block's team. Lane `l` stands for block `l`, and for the row that it owns if there is one.
+DEVICE void find_team(ClusterShared& shared, const Job& job, int rows) {
+  const int lane = lane_id(), block = cluster_rank(), row = min(row_of(lane), rows - 1);
+  const Extent extent(job, row);
+  const bool is_busy = row_of(lane) < rows && job.wanted.load(row, 1) && !extent.keeps_all(job);
+  const int weight = is_busy && extent.end > LONGEST_ALONE ? extent.end - 4096 >> 10 : 0;
+  const bool is_alone = __any_sync(ALL_LANES, lane == block && is_busy && !weight);
+  if (is_alone || !__any_sync(ALL_LANES, weight)) return void(shared.team.size = is_alone ? ALONE : 0);
+  const bool is_free = !is_busy && lane < cluster_size();
+  const u32 free = __ballot_sync(ALL_LANES, is_free);
+  const auto place_of = [=](int block) { return __popc(free & (1u << block) - 1); };
+  const int through = sum_through_lane(weight), total = __reduce_add_sync(ALL_LANES, weight);
+  const int stop = __fdividef(through * __popc(free), total) + .5f;  // after the places of this row's helpers
+  const int owner = free >> block & 1 ? __popc(__ballot_sync(ALL_LANES, stop <= place_of(block))) : block;
+  const int earlier = __shfl_sync(ALL_LANES, stop, owner - 1 & 31), first = owner ? earlier : 0;
+  const int size = __shfl_sync(ALL_LANES, stop, owner) - first + 1, rank = is_free ? place_of(lane) - first + 1 : 0;
+  if (lane == owner || (rank > 0 && rank < size)) shared.mailbox.blocks[rank] = lane;
+  if (lane == block) shared.team = {row_of(owner), rank, size};
+}
 
 __device__ __noinline__ void rank_slice_by_keys(const Job& job, u32 row, Team team, int lists, int first, int stop);
 
@@ -87,7 +111,8 @@ void topk_cluster(const __grid_constant__ Args args) {
   if (DEALT && __any_sync(ALL_LANES, threadIdx.x >= SHORT_BLOCK)) {
     // These warps have no part in a short row, and every instruction of theirs would delay it.
     if (number < rows) job.prefetch(number);
-    deal(shared.team, shared.mailbox.blocks, shared.moves(), job, rows);
+    if (__any_sync(ALL_LANES, warp_id() == SHORT_BLOCK / 32)) find_team(shared, job, rows);
+    sync_named(UPPER_HALF, THREADS - SHORT_BLOCK);
     if (__any_sync(ALL_LANES, shared.team.size == ALONE)) return;
   } else if ((!DEALT || number < rows) && job.wanted.load(number, 1)) {
     if (!DEALT && is_owner) job.prefetch(number);

@@ -89,7 +89,6 @@ class ClusterConfig(ShortConfig):
     capacity: int
     dealt: bool  # a cluster may have several rows
     longest_alone: int  # a longer row gets a team
-    moves_rows: bool
 
 
 class ListConfig(ShortConfig):
@@ -134,8 +133,7 @@ def _width(program: Program, job: Ranking) -> int:
 
 def _plan(program: Program, job: Ranking) -> Plan | None:
     rows, k, packed = job.scores.shape[0], job.indices.shape[1], PackingConfig.of(job.packing).packed
-    known_lengths = job.known_rows is not None
-    return plan_ranking(program.gpu, rows, _width(program, job), k, job.scores.dtype.itemsize, packed, known_lengths)
+    return plan_ranking(program.gpu, rows, _width(program, job), k, job.scores.dtype.itemsize, packed)
 
 
 def discards(program: Program, job: Ranking) -> bool:
@@ -158,7 +156,7 @@ def rank(program: Program, job: Ranking, wanted: Buffer | None = None) -> None:
     plan = plan._replace(helpers=min(plan.helpers, job.scratch_bytes // (8 * post_words)))
     block, depth = (plan.threads, plan.shared_bytes), sample_depth(k, plan.capacity)
     if plan.clusters:
-        config = ClusterConfig(*shape, form, plan.capacity, rows > plan.clusters, plan.longest_alone, plan.moves_rows)
+        config = ClusterConfig(*shape, form, plan.capacity, rows > plan.clusters, plan.longest_alone)
         grid = (plan.cluster, plan.clusters)
         program.launch(config, grid, *block, plan.cluster, rows=rows, depth=depth, job=_job_struct(job, wanted))
     elif plan.long:
