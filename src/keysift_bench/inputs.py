@@ -10,6 +10,7 @@ from keysift import KVCache, Rows, Store
 FP8 = torch.float8_e4m3fn
 PAGE = 64
 INDEX_DIM = 128
+INDEX_TOKEN_BYTES = INDEX_DIM + 4  # with its scale
 LATENT_DIM, ROPE_DIM, MLA_TOKEN_BYTES = 512, 64, 656
 _PIECE = 1 << 28
 
@@ -76,10 +77,10 @@ def fp8_indexer(batch: Batch, heads: int, rows: Rows | None = None) -> Indexer:
     rows = rows or batch.make_rows()
     cache = None
     if batch.paged:
-        cache = torch.empty(batch.sequences * batch.context // PAGE, PAGE * (INDEX_DIM + 4), dtype=torch.uint8)
+        cache = torch.empty(batch.sequences * batch.context // PAGE, PAGE * INDEX_TOKEN_BYTES, dtype=torch.uint8)
         data = cache[:, : PAGE * INDEX_DIM].view(FP8).unflatten(1, (PAGE, 1, INDEX_DIM))
         scale = cache[:, PAGE * INDEX_DIM :].view(torch.float32).unflatten(1, (PAGE, 1, 1))
-        cache = cache.view(-1, PAGE, 1, INDEX_DIM + 4)
+        cache = cache.view(-1, PAGE, 1, INDEX_TOKEN_BYTES)
     else:
         data, scale = torch.empty(batch.context, 1, INDEX_DIM, dtype=FP8), torch.empty(batch.context, 1, 1)
     count = len(rows.ends)

@@ -23,6 +23,7 @@ from keysift_bench.suites import SUITES, shaped, workloads
 from keysift_bench.workload import Case, Ours, Peer, Sizes, Work, Workload
 
 CPU = torch.device("cpu")
+DEVICE_RECORD = {"device": "GPU", "keysift": "0", "torch": "0", "ceilings": {}}
 
 
 def corrupted(result):
@@ -380,7 +381,7 @@ def record(suite, name, us, peer_us, **more):
 
 def test_saved_results_become_tables_and_charts(tmp_path):
     records = [
-        {"device": "GPU", "keysift": "0", "torch": "0", "ceilings": {}},
+        DEVICE_RECORD,
         record("topk", "one", 999, 20, group="f32"),
         record("topk", "two", 10, 80, group="f32"),
         record("topk", "one", 10, 20, group="f32"),
@@ -401,9 +402,8 @@ def test_saved_results_become_tables_and_charts(tmp_path):
 
 
 def test_the_sweep_gives_each_operations_mean_and_worst_case(tmp_path):
-    device = {"device": "GPU", "keysift": "0", "torch": "0", "ceilings": {}}
     records = [
-        device,
+        DEVICE_RECORD,
         record("sweep", "topk 0.00", 10, 80, group="topk", kind="equal"),
         record("sweep", "topk 0.01", 10, 5, group="topk", kind="short"),
         {"suite": "sweep", "workload": "topk 0.02", "group": "topk", "error": "no result in 5 s"},
@@ -417,8 +417,7 @@ def test_the_sweep_gives_each_operations_mean_and_worst_case(tmp_path):
 
 
 def test_times_between_two_powers_of_ten_have_ticks(tmp_path):
-    device = {"device": "GPU", "keysift": "0", "torch": "0", "ceilings": {}}
-    records = [device, *(record("edges", f"topk {us}", us, us, group="topk", kind="short") for us in (170, 610))]
+    records = [DEVICE_RECORD, *(record("edges", f"topk {us}", us, us, group="topk", kind="short") for us in (170, 610))]
     (tmp_path / "results.jsonl").write_text("\n".join(map(json.dumps, records)))
     printed("bench", "--from", tmp_path / "results.jsonl", "--plot", tmp_path / "edges.svg")
     labels = (tmp_path / "edges.svg").read_text()

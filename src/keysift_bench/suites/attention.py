@@ -132,6 +132,10 @@ def mla_inputs(batch: Batch, heads: int, k: int) -> tuple[Tensor, KVCache, Rows,
     return q, kv, rows, indices[:, None], slots[:, None], cache
 
 
+def mla_flops(heads: int, tokens: int) -> int:
+    return 2 * heads * tokens * (2 * LATENT_DIM + ROPE_DIM)
+
+
 def sparse_mla_peers(q: Tensor, cache: Tensor, slots: Tensor) -> list[Peer]:
     """`cache` is packed bf16, or pages of fp8 tokens."""
     name = "FlashMLA" if q.shape[1] >= 64 else "FlashMLA, 64 heads"
@@ -144,7 +148,7 @@ def sparse_mla_peers(q: Tensor, cache: Tensor, slots: Tensor) -> list[Peer]:
 def mla_case(batch: Batch, heads: int, k: int) -> Case:
     q, kv, rows, indices, slots, cache = mla_inputs(batch, heads, k)
     read = len(q) * k * MLA_TOKEN_BYTES if batch.paged else cache.nbytes
-    work = Work(read, bf16_flops=2 * len(q) * heads * k * (2 * LATENT_DIM + ROPE_DIM))
+    work = Work(read, bf16_flops=mla_flops(heads, len(q) * k))
     return Case(attend(q, kv, rows, indices), sparse_mla_peers(q, cache, slots), work)
 
 

@@ -6,11 +6,10 @@ from typing import Any
 
 import keysift
 from keysift_bench import checks, inputs, peers, sglang
-from keysift_bench.inputs import INDEX_DIM, Batch, Indexer
+from keysift_bench.inputs import INDEX_DIM, INDEX_TOKEN_BYTES, Batch, Indexer
 from keysift_bench.workload import Case, Ours, Peer, Sizes, Work, Workload, short
 
 HISA_BLOCK, QSA_BLOCK = 128, 4
-_KEY_BYTES = INDEX_DIM + 4
 PAIRS = {"DeepGEMM + FlashInfer": peers.exact_pair, "DeepGEMM + SGLang": sglang.exact_pair}
 
 
@@ -33,12 +32,12 @@ def _standard(sizes: Sizes) -> list[tuple[Batch, int]]:
     return prefills + [(decode(sizes, *shape), 64) for shape in ((1, 131072), (32, 65536), (32, 131072))]
 
 
-def _flops(x: Indexer, keys_scored: float) -> float:
+def scoring_flops(x: Indexer, keys_scored: float) -> float:
     return 2 * x.q.shape[1] * INDEX_DIM * keys_scored
 
 
 def _flat_work(x: Indexer, batch: Batch) -> Work:
-    return Work(batch.sequences * batch.context * _KEY_BYTES, fp8_flops=_flops(x, int(x.rows.ends.sum())))
+    return Work(batch.sequences * batch.context * INDEX_TOKEN_BYTES, fp8_flops=scoring_flops(x, int(x.rows.ends.sum())))
 
 
 def pairs(x: Indexer, k: int, *, compared: bool = True) -> list[Peer]:
@@ -120,7 +119,7 @@ def hisa_case(batch: Batch, k: int, block_topk: int) -> Case:
     x = inputs.fp8_indexer(batch, 64)
     scored = batch.context // HISA_BLOCK + min(block_topk * HISA_BLOCK, batch.context)
     read = batch.sequences * scored if batch.paged else batch.context
-    work = Work(read * _KEY_BYTES, fp8_flops=_flops(x, len(x.q) * scored))
+    work = Work(read * INDEX_TOKEN_BYTES, fp8_flops=scoring_flops(x, len(x.q) * scored))
     return Case(hierarchical(x, k, block_topk), pairs(x, k, compared=False), work)
 
 
@@ -137,7 +136,7 @@ def whole_blocks(x: Indexer, block_topk: int) -> Ours:
 
 def qsa_case(batch: Batch, block_topk: int) -> Case:
     x = inputs.qsa_indexer(batch, QSA_BLOCK)
-    work = Work(x.keys.data.nbytes, bf16_flops=_flops(x, int(x.rows.ends.sum()) / QSA_BLOCK))
+    work = Work(x.keys.data.nbytes, bf16_flops=scoring_flops(x, int(x.rows.ends.sum()) / QSA_BLOCK))
     return Case(whole_blocks(x, block_topk), work=work)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 import keysift
 from keysift import KVCache, Rows, Store
 from keysift_bench import checks, inputs, peers, sglang
-from keysift_bench.inputs import FP8, INDEX_DIM, LATENT_DIM, PAGE, ROPE_DIM, Indexer
+from keysift_bench.inputs import FP8, INDEX_TOKEN_BYTES, LATENT_DIM, PAGE, ROPE_DIM, Indexer
 from keysift_bench.shapes import Shape
 from keysift_bench.suites import attention, ranking, selection
 from keysift_bench.workload import Call, Case, Ours, Peer, Work
@@ -53,7 +53,7 @@ def select_case(shape: Shape, heads: int, k: int) -> Case:
             for name, pair in selection.PAIRS.items()
         ]
     keys, scores = _ranked(torch.tensor(shape.lengths), k), _ranked(x.rows.ends, k)
-    work = Work(keys * (INDEX_DIM + 4) + 4 * len(x.q) * k, fp8_flops=2 * heads * INDEX_DIM * scores)
+    work = Work(keys * INDEX_TOKEN_BYTES + 4 * len(x.q) * k, fp8_flops=selection.scoring_flops(x, scores))
     return Case(selection.exact(x, k), others, work)
 
 
@@ -80,15 +80,11 @@ def _latents(shape: Shape, dtype: str) -> tuple[KVCache, Tensor]:
     return KVCache(cache[..., :LATENT_DIM], rope=cache[..., LATENT_DIM:]), cache
 
 
-def _mla_flops(heads: int, tokens: int) -> int:
-    return 2 * heads * tokens * (MLA_DIM + LATENT_DIM)
-
-
 def dense_mla_case(shape: Shape, heads: int) -> Case:
     rows, (kv, cache) = shape.make_rows(PAGE), _latents(shape, "bf16")
     q = inputs.normal(len(rows.ends), heads, MLA_DIM)
     peer = Peer("FlashMLA", partial(peers.flash_mla_dense, q, cache, rows), checks.same_attention)
-    work = Work(sum(shape.lengths) * MLA_DIM * 2, bf16_flops=_mla_flops(heads, int(rows.ends.sum())))
+    work = Work(sum(shape.lengths) * MLA_DIM * 2, bf16_flops=attention.mla_flops(heads, int(rows.ends.sum())))
     return Case(attention.attend(q, kv, rows), [peer], work)
 
 
@@ -127,7 +123,7 @@ def sparse_decode_case(shape: Shape, heads: int, k: int, dtype: str = "fp8") -> 
     rows, (kv, cache) = shape.make_rows(PAGE), _latents(shape, dtype)
     q, (indices, slots) = inputs.normal(len(rows.ends), heads, MLA_DIM), _random_selection(rows, k)
     read = len(slots[slots >= 0].unique()) * cache[0, 0].nbytes
-    work = Work(read, bf16_flops=_mla_flops(heads, int((slots >= 0).sum())))
+    work = Work(read, bf16_flops=attention.mla_flops(heads, int((slots >= 0).sum())))
     others = attention.sparse_mla_peers(q, cache if dtype == "fp8" else cache.flatten(0, 1), slots)
     return Case(attention.attend(q, kv, rows, indices), others, work)
 
@@ -141,7 +137,7 @@ def _packed_bf16(kv: KVCache) -> Tensor:
 def sparse_prefill_case(shape: Shape, heads: int, dtype: str, k: int, fp8_products: bool) -> Case:
     rows, (kv, _) = shape.make_rows(PAGE), _latents(shape, dtype)
     q, (indices, slots) = inputs.normal(len(rows.ends), heads, MLA_DIM), _random_selection(rows, k)
-    ours, flops = attention.attend(q, kv, rows, indices), _mla_flops(heads, indices.numel())
+    ours, flops = attention.attend(q, kv, rows, indices), attention.mla_flops(heads, indices.numel())
     if not fp8_products:
         return Case(ours, attention.sparse_mla_peers(q, _packed_bf16(kv), slots), Work(bf16_flops=flops))
     check = partial(checks.attention, q, kv, rows, indices, None, tolerance=checks.FP8_TOLERANCE)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from keysift_bench.inputs import INDEX_DIM, MLA_TOKEN_BYTES
+from keysift_bench.inputs import INDEX_TOKEN_BYTES, MLA_TOKEN_BYTES
 from keysift_bench.shapes import Draw, Shape
 from keysift_bench.suites import drawn
 from keysift_bench.suites.drawn import Group
@@ -15,7 +15,7 @@ _DECODES, _PREFILLS = 16, 12
 
 Shapes = Callable[..., Iterator[Shape]]
 
-index_prefills = partial(Draw.prefills, most_tokens=_CACHE_BYTES // (INDEX_DIM + 4))
+index_prefills = partial(Draw.prefills, most_tokens=_CACHE_BYTES // INDEX_TOKEN_BYTES)
 
 
 def decodes(token_bytes: int) -> Shapes:
